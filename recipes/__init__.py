@@ -1,0 +1,1 @@
+"""Ready-made training recipes, installed as ``safetrain.recipes``."""

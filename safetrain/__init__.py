@@ -1,0 +1,27 @@
+"""Safe mixed-precision training for PyTorch."""
+
+import importlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetrain.errors import SafetrainError
+from safetrain.precision.policy import Policy
+
+# A checkout keeps configs/ and recipes/ beside this package; a wheel installs them inside it.
+_PACKAGE = Path(__file__).resolve().parent
+if not (_PACKAGE / "configs").is_dir():
+    __path__.append(str(_PACKAGE.parent))
+
+# Names that need Hydra or other heavy packages load on first use.
+_LAZY: dict[str, str] = {}
+
+if TYPE_CHECKING:
+    pass
+
+__all__ = ["Policy", "SafetrainError"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'safetrain' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

@@ -1,0 +1,1 @@
+"""The precision core: policy, operator table, weight copy, kernels and loss scale."""
