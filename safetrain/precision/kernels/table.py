@@ -1,0 +1,88 @@
+"""Every matmul-class function, with its widened kernel and its count of multiply-adds."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from safetrain.precision.kernels import convolutions, counts, products
+from safetrain.precision.kernels.calls import Args, Function, Kwargs, call_widened, tensors_in
+from safetrain.precision.kernels.hardware import has_native
+from safetrain.precision.kernels.recomputed import recomputed
+from safetrain.precision.torch_private import function_transforms_active
+
+
+class Kernel(NamedTuple):
+    widened: Callable[[Function, Args, Kwargs, torch.dtype], Any]
+    count: Callable[[Args, Kwargs, Any], int]
+
+
+def _spellings(*names: str) -> list[Function]:
+    """The functions and Tensor methods of these names."""
+    return [getattr(owner, name) for name in names for owner in (torch, Tensor)]
+
+
+_FAMILIES: list[tuple[Kernel, list[Function]]] = [
+    (Kernel(products.linear, counts.linear), [F.linear]),
+    (
+        Kernel(products.product, counts.product),
+        [
+            *_spellings("matmul", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"),
+            Tensor.__matmul__,
+            torch.linalg.matmul,
+        ],
+    ),
+    (Kernel(products.reflected_product, counts.reflected_product), [Tensor.__rmatmul__]),
+    (Kernel(products.product, counts.summed_product), _spellings("addbmm")),
+    (
+        Kernel(convolutions.convolution, counts.convolution),
+        [torch.conv1d, torch.conv2d, torch.conv3d],
+    ),
+    (
+        Kernel(convolutions.transposed_convolution, counts.transposed_convolution),
+        [torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d],
+    ),
+    (Kernel(convolutions.general_convolution, counts.general_convolution), [torch.convolution]),
+    (Kernel(recomputed, counts.time_convolution), [torch.conv_tbc]),
+    (Kernel(recomputed, counts.bilinear), [torch.bilinear]),
+    (Kernel(recomputed, counts.einsum), [torch.einsum]),
+    (Kernel(recomputed, counts.contraction), [torch.tensordot, *_spellings("inner")]),
+    (Kernel(recomputed, counts.chain), [torch.linalg.multi_dot, torch.chain_matmul]),
+    (Kernel(recomputed, counts.attention), [F.scaled_dot_product_attention]),
+    (
+        Kernel(recomputed, counts.recurrent_layer),
+        [torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu],
+    ),
+    (
+        Kernel(recomputed, counts.recurrent_cell),
+        [torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell],
+    ),
+]
+
+MATMULS: dict[Function, Kernel] = {func: kernel for kernel, funcs in _FAMILIES for func in funcs}
+
+
+def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Call a function of ``MATMULS`` whose floating operands share one dtype."""
+    first = args[0] if args and isinstance(args[0], Tensor) else tensors_in((args, kwargs))[0]
+    dtype = first.dtype
+    if has_native(first.device.type, dtype) or kwargs.get("out") is not None:
+        return func(*args, **kwargs)
+    if torch.compiler.is_compiling() or function_transforms_active() or not _dense(args, kwargs):
+        return call_widened(func, args, kwargs, dtype)
+    return MATMULS[func].widened(func, args, kwargs, dtype)
+
+
+def flops(func: Function, args: Args, kwargs: Kwargs, result: Any) -> int:
+    """The multiply-adds that a call of a function of ``MATMULS`` took."""
+    return MATMULS[func].count(args, kwargs, result)
+
+
+def _dense(args: Args, kwargs: Kwargs) -> bool:
+    """False for sparse and nested operands, whose gradients only torch's own formulas give."""
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, Tensor) and (value.layout is not torch.strided or value.is_nested):
+            return False
+    return True
