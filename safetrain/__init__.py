@@ -4,8 +4,10 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from safetrain import optim
 from safetrain.errors import SafetrainError
 from safetrain.precision.policy import Policy
+from safetrain.precision.scaler import GradScaler
 
 # A checkout keeps configs/ and recipes/ beside this package; a wheel installs them inside it.
 _PACKAGE = Path(__file__).resolve().parent
@@ -18,7 +20,7 @@ _LAZY: dict[str, str] = {}
 if TYPE_CHECKING:
     pass
 
-__all__ = ["Policy", "SafetrainError"]
+__all__ = ["GradScaler", "Policy", "SafetrainError", "optim"]
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,7 @@ from safetrain.precision.torch_private import function_transforms_active
 
 class Kernel(NamedTuple):
     widened: Callable[[Function, Args, Kwargs, torch.dtype], Any]
-    count: Callable[[Args, Kwargs, Any], int]
+    multiply_adds: Callable[[Args, Kwargs, Any], int]
 
 
 def _spellings(*names: str) -> list[Function]:
@@ -77,7 +77,7 @@ def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def flops(func: Function, args: Args, kwargs: Kwargs, result: Any) -> int:
     """The multiply-adds that a call of a function of ``MATMULS`` took."""
-    return MATMULS[func].count(args, kwargs, result)
+    return MATMULS[func].multiply_adds(args, kwargs, result)
 
 
 def _dense(args: Args, kwargs: Kwargs) -> bool:
