@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetrain import optim
 from safetrain.errors import SafetrainError
+from safetrain.mixed_precision import MixedPrecision
 from safetrain.precision.policy import Policy
 from safetrain.precision.scaler import GradScaler
 
@@ -15,12 +16,30 @@ if not (_PACKAGE / "configs").is_dir():
     __path__.append(str(_PACKAGE.parent))
 
 # Names that need Hydra or other heavy packages load on first use.
-_LAZY: dict[str, str] = {}
+_LAZY = {
+    "Config": "safetrain.training.config.schema",
+    "Logger": "safetrain.training.loggers",
+    "Trainer": "safetrain.training.trainer",
+    "load_config": "safetrain.training.config.loading",
+}
 
 if TYPE_CHECKING:
-    pass
+    from safetrain.training.config.loading import load_config
+    from safetrain.training.config.schema import Config
+    from safetrain.training.loggers import Logger
+    from safetrain.training.trainer import Trainer
 
-__all__ = ["GradScaler", "Policy", "SafetrainError", "optim"]
+__all__ = [
+    "Config",
+    "GradScaler",
+    "Logger",
+    "MixedPrecision",
+    "Policy",
+    "SafetrainError",
+    "Trainer",
+    "load_config",
+    "optim",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -40,7 +40,7 @@ class LossScalePolicy:
 
     dynamic: bool = True
     init: float = 2.0**16
-    min: float = 2.0**-8
+    min: float = 2.0**-24
     max: float = 2.0**40
     growth_interval: int = 2000
     hysteresis: int = 1

@@ -1,6 +1,13 @@
 """Every use of a private torch API. Each has a test that fails when torch changes it."""
 
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 
 def function_transforms_active() -> bool:
@@ -25,3 +32,160 @@ def multiply_and_check(tensors: list[torch.Tensor], factor: float) -> torch.Tens
     found = torch.zeros((), dtype=torch.float32, device=tensors[0].device)
     torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, torch.full_like(found, factor))
     return found
+
+
+# ---- Function modes and operator schemas
+
+
+def without_torch_function() -> torch._C.DisableTorchFunction:
+    """Hide a block's calls from every function mode."""
+    return torch._C.DisableTorchFunction()
+
+
+def function_modes() -> list[TorchFunctionMode]:
+    """This thread's function modes, outermost first."""
+    count = torch._C._len_torch_function_stack()
+    return [torch._C._get_function_stack_at(index) for index in range(count)]
+
+
+def pop_function_mode() -> TorchFunctionMode:
+    return torch._C._pop_torch_function_stack()
+
+
+def push_function_mode(mode: TorchFunctionMode) -> None:
+    torch._C._push_on_torch_function_stack(mode)
+
+
+def opened(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A twin of one of torch's Python functions that does not hand itself to a function mode.
+
+    A mode is off inside a function that it intercepts. Through the twin it sees the inner calls.
+    """
+    namespace = {**function.__globals__, "has_torch_function": _never}
+    twin = types.FunctionType(
+        function.__code__, namespace, function.__name__, function.__defaults__, function.__closure__
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def _never(arguments: object) -> bool:
+    return False
+
+
+def is_pure_operator(name: str) -> bool:
+    """Whether ``aten::name`` maps tensors to new tensors, with no alias annotation."""
+    schemas = [
+        schema
+        for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+        if not any(argument.is_out for argument in schema.arguments)
+    ]
+    arguments = [argument for schema in schemas for argument in schema.arguments]
+    returns = [result for schema in schemas for result in schema.returns]
+    return all(
+        any("Tensor" in str(value.type) for value in values)
+        and all(value.alias_info is None for value in values)
+        for values in (arguments, returns)
+    )
+
+
+# ---- Tensors and autograd
+
+
+def version(tensor: Tensor) -> int:
+    """A counter of in-place writes. Inference tensors have none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def next_node_number() -> int:
+    """Every autograd node that this thread makes from now on has at least this number."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+LeafNode: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The Euclidean norm of each tensor, in one fused call."""
+    return torch._foreach_norm(list(tensors))
+
+
+def multiply_(tensors: Sequence[Tensor], factor: float) -> None:
+    torch._foreach_mul_(list(tensors), factor)
+
+
+def copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The stored values of a sparse tensor, coalesced or not."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor, sharing its memory; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+# ---- Modules
+
+
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules
+
+
+def compiler_loaded() -> bool:
+    """False means that nothing is compiled, and spares the seconds that the import takes."""
+    return "torch._dynamo" in sys.modules
+
+
+# ---- Distributions
+
+
+def validates(distribution: Any) -> bool:
+    """Whether a distribution, or by default a distribution class, checks its arguments."""
+    return distribution._validate_args
+
+
+def wrap_divergences(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Pass every function that ``kl_divergence`` chooses, now or later, through ``wrap``."""
+    registry = torch.distributions.kl
+    choose = registry._dispatch_kl
+
+    def choose_wrapped(first: type, second: type) -> Any:
+        function = choose(first, second)
+        return function if function is NotImplemented else wrap(function)
+
+    setattr(registry, "_dispatch_kl", choose_wrapped)  # noqa: B010
+    registry._KL_MEMOIZE.clear()
+
+
+# ---- FSDP
+
+
+def reset_fsdp(module: Any) -> None:
+    """Reshard a ``fully_shard`` module, and forget a forward pass that it was waiting to finish."""
+    if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
+        module.reset_iter_state()
+    module.reshard()

@@ -1,0 +1,217 @@
+"""One batch as a transaction: it can be run any number of times, then accepted or undone."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from safetrain.errors import ConfigError, SafetrainError
+from safetrain.guard import gradients, verdict
+from safetrain.guard.gradients import EarlierGradients, Gradients
+from safetrain.guard.ranks import Ranks
+from safetrain.guard.snapshot import Snapshot
+from safetrain.precision import rules, torch_private
+from safetrain.precision.casting import map_tensors, tensors_in, widen
+from safetrain.precision.engine import Engine
+from safetrain.precision.mode import PrecisionMode, Tally
+from safetrain.precision.places import Placement
+
+# What a NaN or a 16-bit tensor can make code raise. Anything else goes straight to the user.
+_SYMPTOMS = (RuntimeError, ValueError, ArithmeticError, AssertionError, IndexError, TypeError)
+
+
+@dataclass
+class Outcome:
+    """What one pass gave. The flags and the norm are the same on every rank."""
+
+    scale: float
+    result: Any = None  # What the function returned, detached and in fp32.
+    error: Exception | None = None
+    gradients: Gradients = field(default_factory=dict)  # Still scaled.
+    includes_earlier: bool = False
+    raised: bool = False
+    forward_ok: bool = False
+    ok: bool = False
+    norm: float = 0.0
+    tally: Tally = field(default_factory=Tally)
+
+
+class BatchMode(PrecisionMode):
+    """Reports to its batch what the user's function does behind the batch's back."""
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(batch.engine.setup)
+        self.snapshot = batch.snapshot
+        self.earlier: EarlierGradients | None = None  # Set while backward runs.
+
+    def before_edit(self, parameter: Tensor) -> None:
+        self.snapshot.save_parameter(parameter)
+
+    def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
+        if accumulates:
+            leaves = gradients.survey(list(tensors_in(roots))).leaves
+            if self.earlier is None:
+                self.snapshot.save_gradients(leaves)
+            else:  # A reentrant checkpoint, whose parameters the outer graph does not show.
+                self.earlier.hold(leaf for leaf in leaves if isinstance(leaf, nn.Parameter))
+        return run()
+
+
+class Batch:
+    """A loss function and the state before it. Every pass starts from that state."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        ranks: Ranks,
+        function: Callable[[], Any],
+        *,
+        retain_graph: bool | None,
+        inputs: Any,
+    ) -> None:
+        self.engine, self.ranks, self.function = engine, ranks, function
+        # None retains only a graph from outside the function, which a replay would need again.
+        self.retain_graph = retain_graph
+        self.inputs = inputs
+        self.snapshot = Snapshot(engine.tree, engine.device)
+        self.alarms: list[Tensor] = []  # From a forward pass that ran elsewhere.
+        self.keeps_state = False  # If so, that forward pass is not undone between passes.
+        self.passes = 0
+        self._dirty = False
+
+    def run(self, scale: float, placement: Placement | None = None) -> Outcome:
+        """A pass that may be accepted."""
+        carries = self.ranks.reduces_in_place or not self.engine.mixed  # fp32 keeps plain bits so.
+        return self._pass(BatchMode(self), placement, scale, carries=carries)
+
+    def trial(
+        self,
+        scale: float | None,
+        placement: Placement | None = None,
+        mode: BatchMode | None = None,
+        *,
+        before: Callable[[], object] | None = None,
+    ) -> Outcome:
+        """An eager pass to learn from. Without a scale it has no backward pass."""
+        with eagerly():
+            outcome = self._pass(mode or BatchMode(self), placement, scale, before=before)
+        if self.ranks.reuses_gradients:
+            outcome.gradients = {k: (p, g.clone()) for k, (p, g) in outcome.gradients.items()}
+        return outcome
+
+    def all_fp32(self) -> Placement:
+        return self.engine.placement_with(self.engine.half_places())
+
+    def undo(self) -> None:
+        if self._dirty:
+            self.ranks.reset()
+            self.snapshot.restore()
+        self._dirty = False
+
+    def accept(self, outcome: Outcome) -> None:
+        """Keep what the latest pass did."""
+        gradients.commit(outcome.gradients, outcome.scale, include_earlier=outcome.includes_earlier)
+        self.engine.tree.widen_buffers()
+        self._dirty = False
+
+    def _pass(
+        self,
+        mode: BatchMode,
+        placement: Placement | None,
+        scale: float | None,
+        *,
+        carries: bool = False,
+        before: Callable[[], object] | None = None,
+    ) -> Outcome:
+        if not self.keeps_state:
+            self.undo()
+        if before is not None:
+            before()
+        self.passes += 1
+        self._dirty = True
+        outcome = Outcome(scale or 1.0, includes_earlier=carries, tally=mode.tally)
+        placement = placement or self.engine.placement
+        first_node = torch_private.next_node_number()
+        with self.engine.placed(mode, placement), self.ranks.in_lockstep():
+            with _catching(outcome), self.engine.forward(mode, placement):
+                result = self.function()
+            # Agreed before backward: a rank that raised would miss the others' reduction.
+            outcome.raised = self.ranks.any(outcome.error is not None)
+            if outcome.raised:
+                return outcome
+            loss = loss_of(result)
+            if scale is not None and loss.requires_grad:
+                with _catching(outcome, enabled=not self.ranks.many):
+                    self._backward(mode, loss, outcome, first_node)
+                outcome.raised = outcome.error is not None
+        if not outcome.raised:
+            outcome.result = map_tensors(lambda tensor: widen(tensor.detach()), result)
+            self._judge(outcome, [loss_of(outcome.result).reshape(()), *mode.alarms, *self.alarms])
+        return outcome
+
+    def _backward(self, mode: BatchMode, loss: Tensor, outcome: Outcome, first_node: int) -> None:
+        graph = gradients.survey([loss], first_node)
+        retain = graph.has_older_nodes if self.retain_graph is None else self.retain_graph
+        earlier = mode.earlier = EarlierGradients(
+            outcome.scale if outcome.includes_earlier else None,
+            may_be_overwritten=self.ranks.reuses_gradients,
+        )
+        try:
+            earlier.hold(graph.leaves)
+            if self.ranks.many or self.ranks.sharded or not self.engine.mixed:
+                # These write to parameters that this rank's graph does not show.
+                earlier.hold(p for p in self.engine.tree.parameters.values() if p.requires_grad)
+            if self.engine.mixed:
+                loss = widen(loss)
+                seed = torch.full_like(loss, outcome.scale)
+                rules.run_backward(mode, loss, seed, retain_graph=retain, inputs=self.inputs)
+            else:
+                loss.backward(retain_graph=retain, inputs=self.inputs)
+        finally:
+            outcome.gradients = earlier.release()
+
+    def _judge(self, outcome: Outcome, scalars: list[Tensor]) -> None:
+        stored = [gradients.stored(gradient) for _, gradient in outcome.gradients.values()]
+        local = verdict.read(scalars, self.snapshot.buffers, stored)
+        bad_forward, bad_gradients, squared_norm = self.ranks.sum(
+            [not local.forward_finite, not local.gradients_finite, local.squared_norm]
+        )
+        outcome.forward_ok = not bad_forward
+        outcome.ok = not (bad_forward or bad_gradients)
+        outcome.norm = math.sqrt(squared_norm)
+
+
+def loss_of(result: Any) -> Tensor:
+    loss = result[0] if isinstance(result, tuple | list) and result else result
+    if not isinstance(loss, Tensor):
+        raise ConfigError(
+            f"backward() needs a loss tensor or (loss, extras), but got {type(loss).__name__}"
+        )
+    if loss.numel() != 1:
+        raise ConfigError(
+            f"the loss has shape {tuple(loss.shape)}; reduce it to one number, as with .mean()"
+        )
+    return loss
+
+
+@contextlib.contextmanager
+def _catching(outcome: Outcome, *, enabled: bool = True) -> Iterator[None]:
+    try:
+        yield
+    except _SYMPTOMS as error:
+        if not enabled or isinstance(error, SafetrainError | torch.OutOfMemoryError):
+            raise
+        outcome.error = error
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Run compiled code as it was written, so that a mode sees each operator."""
+    if not torch_private.compiler_loaded():
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")

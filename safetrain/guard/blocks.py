@@ -1,0 +1,189 @@
+"""Guards ``with precision.autocast():`` blocks, which cannot be replayed.
+
+Under ``no_grad`` each operator is checked and, if it overflows, redone in fp32 on the spot: a
+replay would write to a generation cache twice. With gradients on, that would cost a host read per
+operator, so it is done only for a while after a batch has been lost.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safetrain.guard import locate, repair, transaction, verdict
+from safetrain.guard.batch import Batch, Outcome, eagerly
+from safetrain.guard.ledger import Ledger
+from safetrain.guard.locate import Site
+from safetrain.guard.ranks import Ranks
+from safetrain.guard.snapshot import Buffers
+from safetrain.precision.casting import Args, Function, Kwargs, tensors_in
+from safetrain.precision.mode import PrecisionMode
+
+_FIRST_WATCH, _LONGEST_WATCH = 8, 512  # In batches.
+_REMEMBERED_BLOCKS = 4
+_PLAIN_BACKWARD = (
+    "loss.backward() does not scale the loss, so small fp16 gradients are lost and an overflow is "
+    "not caught; call precision.backward(loss), or better precision.backward(lambda: ...)"
+)
+
+
+class BlockMode(PrecisionMode):
+    """The mode of one outermost ``autocast()`` block."""
+
+    def __init__(self, blocks: Blocks, stack: contextlib.ExitStack) -> None:
+        super().__init__(blocks.engine.setup)
+        self.blocks, self.stack = blocks, stack
+        self.watching = blocks.watch_left > 0
+        self._matmuls = 0
+        self._reported: set[str] = set()
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if torch.compiler.is_compiling() or (torch.is_grad_enabled() and not self.watching):
+            return super().__torch_function__(func, types, args, kwargs)
+        return locate.checked_call(self, func, args, kwargs or {}, self._on_overflow)
+
+    def _on_overflow(self, operator: str, magnitude: float) -> bool:
+        engine, ledger = self.blocks.engine, self.blocks.ledger
+        place = locate.current_place(engine.tree)
+        if place in engine.placement.places:  # It was already running when it was promoted.
+            return True
+        if place in self._reported:
+            return False
+        self._reported.add(place)
+        if not ledger.overflowed([Site(place, operator, magnitude)]):
+            return False
+        self.stack.enter_context(engine.placed(self, engine.placement))
+        self.blocks.promoted_alone = True
+        return True
+
+    def on_matmul(self, result: Any) -> None:
+        # A hook on the 1st, 2nd, 4th, ... result is cheap, and some lie on the way to any loss.
+        self._matmuls += 1
+        if self._matmuls.bit_count() == 1 and self.blocks.ledger.scales:
+            for tensor in tensors_in(result):
+                if tensor.requires_grad:
+                    tensor.register_hook(self.blocks.warn_if_unscaled)
+
+    def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
+        with contextlib.nullcontext() if accumulates else self.blocks.expecting_gradients():
+            return run()
+
+
+class Blocks:
+    """Runs ``autocast()`` blocks, and the ``backward(loss)`` calls that follow them."""
+
+    def __init__(self, ledger: Ledger, ranks: Ranks) -> None:
+        self.engine, self.ledger, self.ranks = ledger.engine, ledger, ranks
+        self.watch_left, self._watch_length = 0, _FIRST_WATCH
+        self.promoted_alone = False  # Without the other ranks, which may not be in a block.
+        self._expecting = 0
+        self._proven_scale = 0.0
+        # For each recent block with gradients: the buffers before it, and its alarms.
+        self._recent: deque[tuple[Buffers, list[Tensor]]] = deque(maxlen=_REMEMBERED_BLOCKS)
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        engine = self.engine
+        engine.refresh()
+        with contextlib.ExitStack() as stack:
+            mode = BlockMode(self, stack)
+            if torch.is_grad_enabled():
+                self._recent.append((Buffers(engine.tree), mode.alarms))
+            if engine.mixed and (mode.watching or not torch.is_grad_enabled()):
+                stack.enter_context(eagerly())
+            stack.enter_context(engine.placed(mode, engine.placement))
+            try:
+                with engine.forward(mode, engine.placement):
+                    yield
+            except (RuntimeError, ValueError):  # Perhaps a check that an overflow has tripped.
+                self._watch()
+                raise
+        engine.tree.widen_buffers()
+        self.ledger.count(mode.tally)
+
+    def share_promotions(self) -> None:
+        """Give every rank the promotions that any has made in a block."""
+        if self.ranks.many and self.ranks.any(self.promoted_alone):
+            lists = self.ranks.gather(json.dumps(self.engine.promoted))
+            merged = (pattern for text in lists for pattern in json.loads(text))
+            self.engine.promoted = list(dict.fromkeys(merged))
+            self.engine.place()
+        self.promoted_alone = False
+
+    @contextlib.contextmanager
+    def expecting_gradients(self) -> Iterator[None]:
+        self._expecting += 1
+        try:
+            yield
+        finally:
+            self._expecting -= 1
+
+    def warn_if_unscaled(self, gradient: Tensor) -> None:
+        if not self._expecting:
+            warnings.warn(_PLAIN_BACKWARD, stacklevel=1)
+
+    def after_batch(self, *, dropped: bool) -> None:
+        """A dropped batch may have been spoilt by a graph from a block, buffers and all."""
+        if dropped and self._recent:
+            self._watch()
+            for buffers, _ in reversed(self._recent):
+                if not verdict.read([], buffers, []).forward_finite:
+                    buffers.restore()
+        elif self.watch_left:
+            self.watch_left -= 1
+        self._recent.clear()
+
+    def backward(self, batch: Batch) -> Outcome:
+        """Differentiate a loss that cannot be computed again."""
+        ledger, retain = self.ledger, bool(batch.retain_graph)
+        if self._recent:
+            batch.snapshot.buffers, batch.alarms = self._recent[-1]
+        # Backward alone can be repeated, so a new scale is tried with the graph kept.
+        tries = ledger.scales and ledger.scale > self._proven_scale and not self.ranks.replicated
+        tries = tries and not self.ranks.sharded
+        try:
+            batch.retain_graph = retain or tries
+            batch.keeps_state = True
+            outcome = batch.run(ledger.scale)
+            scale = outcome.scale if outcome.ok else None
+            if tries and not outcome.ok and (scale := repair.working_scale(batch, ledger, outcome)):
+                ledger.rescale(scale, "gradients overflowed")
+            if tries and scale:
+                batch.retain_graph = retain
+                outcome = batch.run(scale)
+            if outcome.ok:
+                self._proven_scale = outcome.scale
+                transaction.accept(batch, ledger, outcome)
+                return outcome
+        finally:
+            batch.keeps_state = False
+            batch.undo()
+        if outcome.error is not None and not (self.watch_left and not ledger.tally.total):
+            raise outcome.error  # Unless a repair in mid-block has changed what is recomputed.
+        self._drop(outcome, tried_lower_scales=tries)
+        return outcome
+
+    def _drop(self, outcome: Outcome, *, tried_lower_scales: bool) -> None:
+        ledger = self.ledger
+        self._proven_scale = 0.0
+        if outcome.forward_ok and ledger.scales and not tried_lower_scales:
+            ledger.loss_scale.overflowed()
+        what = "gradient" if outcome.forward_ok else "loss"
+        ledger.drop(
+            f"its {what} is not finite. backward(loss) cannot replay it, so the next batches are "
+            "checked for an overflow; backward(lambda: ...) finds the cause and loses no batch"
+        )
+
+    def _watch(self) -> None:
+        if self.engine.mixed and not self.watch_left:
+            self.watch_left = self._watch_length
+            self._watch_length = min(_LONGEST_WATCH, 2 * self._watch_length)

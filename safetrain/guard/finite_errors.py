@@ -1,0 +1,126 @@
+"""Repairs for passes that are finite but wrong: gradients that underflow, and audit mismatches."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from safetrain.guard import repair, search
+from safetrain.guard.audit import Audit
+from safetrain.guard.batch import Batch, Outcome
+from safetrain.guard.ledger import Ledger
+from safetrain.guard.locate import Site
+
+# A scaled gradient whose whole norm is below _FAINT has many elements below fp16's range.
+_FAINT, _COMFORTABLE = 2.0**-4, 2.0**10
+_BLIND_RAISE = 2.0**20  # For a gradient that has vanished altogether.
+_LONGEST_PAUSE = 256
+_CURED = 0.6  # As a share of the allowed error, so that a cure is not a near miss.
+
+
+def raise_faint_scale(batch: Batch, ledger: Ledger, outcome: Outcome) -> Outcome:
+    """Replay at a higher scale if the gradient is so small that it has probably underflowed."""
+    counters, limits = ledger.counters, ledger.policy.loss_scale
+    faint = outcome.norm < _FAINT and outcome.scale < limits.max
+    if not (faint and ledger.scales and limits.dynamic):
+        counters.faint_in_a_row = 0
+        return outcome
+    if counters.faint_pause:
+        counters.faint_pause -= 1
+        return outcome
+    factor = _power_of_two(_COMFORTABLE / outcome.norm) if outcome.norm else _BLIND_RAISE
+    scale, norm = outcome.scale, outcome.norm / outcome.scale
+    louder = batch.run(min(limits.max, scale * factor))
+    if not louder.ok or math.isclose(louder.norm / louder.scale, norm, rel_tol=1e-3):
+        counters.faint_pause = counters.faint_backoff
+        counters.faint_backoff = min(_LONGEST_PAUSE, 2 * counters.faint_backoff)
+        return louder if louder.ok else batch.run(scale)
+    counters.faint_backoff = 1
+    counters.faint_in_a_row += 1
+    # One faint loss among several must not raise the scale that the others overflow at.
+    if counters.faint_in_a_row > 1 or not ledger.batches:
+        ledger.rescale(louder.scale, "gradients underflowed")
+    return louder
+
+
+def audit(batch: Batch, ledger: Ledger, scale: float) -> float:
+    """Compare with fp32 and cure a mismatch. Returns the scale at which to run the batch."""
+    try:
+        return _audit(batch, ledger, scale)
+    except (torch.OutOfMemoryError, MemoryError):
+        if batch.ranks.many:  # The other ranks are waiting in a collective.
+            raise
+    ledger.record(
+        "audit_skipped",
+        "the comparison with fp32 ran out of memory; precision.audit_every=0 turns it off",
+    )
+    return scale
+
+
+def _audit(batch: Batch, ledger: Ledger, scale: float) -> float:
+    yardstick = Audit(batch)
+    if not yardstick.reference.ok:
+        if "memory" in str(yardstick.reference.error):  # The CPU allocator has no error class.
+            raise MemoryError
+        return scale
+    outcome = yardstick.trial(scale)
+    if not outcome.ok or yardstick.excess(outcome) <= 1 or not _repeats(yardstick, scale):
+        return scale
+    error = yardstick.relative_error(outcome)
+    del outcome
+    if higher := _curing_scale(yardstick, ledger, scale):
+        ledger.rescale(higher, "gradients underflowed")
+        return higher
+    text = f"the {ledger.policy.dtype} gradient differs from fp32's by {error:.0%}"
+    ledger.record("audit", f"{text}; looking for the place", Site("", magnitude=error))
+    return _promote(yardstick, ledger, scale, f"made the gradient {error:.0%} wrong")
+
+
+def _repeats(yardstick: Audit, scale: float) -> bool:
+    """A sample that rounding has flipped is chance, and does not flip under another seed."""
+    if not yardstick.samples:
+        return True
+    second = Audit(yardstick.batch, reseeded=True)
+    return second.reference.ok and second.excess(second.trial(scale)) > 1
+
+
+def _curing_scale(yardstick: Audit, ledger: Ledger, scale: float) -> float | None:
+    limits = ledger.policy.loss_scale
+    if not (ledger.scales and limits.dynamic):
+        return None
+    highest = search.highest_scale(lambda each: yardstick.trial(each).ok, scale, 2 * limits.max)
+    if highest is None or highest <= scale:
+        return None
+    higher = max(scale, highest / 2)  # The next batch may be a little larger.
+    return higher if yardstick.excess(yardstick.trial(higher)) <= _CURED else None
+
+
+def _promote(yardstick: Audit, ledger: Ledger, scale: float, what: str) -> float:
+    batch, engine = yardstick.batch, yardstick.batch.engine
+    limits = ledger.policy.loss_scale
+    # If one place's huge gradient has pushed the scale down, that place is the one to promote.
+    trial_scale = scale
+    if ledger.scales and limits.dynamic and (typical := yardstick.typical_size()):
+        trial_scale = max(scale, min(limits.init, _power_of_two(2.0**4 / typical)))
+
+    def cures(places: list[str]) -> bool:
+        trial = yardstick.trial(trial_scale, engine.placement_with(places))
+        return yardstick.excess(trial) <= _CURED
+
+    swallowed = repair.overflows(batch)  # An inf that a sigmoid or a division has hidden.
+    if swallowed and cures([site.place for site in swallowed]):
+        promoted = ledger.overflowed(swallowed)
+    elif cures(engine.half_places()):
+        places = search.smallest_cure(cures, search.cheapest_first(engine))
+        words = f"{what} in {ledger.policy.dtype}"
+        promoted = ledger.overflowed(repair.sites_of(batch, places), words)
+    else:
+        return scale
+    if promoted and trial_scale > scale:
+        ledger.rescale(trial_scale, "gradients underflowed")
+    return trial_scale if promoted else scale
+
+
+def _power_of_two(value: float) -> float:
+    return 2.0 ** math.floor(math.log2(value))

@@ -1,0 +1,92 @@
+"""Keeps a pass's gradients apart from those already in ``.grad`` until the pass is accepted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from safetrain.precision import torch_private
+
+Gradients = dict[int, tuple[Tensor, Tensor]]  # By the id of a leaf: the leaf and its gradient.
+
+
+class Graph(NamedTuple):
+    leaves: list[Tensor]
+    has_older_nodes: bool
+
+
+def survey(roots: Iterable[Tensor], first_node_number: int = 0) -> Graph:
+    """The leaves that ``roots`` reach, and whether a node on the way predates the given number."""
+    leaves = [root for root in roots if root.is_leaf and root.requires_grad]
+    nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = {None, *nodes}
+    older = False
+    for node in nodes:
+        if type(node) is torch_private.LeafNode:
+            leaves.append(node.variable)
+            continue
+        older = older or torch_private.node_number(node) < first_node_number
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return Graph(leaves, older)
+
+
+class EarlierGradients:
+    """Takes ``.grad`` away from leaves for one backward pass, and gives it back.
+
+    With ``carried_scale``, a scaled copy stays in place for the pass to add to. DDP needs that,
+    as it reduces whatever it finds in ``.grad``, including what ``no_sync`` held back.
+    """
+
+    def __init__(self, carried_scale: float | None, *, may_be_overwritten: bool) -> None:
+        self._scale = carried_scale
+        self._may_be_overwritten = may_be_overwritten
+        self._held: dict[int, tuple[Tensor, Tensor | None]] = {}
+
+    def hold(self, leaves: Iterable[Tensor]) -> None:
+        for leaf in leaves:
+            if id(leaf) in self._held:
+                continue
+            earlier = leaf.grad
+            if earlier is not None:
+                if self._may_be_overwritten:  # It is a view of one of DDP's buckets.
+                    earlier = earlier.clone()
+                leaf.grad = None if self._scale is None else earlier * self._scale
+            self._held[id(leaf)] = leaf, earlier
+
+    def release(self) -> Gradients:
+        """Put the earlier gradients back, and return the pass's."""
+        fresh = {}
+        for key, (leaf, earlier) in self._held.items():
+            if (gradient := leaf.grad) is not None:
+                fresh[key] = leaf, gradient
+            leaf.grad = earlier
+        return fresh
+
+
+def stored(gradient: Tensor) -> Tensor:
+    """The dense, local tensor that holds a gradient's numbers."""
+    if type(gradient) is not Tensor:
+        gradient = torch_private.local_shard(gradient)
+    return gradient if gradient.layout is torch.strided else torch_private.sparse_values(gradient)
+
+
+def commit(gradients: Gradients, scale: float, *, include_earlier: bool) -> None:
+    """Unscale an accepted pass's gradients and add them to ``.grad``."""
+    if gradients and scale != 1:
+        torch_private.multiply_([stored(each) for _, each in gradients.values()], 1 / scale)
+    for leaf, gradient in gradients.values():
+        earlier = leaf.grad
+        if earlier is None:
+            leaf.grad = gradient
+        elif earlier.layout is not torch.strided:
+            leaf.grad = gradient if include_earlier else gradient + earlier
+        elif include_earlier:
+            earlier.copy_(gradient)
+        else:
+            earlier.add_(gradient)

@@ -1,0 +1,160 @@
+"""Finds the operator at which a value left the 16-bit range, and repairs it on the spot."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from safetrain.precision import rules, torch_private
+from safetrain.precision.casting import HALF, Args, Function, Kwargs, map_call, tensors_in, widen
+from safetrain.precision.mode import PrecisionMode
+from safetrain.precision.places import LOSS
+from safetrain.precision.scope import scope
+from safetrain.precision.tree import ModelTree
+
+_CANNOT_OVERFLOW = {
+    rules.narrow,
+    rules.masking_in_place,
+    rules.attention_layer,  # Its inner calls are checked.
+    rules.tensor_backward,
+    rules.backward,
+    rules.grad,
+}
+_OVERWRITING = {"setitem", "copy_", "index_copy_", "fill_", "zero_"}  # Safe to repeat.
+_IN_PLACE = {"iadd", "isub", "imul", "idiv", "itruediv", "ipow", "setitem"}
+
+
+@dataclass(frozen=True)
+class Site:
+    """An operator in a place, and the largest magnitude that it has in fp32."""
+
+    place: str
+    operator: str | None = None
+    magnitude: float | None = None
+    in_backward: bool = False
+
+
+def operator_name(func: Function) -> str:
+    name = getattr(func, "__name__", str(func))
+    return name.strip("_") if name.endswith("__") else name
+
+
+def current_place(tree: ModelTree) -> str:
+    """The innermost module that is running. The stack is read so that healthy passes pay nothing."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name in ("forward", "_call_impl"):
+            module = frame.f_locals.get("self")
+            if isinstance(module, nn.Module) and id(module) in tree.names:
+                return tree.names[id(module)]
+        frame = frame.f_back
+    return LOSS
+
+
+def is_dense_float(tensor: Tensor) -> bool:
+    dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_meta
+    return dense and tensor.is_floating_point() and tensor.numel() > 0
+
+
+def largest_finite(values: Any) -> float:
+    sizes = (
+        each.detach().nan_to_num(0, 0, 0).abs().max().item()
+        for each in tensors_in(values)
+        if is_dense_float(each)
+    )
+    return max(sizes, default=0.0)
+
+
+def _non_finite_count(values: Any) -> int:
+    count = 0
+    for tensor in filter(is_dense_float, tensors_in(values)):
+        # Detached, or the check would save tensors and confuse activation checkpointing.
+        low, high = tensor.detach().aminmax()
+        if not math.isfinite(high - low):
+            count += int(tensor.detach().isfinite().logical_not().sum())
+    return count
+
+
+def checked_call(
+    mode: PrecisionMode,
+    func: Function,
+    args: Args,
+    kwargs: Kwargs,
+    on_overflow: Callable[[str, float], bool],
+) -> Any:
+    """Call ``func`` by its rule. If it overflows, and ``on_overflow`` agrees, redo it in fp32.
+
+    An operator has overflowed if it gives fewer non-finite values in fp32. That tells it from one
+    that only passes on a ``-inf`` mask or a NaN from elsewhere.
+    """
+    rule = mode.rules.get(func, _untouched)
+    if (
+        rule in _CANNOT_OVERFLOW
+        or not torch.is_autocast_enabled(mode.device)
+        or torch_private.function_transforms_active()
+    ):
+        return rule(mode, func, args, kwargs)
+    name = operator_name(func)
+    in_place = name in _IN_PLACE or (name.endswith("_") and name != "requires_grad_")
+    target = args[0] if in_place and args and isinstance(args[0], Tensor) else None
+    if in_place and (target is None or target.dtype not in HALF):
+        return rule(mode, func, args, kwargs)
+    if name in _OVERWRITING and isinstance(args[-1], Tensor) and args[-1].dtype in HALF:
+        return rule(mode, func, args, kwargs)
+    fresh_args = args if target is None or name in _OVERWRITING else (target.clone(), *args[1:])
+
+    refusal = None
+    try:
+        result = rule(mode, func, args, kwargs)
+    except RuntimeError as error:
+        if "without overflow" not in str(error):  # A scalar that 16 bits cannot hold.
+            raise
+        result, refusal = None, error
+    produced = [target] if target is not None else _computed(result, args, rule)
+    faults = math.inf if refusal else _non_finite_count(produced)
+    if not faults or (name.startswith(("empty", "new_empty"))):
+        return result
+
+    wide_args, wide_kwargs = _in_fp32(fresh_args, kwargs)
+    with scope(mode.device, mode.dtype, fp32=True):
+        wide = rule(mode, func, wide_args, wide_kwargs)
+    wide_produced = wide_args[0] if target is not None else wide
+    if _non_finite_count(wide_produced) < faults and on_overflow(
+        name, largest_finite([wide_produced, wide_args, wide_kwargs])
+    ):
+        if target is not None and not (target.requires_grad or wide_produced.requires_grad):
+            target.data = wide_produced  # Whoever holds the target now holds the fp32 result.
+            return None if wide is None else target
+        return wide
+    if refusal:
+        raise refusal
+    return result
+
+
+def _untouched(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    return func(*args, **kwargs)
+
+
+def _computed(result: Any, args: Args, rule: Function) -> list[Tensor]:
+    """The 16-bit tensors of a result, less views and inputs handed back."""
+    return [
+        tensor
+        for tensor in tensors_in(result)
+        if tensor.dtype in HALF
+        and not (args and tensor is args[0])
+        and not (rule is _untouched and torch_private.is_view(tensor))
+    ]
+
+
+def _in_fp32(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    def wide_dtype(value: Any) -> Any:
+        return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
+
+    args, kwargs = map_call(widen, args, kwargs)
+    return tuple(map(wide_dtype, args)), {key: wide_dtype(each) for key, each in kwargs.items()}

@@ -1,0 +1,56 @@
+"""Decides with one host read whether a pass was finite."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from safetrain.guard.snapshot import Buffers
+from safetrain.precision import torch_private
+
+
+class Verdict(NamedTuple):
+    forward_finite: bool  # The loss, the alarms and the buffers.
+    gradients_finite: bool
+    squared_norm: float  # Of the gradients, as scaled.
+
+
+def read(scalars: Sequence[Tensor], buffers: Buffers, gradients: Sequence[Tensor]) -> Verdict:
+    """``scalars`` must be finite, and so must the gradients and every buffer that was before."""
+    now, before = buffers.floating()
+    before = [torch.zeros(()) if each is None else each for each in before]
+    groups = [now, before, gradients]
+    sizes = [*scalars, *(norm for group in groups if group for norm in torch_private.norms(group))]
+    values = iter(to_host(sizes))
+    scalar_values, now_norms, before_norms, norms = (
+        [next(values) for _ in group] for group in (scalars, *groups)
+    )
+    spoilt = any(
+        math.isfinite(old) and not _finite(tensor, new)
+        for tensor, new, old in zip(now, now_norms, before_norms, strict=True)
+    )
+    return Verdict(
+        forward_finite=all(map(math.isfinite, scalar_values)) and not spoilt,
+        gradients_finite=all(map(_finite, gradients, norms)),
+        squared_norm=sum(norm * norm for norm in norms),
+    )
+
+
+def to_host(scalars: Sequence[Tensor]) -> list[float]:
+    """Scalars of any dtypes and devices, in one transfer."""
+    if not scalars:
+        return []
+    devices = {scalar.device for scalar in scalars}
+    if len(devices) > 1:
+        device = next(each for each in devices if each.type != "cpu")
+        scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
+    return torch.stack(list(scalars)).tolist()
+
+
+def _finite(tensor: Tensor, norm: float) -> bool:
+    """A norm can overflow although every element is finite, so an inf gets a second look."""
+    return math.isfinite(norm) or (math.isinf(norm) and bool(tensor.isfinite().all()))

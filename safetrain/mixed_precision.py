@@ -1,0 +1,268 @@
+"""``MixedPrecision``: safe 16-bit training inside your own loop."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from safetrain.errors import ConfigError
+from safetrain.guard import ranges, transaction
+from safetrain.guard.batch import Batch
+from safetrain.guard.blocks import Blocks
+from safetrain.guard.events import Event
+from safetrain.guard.ledger import Ledger
+from safetrain.guard.ranks import Ranks
+from safetrain.optim import raise_eps
+from safetrain.precision.casting import map_tensors
+from safetrain.precision.engine import Engine
+from safetrain.precision.policy import Policy, updated
+from safetrain.precision.scope import in_fp32, scope
+from safetrain.precision.tree import Modules
+
+Optimizers = Optimizer | Iterable[Optimizer] | Mapping[str, Optimizer]
+
+
+class MixedPrecision:
+    """Runs a model's matmuls in 16 bits, and repairs and replays whatever that breaks.
+
+    The modules keep fp32 weights and receive true, unscaled fp32 gradients::
+
+        precision = MixedPrecision(model, optimizer)
+        for x, y in loader:
+            optimizer.zero_grad()
+            loss = precision.backward(lambda: criterion(model(x), y))
+            precision.step()
+
+    ``modules`` and ``optimizers`` may each be one, a list or a dict. Keyword arguments override
+    the fields of ``policy``. ``process_group`` names the ranks that must decide together; a DDP or
+    FSDP2 module brings its own.
+    """
+
+    def __init__(
+        self,
+        modules: Modules,
+        optimizers: Optimizers = (),
+        policy: Policy | None = None,
+        *,
+        process_group: Any = None,
+        **policy_fields: Any,
+    ) -> None:
+        if not isinstance(policy, Policy | None):
+            raise ConfigError(
+                f"policy is {policy!r}; pass a Policy, or fields such as dtype='bf16'"
+            )
+        self.policy = updated(policy or Policy(), policy_fields)
+        self._optimizers = _listed(optimizers)
+        self._engine = Engine(modules, self.policy, self._optimizers)
+        self._ranks = Ranks(self._engine.tree.all_modules(), process_group)
+        self._ledger = Ledger(self._engine)
+        self._blocks = Blocks(self._ledger, self._ranks)
+        self._dropped = False
+        self._last_result: tuple[Any, Any] = (None, None)  # A function's code, and what it gave.
+        for index, optimizer in enumerate(self._optimizers):
+            if isinstance(self.policy.adam_eps, int | float):
+                raise_eps(optimizer, self.policy.adam_eps)
+            # A hook, so that calling optimizer.step() directly counts too.
+            optimizer.register_step_post_hook(
+                functools.partial(_count, self._ledger.updates, index)
+            )
+
+    def backward(
+        self,
+        fn_or_loss: Callable[[], Any] | Tensor,
+        *,
+        retain_graph: bool | None = None,
+        inputs: Tensor | Iterable[Tensor] | None = None,
+    ) -> Any:
+        """Add a batch's true gradient to ``.grad``, and return its loss detached and in fp32.
+
+        A function returns a loss or ``(loss, extras)``, and may be called several times. A loss
+        from ``autocast()`` cannot be replayed. A dropped batch gives a non-finite loss.
+        """
+        replayable = callable(fn_or_loss)
+        function = fn_or_loss if callable(fn_or_loss) else lambda: fn_or_loss
+        if inputs is not None and not isinstance(inputs, Tensor):
+            inputs = list(inputs)
+        engine, blocks = self._engine, self._blocks
+        self._dropped = True  # Until it is accepted: an error must not be followed by a step.
+        with engine.suspended(), blocks.expecting_gradients():
+            if replayable:
+                self._ranks.reset()
+                engine.copies_weights = not self._ranks.sharded
+                engine.refresh()
+            blocks.share_promotions()
+            retain = retain_graph or None
+            batch = Batch(engine, self._ranks, function, retain_graph=retain, inputs=inputs)
+            try:
+                outcome = (
+                    transaction.settle(batch, self._ledger)
+                    if replayable
+                    else blocks.backward(batch)
+                )
+                self._dropped = not outcome.ok
+            finally:
+                blocks.after_batch(dropped=self._dropped)
+            return self._result(function, outcome.result)
+
+    def step(self, *optimizers: Optimizer, closure: Callable[[], Any] | None = None) -> bool:
+        """Step the optimizers named, or all. False, with none stepped, if there is nothing to apply."""
+        chosen = _listed(optimizers) or self._optimizers
+        if not chosen:
+            raise ConfigError("step() has no optimizer; pass one to it or to MixedPrecision")
+        with self._engine.suspended():
+            if closure is not None:
+                return self._step_with_closure(chosen, closure)
+            if self._dropped:
+                return False
+            ready = [optimizer for optimizer in chosen if _has_gradient(optimizer)]
+            if not ready:
+                self._ledger.record(
+                    "no_gradient",
+                    "step() found no gradient on any parameter of the optimizer. Is the loss "
+                    "detached from them, or did zero_grad() run after backward()?",
+                )
+            for optimizer in chosen if ready else ():
+                optimizer.step()
+            return bool(ready)
+
+    @contextlib.contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Run a block, or a decorated function, in 16 bits once. Under ``no_grad`` it is guarded."""
+        engine = self._engine
+        mode = engine.active_mode()
+        if mode is None:
+            engine.copies_weights = not self._ranks.sharded
+            with self._blocks.block():
+                yield
+        else:
+            engine.weights.invalidate()
+            with scope(mode.device, mode.dtype, enabled=engine.mixed, fp32=in_fp32()):
+                yield
+
+    def half_weights(self) -> dict[str, Tensor]:
+        """A current snapshot of the 16-bit copy, by parameter name."""
+        with self._engine.suspended():
+            self._engine.refresh()
+            return self._engine.weights.snapshot(self._engine.tree.named_parameters())
+
+    @property
+    def promoted(self) -> list[str]:
+        """The places that were found to need fp32, as ``fp32_modules`` entries."""
+        return list(self._engine.promoted)
+
+    @property
+    def events(self) -> list[Event]:
+        """The latest thousand events, oldest first."""
+        return list(self._ledger.log.recent)
+
+    @property
+    def event_count(self) -> int:
+        """How many events there have been, including those that ``events`` has forgotten."""
+        return self._ledger.log.counts.total()
+
+    @property
+    def loss_scale(self) -> float:
+        return self._ledger.scale
+
+    @property
+    def dropped(self) -> bool:
+        """Whether the latest batch was dropped."""
+        return self._dropped
+
+    def summary(self) -> dict[str, Any]:
+        """The ``precision`` part of a run's ``summary.json``."""
+        ledger = self._ledger
+        return {
+            "dtype": self.policy.dtype,
+            "half_fraction": round(ledger.tally.half_fraction, 4),
+            "replayed_steps": ledger.counters.replayed,
+            "dropped_steps": ledger.counters.dropped,
+            "promoted": self.promoted,
+        }
+
+    def record_ranges(self) -> contextlib.AbstractContextManager[ranges.Ranges]:
+        """Within the block, record each module's largest output; ``.largest()`` gives them."""
+        self._engine.refresh()
+        return ranges.record_ranges(self._engine.tree.modules)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The loss scale, counters and promotions, as plain data."""
+        return self._ledger.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._engine.refresh()
+        self._ledger.load_state_dict(state)
+
+    def _result(self, function: Callable[[], Any], result: Any) -> Any:
+        """What ``backward`` returns. A dropped batch's has the usual structure and a NaN loss."""
+        code = getattr(function, "__code__", type(function))
+        if not self._dropped:
+            self._last_result = code, result
+            return result
+        nan = torch.full((), math.nan, device=self._engine.device)
+        if result is None and self._last_result[0] is code:  # The function raised before returning.
+            result = map_tensors(_blank, self._last_result[1])
+        return (nan, *result[1:]) if isinstance(result, tuple | list) else nan
+
+    def _step_with_closure(self, optimizers: list[Optimizer], closure: Callable[[], Any]) -> bool:
+        """An optimizer may move the weights before a later evaluation fails, so they are saved."""
+        parameters = [
+            p for each in optimizers for group in each.param_groups for p in group["params"]
+        ]
+        weights = [parameter.detach().clone() for parameter in parameters]
+        states = [{p: copy.deepcopy(s) for p, s in each.state.items()} for each in optimizers]
+
+        def evaluate() -> Any:
+            loss = closure()
+            if self._dropped:
+                raise _DroppedInClosure
+            return loss
+
+        self._dropped = False
+        try:
+            for optimizer in optimizers:
+                optimizer.step(evaluate)
+        except BaseException as error:
+            for parameter, weight in zip(parameters, weights, strict=True):
+                parameter.data.copy_(weight)
+            for optimizer, state in zip(optimizers, states, strict=True):
+                optimizer.state.clear()
+                optimizer.state.update(state)
+            if not isinstance(error, _DroppedInClosure):
+                raise
+            return False
+        return any(map(_has_gradient, optimizers))
+
+
+class _DroppedInClosure(Exception):
+    """Leaves ``optimizer.step`` when its closure's batch has been dropped."""
+
+
+def _listed(optimizers: Any) -> list[Optimizer]:
+    if isinstance(optimizers, Mapping):
+        optimizers = optimizers.values()
+    listed = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
+    for each in listed:
+        if not isinstance(each, Optimizer):
+            raise ConfigError(f"expected an optimizer, but got {type(each).__name__}")
+    return listed
+
+
+def _has_gradient(optimizer: Optimizer) -> bool:
+    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
+
+
+def _count(updates: list[int], index: int, *hook_arguments: Any) -> None:
+    updates[index] += 1
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    return torch.full_like(tensor, math.nan if tensor.is_floating_point() else 0)

@@ -1,0 +1,85 @@
+"""Changing the dtype of the tensors in a call's arguments or a function's result."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HALF = (torch.float16, torch.bfloat16)
+# float64 is left alone everywhere: whoever asked for it meant it.
+CASTABLE = (*HALF, torch.float32)
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Function = Callable[..., Any]
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF else tensor
+
+
+def map_call(
+    convert: Callable[[Tensor], Tensor], args: Args, kwargs: Kwargs
+) -> tuple[Args, Kwargs]:
+    """An operator's arguments with every tensor converted, also those in lists and tuples."""
+    args = tuple([_map_operand(convert, value) for value in args])
+    if kwargs:
+        kwargs = {name: _map_operand(convert, value) for name, value in kwargs.items()}
+    return args, kwargs
+
+
+def _map_operand(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return convert(value)
+    if type(value) is list:
+        return [_map_operand(convert, item) for item in value]
+    if type(value) is tuple:
+        return tuple([_map_operand(convert, item) for item in value])
+    return value
+
+
+def map_tuples(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Convert a tensor or a tuple's tensors. Lists and dicts stay, as their owner may edit them."""
+    if isinstance(value, Tensor):
+        return convert(value)
+    if type(value) is tuple:
+        return tuple([map_tuples(convert, item) for item in value])
+    return value
+
+
+def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """A copy of nested tuples, lists, dicts and dataclasses with every tensor converted."""
+    if isinstance(value, Tensor):
+        return convert(value)
+    if isinstance(value, tuple | list):
+        items = [map_tensors(convert, item) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, dict):
+        mapping = copy.copy(value)
+        for key, item in value.items():
+            mapping[key] = map_tensors(convert, item)
+        return mapping
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(record, field.name, map_tensors(convert, getattr(value, field.name)))
+        return record
+    return value
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in nested tuples, lists and mappings."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))

@@ -1,0 +1,114 @@
+"""The function mode that applies the operator table."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from safetrain.precision import torch_private
+from safetrain.precision.casting import CASTABLE, Args, Function, Kwargs
+from safetrain.precision.weights import WeightCopy
+
+Rule = Callable[["PrecisionMode", Function, Args, Kwargs], Any]
+
+
+@dataclass
+class Tally:
+    """Multiply-adds of matmuls and convolutions."""
+
+    half: int = 0
+    total: int = 0
+
+    @property
+    def half_fraction(self) -> float:
+        return self.half / self.total if self.total else 0.0
+
+
+@dataclass
+class Setup:
+    """What every pass of one model shares."""
+
+    device: str  # The device type whose autocast flag switches the table.
+    dtype: torch.dtype
+    rules: dict[Function, Rule]
+    weights: WeightCopy
+    fp32_distributions: bool
+
+
+class PrecisionMode(TorchFunctionMode):
+    """Sends each torch call through its rule. One is made for each pass."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        self.setup = setup
+        self.device, self.dtype, self.rules = setup.device, setup.dtype, setup.rules
+        self.tally = Tally()
+        # Ids of promoted parameters: a layer may be promoted whose parent calls F.linear for it.
+        self.fp32_parameters: frozenset[int] = frozenset()
+        # Device scalars that are not finite if a NaN was kept from a kernel that would assert.
+        self.alarms: list[Tensor] = []
+        self.dropout = True
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        rule = self.rules.get(func)
+        if rule is None:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        return rule(self, func, args, kwargs or {})
+
+    def narrow(self, tensor: Tensor) -> Tensor:
+        """A matmul's operand in 16 bits: a weight from the copy, anything else by a cast."""
+        dtype = tensor.dtype
+        if dtype is self.dtype or dtype not in CASTABLE:
+            return tensor
+        if type(tensor) is nn.Parameter and not torch.compiler.is_compiling():
+            return self.setup.weights.read(tensor)
+        return tensor.to(self.dtype)
+
+    # What a pass may want to know of the code that it runs.
+
+    inspects = False  # True if it has to see every call, those inside distributions too.
+
+    def on_matmul(self, result: Any) -> None:
+        """A matmul has run in 16 bits."""
+
+    def before_edit(self, parameter: Tensor) -> None:
+        """Forward code may be about to write to a parameter, as a codebook's update does."""
+
+    def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
+        """The user's code differentiates ``roots``, into ``.grad`` if it accumulates."""
+        return run()
+
+
+def active_mode() -> PrecisionMode | None:
+    """The innermost precision mode of this thread."""
+    for mode in reversed(torch_private.function_modes()):
+        if isinstance(mode, PrecisionMode):
+            return mode
+    return None
+
+
+@contextlib.contextmanager
+def without(mode: PrecisionMode) -> Iterator[None]:
+    """Take ``mode`` off the stack for a block, and leave any other modes on it."""
+    modes = torch_private.function_modes()
+    above = modes[modes.index(mode) :]
+    _replace_top(len(above), above[1:])
+    try:
+        yield
+    finally:
+        _replace_top(len(above) - 1, above)
+
+
+def _replace_top(count: int, modes: list[TorchFunctionMode]) -> None:
+    for _ in range(count):
+        torch_private.pop_function_mode()
+    for mode in modes:
+        torch_private.push_function_mode(mode)

@@ -1,0 +1,138 @@
+"""The operator table: which functions run in 16 bits, and which in fp32, on every device.
+
+A function that is not in the table is left untouched. That is right for views, metadata,
+factories, ``torch.ops.*`` and anything unknown: given a temporary copy, their writes would be lost.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from safetrain.precision import kernels, torch_private
+from safetrain.precision.casting import Function
+
+# Each key names a rule in rules.py. A name stands for all of its spellings.
+TABLE = {
+    # Exact or nearly so in 16 bits, and limited by memory traffic. torch promotes mixed operands.
+    # They widen for `x * x` and for a scalar that 16 bits cannot hold, such as 1e-12 or -1e9.
+    "arithmetic": """
+        add sub subtract rsub mul multiply div divide true_divide
+        __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __div__ __truediv__
+        clamp clip clamp_min clamp_max maximum minimum where masked_fill
+        eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__
+    """,
+    # Activations and selections of one tensor: no result is much larger than an input.
+    "narrow": """
+        relu relu6 leaky_relu rrelu elu selu celu gelu silu mish glu sigmoid tanh threshold
+        hardtanh hardswish hardsigmoid hardshrink softshrink abs absolute neg negative sign sgn
+        max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices
+        max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
+        adaptive_max_pool1d_with_indices adaptive_max_pool2d_with_indices
+        adaptive_max_pool3d_with_indices pixel_shuffle pixel_unshuffle channel_shuffle
+        amax amin topk sort flip roll rot90 tril triu gather index_select masked_select
+        take_along_dim repeat tile unfold
+    """,
+    "dropout": """
+        dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout
+    """,
+    # As narrow, but some of their kernels refuse a mixture of dtypes.
+    "joining": """
+        cat concat concatenate stack hstack vstack dstack max min pad constant_pad_nd
+        lerp addcmul scatter index_copy index_put masked_scatter prelu
+    """,
+    # Its kernels keep statistics in fp32, and write the running ones in place.
+    "batch_norm": "batch_norm",
+    # Wide, and able to read 16 bits and write fp32 without a copy in between.
+    "accumulating": "sum mean softmax log_softmax cumsum",
+    # Random numbers depend on the dtype that they are drawn in, so they are drawn in fp32.
+    "drawing": "rand randn rand_like randn_like",
+    "drawing_in_place": "normal_ uniform_ exponential_ log_normal_ cauchy_",
+    # Given a NaN, their CUDA kernels assert, and the process cannot use the device again.
+    "probabilities": "multinomial bernoulli binary_cross_entropy",
+    # In place, and refusing a source whose dtype is not the target's.
+    "writing": """
+        __setitem__ index_put_ index_add_ index_copy_ index_reduce_ scatter_ scatter_add_
+        scatter_reduce_ masked_scatter_ put_ lerp_ addmm_ addmv_ addbmm_ baddbmm_ addr_
+    """,
+    # In place and untouched; listed so that a write to a parameter can be undone for a replay.
+    "editing": "copy_ add_ sub_ mul_ div_ clamp_ fill_ zero_ __iadd__ __isub__ __imul__ __idiv__",
+    "masking_in_place": "masked_fill_",
+    # Pure by their schemas, but they copy a dtype, may return their input, or write to it.
+    "untouched": """
+        clone type_as data grad chalf empty_like zeros_like ones_like full_like randint_like
+        new_empty new_empty_strided new_full new_ones new_zeros resize resize_as sum_to_size
+        atleast_1d atleast_2d atleast_3d broadcast_tensors meshgrid unsafe_chunk unsafe_split
+        unsafe_split_with_sizes to_dense to_sparse to_mkldnn embedding embedding_bag
+        isnan isinf isfinite isneginf isposinf all any argmax argmin nonzero count_nonzero
+        native_dropout native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_stats
+        batch_norm_elemt batch_norm_gather_stats batch_norm_gather_stats_with_counts
+        batch_norm_backward_elemt batch_norm_backward_reduce batch_norm_update_stats
+        grouped_mm scaled_mm scaled_grouped_mm
+    """,
+    # Every other pure operator is wide. These few have no schema under their own name.
+    "wide": "__pow__ __rpow__ __rdiv__ __rtruediv__ __mod__ __rmod__ __floordiv__ __rfloordiv__",
+}
+
+# Single functions with a rule of their own.
+SPECIAL: dict[Function, str] = {
+    F.scaled_dot_product_attention: "attention",
+    F.multi_head_attention_forward: "attention_layer",
+    torch.lstm: "recurrent",
+    torch.gru: "recurrent",
+    torch.rnn_tanh: "recurrent",
+    torch.rnn_relu: "recurrent",
+    Tensor.backward: "tensor_backward",
+    torch.autograd.backward: "backward",
+    torch.autograd.grad: "grad",
+    # Whoever takes `weight.data` may be about to edit it, as a masked convolution does.
+    Tensor.data.__get__: "editing",  # type: ignore[attr-defined]
+    Tensor.data.__set__: "editing",  # type: ignore[attr-defined]
+}
+
+
+@functools.cache
+def classes() -> dict[Function, str]:
+    """The rule of every function that has one."""
+    table = dict.fromkeys(_pure_functions(), "wide")
+    for rule, names in TABLE.items():
+        table.update((function, rule) for name in names.split() for function in spellings(name))
+    table.update(dict.fromkeys(kernels.MATMULS, "matmul"))
+    table.update(SPECIAL)
+    del table[Tensor.unfold]  # A view, unlike F.unfold.
+    return {function: rule for function, rule in table.items() if rule != "untouched"}
+
+
+def spellings(name: str) -> list[Function]:
+    """The functions and Tensor methods of this name."""
+    found = (getattr(owner, name, None) for owner in (torch, Tensor, F))
+    return [
+        function for function in found if inspect.isroutine(function) and _is_operator(function)
+    ]
+
+
+def _is_operator(function: Function) -> bool:
+    """False for a module's own methods, such as ``torch.__eq__``."""
+    return type(function).__name__ != "method-wrapper"
+
+
+def _pure_functions() -> Iterator[Function]:
+    owners = {torch: "", Tensor: "", F: "", torch.fft: "fft_"}
+    owners |= {torch.linalg: "linalg_", torch.special: "special_"}
+    for owner, prefix in owners.items():
+        for name, function in inspect.getmembers_static(owner):
+            if name.startswith("_") or name.endswith("_") or not inspect.isroutine(function):
+                continue
+            # torch.nn.functional has composites, such as normalize, that have no schema.
+            composite = owner is F and getattr(function, "__module__", "") in _FUNCTIONAL
+            if composite or torch_private.is_pure_operator(prefix + name):
+                yield getattr(owner, name)
+    yield torch.sparse.mm  # No device has every sparse kernel in 16 bits.
+
+
+_FUNCTIONAL = (F.__name__, F.logsigmoid.__module__)

@@ -1,0 +1,123 @@
+"""The modules that a precision policy governs, and their names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from safetrain.errors import ConfigError
+from safetrain.precision import torch_private
+from safetrain.precision.casting import HALF
+
+ROOT = "_root_"  # The name of a lone model, which named_modules() calls "".
+
+Modules = nn.Module | Iterable[nn.Module] | Mapping[str, nn.Module]
+# A module's dict of parameters or buffers, a key of it, and the tensor that was there.
+Slot = tuple[dict[str, Any], str, Any]
+
+
+class ModelTree:
+    """A listing of modules, parameters and buffers that is cheap enough to renew for each pass."""
+
+    def __init__(self, modules: Modules) -> None:
+        self._roots = _named_roots(modules)
+        self._walked: list[nn.Module] = []
+        self.modules: dict[str, nn.Module] = {}  # Without DDP's and compile's wrappers.
+        self.names: dict[int, str] = {}  # By the id of a module.
+        self.parameters: dict[int, nn.Parameter] = {}  # By id.
+        self.parameter_slots: list[Slot] = []
+        self.buffer_slots: list[Slot] = []
+        self.refresh()
+
+    def refresh(self) -> bool:
+        """Follow the user's edits. True if modules were added, removed or replaced."""
+        walked = list(self._roots.values())
+        seen = set(map(id, walked))
+        self.parameter_slots, self.buffer_slots = [], []
+        for module in walked:
+            if own := torch_private.own_parameters(module):
+                self.parameter_slots += [(own, name, value) for name, value in own.items()]
+            if own := torch_private.own_buffers(module):
+                self.buffer_slots += [(own, name, value) for name, value in own.items()]
+            for child in torch_private.children(module).values():
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    walked.append(child)
+        self.parameters = {
+            id(each): each for _, _, each in self.parameter_slots if each is not None
+        }
+        if list(map(id, walked)) == list(map(id, self._walked)):
+            return False
+        self._walked = walked
+        self._name_modules()
+        return True
+
+    def widen_buffers(self) -> None:
+        """Keep buffers in fp32, also one that a pass has bound to a 16-bit activation."""
+        for index, (owner, name, _) in enumerate(self.buffer_slots):
+            if name in owner and owner[name] is not None and owner[name].dtype in HALF:
+                owner[name] = owner[name].float()
+                self.buffer_slots[index] = owner, name, owner[name]
+
+    def all_modules(self) -> list[nn.Module]:
+        """Every module, wrappers included."""
+        return self._walked
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        """Every parameter once, under its first name."""
+        named: dict[int, tuple[str, nn.Parameter]] = {}
+        for prefix, module in self.modules.items():
+            for name, parameter in module.named_parameters(recurse=False):
+                named.setdefault(id(parameter), (_join(prefix, name), parameter))
+        return dict(named.values())
+
+    def device(self) -> torch.device:
+        """Where the model computes: on an accelerator if any of it is there."""
+        devices = (parameter.device for parameter in self.parameters.values())
+        if not self.parameters:
+            devices = (buffer.device for _, _, buffer in self.buffer_slots if buffer is not None)
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    def _name_modules(self) -> None:
+        self.modules, self.names = {}, {}
+        for prefix, root in self._roots.items():
+            for name, module in self._descend(prefix, root):
+                self.modules[name] = module
+
+    def _descend(self, name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        if isinstance(module, nn.DataParallel):
+            raise ConfigError(
+                "nn.DataParallel runs the model in threads that mixed precision does not reach; "
+                "use DistributedDataParallel with torchrun, or pass the inner module"
+            )
+        wraps = isinstance(module, DistributedDataParallel)
+        wraps = wraps or torch_private.is_compiled_wrapper(module)
+        if not wraps:
+            if id(module) in self.names:
+                return
+            self.names[id(module)] = name
+            yield name, module
+        for key, child in module.named_children():
+            yield from self._descend(name if wraps else _join(name, key), child)
+
+
+def _join(prefix: str, name: str) -> str:
+    return name if prefix == ROOT else f"{prefix}.{name}"
+
+
+def _named_roots(modules: Any) -> dict[str, nn.Module]:
+    if isinstance(modules, nn.Module):
+        return {ROOT: modules}
+    named = modules.items() if isinstance(modules, Mapping) else None
+    if named is None and isinstance(modules, Iterable):
+        named = dict(enumerate(modules)).items()
+    roots = {str(key): module for key, module in named or ()}
+    strangers = [value for value in roots.values() if not isinstance(value, nn.Module)]
+    if strangers or not roots:
+        found = type(strangers[0] if strangers else modules).__name__
+        raise ConfigError(f"expected a module, or a list or dict of modules, but got {found}")
+    return roots
