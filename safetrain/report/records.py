@@ -1,0 +1,100 @@
+"""Reading a run folder. The run may be unfinished or killed, so any file may be absent or torn."""
+
+import json
+import math
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetrain.report.series import Series
+
+_EVENTS_KEPT = 200
+_CURVE_POINTS, _HEADROOM_POINTS = 240, 60
+# Far beyond fp32, yet small enough for the arithmetic of a chart to stay finite.
+_LARGEST = 1e100
+
+
+@dataclass
+class Run:
+    """What the report shows, in memory that does not grow with the number of steps."""
+
+    folder: Path
+    config: str
+    summary: dict[str, Any]
+    last_step: int = 0
+    unreadable_rows: int = 0
+    curves: dict[str, dict[str, Series]] = field(default_factory=dict)  # By kind of row, then key.
+    activations: dict[str, Series] = field(default_factory=dict)  # The largest, by module.
+    event_counts: Counter[str] = field(default_factory=Counter)
+    promotions: list[dict[str, Any]] = field(default_factory=list)
+    latest_events: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=_EVENTS_KEPT))
+
+    @property
+    def events(self) -> list[dict[str, Any]]:
+        """Every promotion, and the latest of the other events."""
+        return sorted([*self.promotions, *self.latest_events], key=lambda event: event["step"])
+
+    def add(self, row: dict[str, Any]) -> None:
+        step, kind = as_number(row.get("step")), row.get("kind", "train")
+        if step is None or not math.isfinite(step) or not isinstance(kind, str):
+            self.unreadable_rows += 1
+            return
+        self.last_step = max(self.last_step, int(step))
+        if kind == "event":
+            self._add_event(int(step), mapping(row.get("event")), row.get("count"))
+        elif kind == "headroom":
+            _extend(self.activations, step, mapping(row.get("modules")), _HEADROOM_POINTS)
+        else:
+            values = {key: value for key, value in row.items() if key not in ("step", "kind")}
+            _extend(self.curves.setdefault(kind, {}), step, values, _CURVE_POINTS)
+
+    def _add_event(self, step: int, event: dict[str, Any], count: object) -> None:
+        kind = str(event.get("kind", "event"))
+        own_step = event.get("step")
+        event = {**event, "kind": kind, "step": own_step if type(own_step) is int else step}
+        (self.promotions if kind == "promoted" else self.latest_events).append(event)
+        # The Trainer thins frequent events, and each row then says how many there have been.
+        self.event_counts[kind] = count if type(count) is int else self.event_counts[kind] + 1
+
+
+def read_run(folder: Path) -> Run:
+    config = b"".join(_lines(folder / "config.yaml")).decode(errors="replace")
+    run = Run(folder, config, _parsed(b"".join(_lines(folder / "summary.json"))))
+    for line in _lines(folder / "metrics.jsonl"):
+        if line.strip():
+            run.add(_parsed(line))
+    return run
+
+
+def mapping(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def as_number(value: object) -> float | None:
+    """None for what is no number. JSON's null, which stands for NaN and inf, gives NaN."""
+    if isinstance(value, int | float):
+        return float(value) if abs(value) < _LARGEST else math.nan
+    return math.nan if value is None else None
+
+
+def _extend(curves: dict[str, Series], step: float, values: dict[str, Any], capacity: int) -> None:
+    for name, value in values.items():
+        if (number := as_number(value)) is not None:
+            if name not in curves:
+                curves[name] = Series(capacity)
+            curves[name].add(step, number)
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    if path.is_file():
+        with path.open("rb") as file:
+            yield from file
+
+
+def _parsed(text: bytes) -> dict[str, Any]:
+    try:
+        return mapping(json.loads(text))
+    except (ValueError, RecursionError):
+        return {}

@@ -1,0 +1,143 @@
+import base64
+import random
+import re
+from html.parser import HTMLParser
+
+import pytest
+
+from safetrain.errors import ConfigError
+from safetrain.report import sections, write_report
+from safetrain.report.axes import Axis
+from safetrain.report.series import Series
+from tests.report.runs import full_run, write_run
+
+
+class Page(HTMLParser):
+    """A run's report, as a browser reads it."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.source = write_report(folder).read_text(encoding="utf-8")
+        self.elements, self.texts = [], []
+        self.feed(self.source)
+
+    def handle_starttag(self, tag, attrs):
+        self.elements.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+    def all(self, tag, attribute):
+        return [attrs[attribute] for name, attrs in self.elements if name == tag]
+
+    def points(self, tag):
+        lines = [points.split() for points in self.all(tag, "points")]
+        return [[tuple(map(float, pair.split(","))) for pair in line] for line in lines]
+
+
+def test_the_page_shows_every_part_of_a_run_and_needs_no_other_file(tmp_path):
+    page = Page(full_run(tmp_path))
+    charts = ["loss", "lr", "psnr", "loss scale", "largest activations"]
+    assert page.all("svg", "aria-label") == charts
+    assert {"36.445", "96.2%", "84,089", "precision.fp32_modules=[body.7]"} <= set(page.texts)
+    (source,) = page.all("img", "src")
+    picture = (tmp_path / "pictures" / "comparison.png").read_bytes()
+    assert base64.b64decode(source.removeprefix("data:image/png;base64,")) == picture
+    assert not re.search(r"https?:|<script|<link|url\(|href", page.source)
+
+
+def test_curves_are_drawn_to_scale(tmp_path):
+    rows = [
+        {"step": step, "kind": "train", "loss": loss} for step, loss in ((0, 4), (1, 2), (4, 1))
+    ]
+    (((x0, y0), (x1, y1), (x2, y2)),) = Page(write_run(tmp_path, rows)).points("polyline")
+    assert x0 < x1 and y0 < y1
+    assert ((x1 - x0) / (x2 - x0), (y1 - y0) / (y2 - y0)) == pytest.approx((1 / 4, 2 / 3), abs=0.01)
+
+
+def test_layers_are_listed_tightest_first_with_their_headroom(tmp_path):
+    modules = {"calm": 6.5504, "tight": 32752.0, "gone": None, "dead": 0.0}
+    page = Page(write_run(tmp_path, [{"step": 1, "kind": "headroom", "modules": modules}]))
+    cells = page.texts[page.texts.index("headroom") + 1 :]
+    assert [cell.rstrip("\N{MULTIPLICATION SIGN}") for cell in cells[:12]] == [
+        *("gone", "not finite", "not finite", "none"),
+        *("tight", "32,752", "32,752", "2.0"),
+        *("calm", "6.5504", "6.5504", "10,000.0"),
+    ]
+
+
+def test_users_text_stays_text(tmp_path):
+    text = '"><b id=mine>&amp; é'
+    folder = full_run(tmp_path / text, name=text)
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 1, "kind": "<b id=mine>", "\\"><b id=mine>\\ud800": 1}\n')
+    (folder / "pictures" / "comparison.png").rename(folder / "pictures" / f"{text}.png")
+    page = Page(folder)
+    assert not any("id" in attributes for _, attributes in page.elements)
+    assert text in page.texts and page.all("img", "alt") == [text]
+
+
+def test_a_long_run_makes_a_small_page_that_keeps_its_spike(tmp_path):
+    rows = [{"step": n, "kind": "train", "loss": 9 if n == 7777 else 1} for n in range(20_000)]
+    page = Page(write_run(tmp_path, rows))
+    (band,) = page.points("polygon")
+    top, bottom = min(y for _, y in band), max(y for _, y in band)
+    assert len(page.source) < 20_000
+    assert bottom - top > 140 and sum(y == top for _, y in band) == 1
+
+
+def test_thinning_keeps_the_mean_and_the_extremes():
+    generator = random.Random(0)
+    for length in (1, 8, 9, 1000):
+        values, series = [generator.gauss(0, 1) for _ in range(length)], Series(8)
+        for step, value in enumerate(values):
+            series.add(step, value)
+        assert len(series.buckets) <= 8
+        assert sum(b.mean * b.count for b in series.buckets) == pytest.approx(sum(values))
+        assert (min(b.low for b in series.buckets), series.peak) == (min(values), max(values))
+
+
+def test_any_range_gets_a_few_ticks_inside_it():
+    generator = random.Random(0)
+    for _ in range(500):
+        low = 10 ** generator.uniform(-320, 60)
+        high = low * (1 + generator.choice([0, 1e-15, 1e-6, 1, 1e30]))
+        for axis in (Axis.around(low, high), Axis.around(-high, -low), Axis.around(low, high, 10)):
+            shares = [axis.share(value) for value, _ in axis.ticks()]
+            assert 1 <= len(shares) <= 6 and shares == sorted(shares)
+
+
+def test_a_killed_runs_torn_and_odd_rows_are_counted_and_the_rest_is_shown(tmp_path):
+    rows = [
+        {"step": 1, "kind": "train", "loss": 2.5, "note": "text", "never": None, "huge": 10**400},
+        {"step": 2, "kind": "train", "loss": None, "loss_scale": 0},
+        {"step": 2, "kind": "episode", "return": -3},
+        {"step": 2, "kind": "event", "event": None},
+        {"step": 2, "kind": "headroom", "modules": [1]},
+        [1, 2],
+        {"kind": "train"},
+    ]
+    write_run(tmp_path, rows, summary=[])
+    with (tmp_path / "metrics.jsonl").open("ab") as file:
+        file.write(b'\n\xff\x00\n{"step": 3, "ki')
+    page = Page(tmp_path)
+    assert page.all("svg", "aria-label") == ["loss", "return", "loss scale"]
+    assert any("unfinished" in text and "metrics.jsonl: 4" in text for text in page.texts)
+    assert "1 not finite · last not finite" in page.texts
+
+
+def test_an_empty_folder_gets_a_page_and_a_missing_one_an_error(tmp_path):
+    assert tmp_path.name in Page(tmp_path).texts
+    with pytest.raises(ConfigError, match="absent is not a folder"):
+        write_report(tmp_path / "absent")
+
+
+def test_only_the_runs_own_pictures_are_embedded_within_a_budget(tmp_path, monkeypatch):
+    pictures = full_run(tmp_path) / "pictures"
+    monkeypatch.setattr(sections, "_PICTURE_BYTES", 5000)
+    (pictures / "big.png").write_bytes(bytes(6000))
+    (pictures / "notes.txt").write_text("no picture")
+    (pictures / "link.png").symlink_to(tmp_path / "config.yaml")
+    page = Page(tmp_path)
+    assert page.all("img", "alt") == ["comparison"]
+    assert any("big.png" in text for text in page.texts)
