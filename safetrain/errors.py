@@ -15,3 +15,15 @@ class PrecisionError(SafetrainError, FloatingPointError):
 
 class DivergenceError(SafetrainError, FloatingPointError):
     """``max_bad_steps`` batches in a row were dropped."""
+
+
+class RunFolderError(SafetrainError):
+    """A run folder or a checkpoint is in use, damaged, too new, or cannot be written."""
+
+
+class Interrupted(SafetrainError):
+    """A signal stopped the run, after its state was saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number

@@ -1,0 +1,2 @@
+# fp16 matmuls with loss scaling, and repair on overflow.
+dtype: fp16

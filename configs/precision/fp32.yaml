@@ -1,0 +1,2 @@
+# Plain PyTorch's arithmetic; bad batches are still dropped.
+dtype: fp32

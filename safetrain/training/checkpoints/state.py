@@ -1,0 +1,119 @@
+"""What a checkpoint holds, taken from a training session and put back into one."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from safetrain.training import random_streams
+from safetrain.training.checkpoints import compatibility, encoding, shards, weights
+from safetrain.training.optimizers import parameters_of
+from safetrain.training.progress import Progress
+
+if TYPE_CHECKING:
+    from safetrain.training.loop import TrainingSession
+    from safetrain.training.trainer import Trainer
+
+logger = logging.getLogger("safetrain")
+
+
+def shared_parts(session: "TrainingSession") -> dict[str, Any]:
+    """The state that all ranks have in common, by file name. A task reads only ``model``."""
+    trainer = session.trainer
+    return {
+        "model": {
+            "weights": trainer.model.state_dict(),
+            "promoted": list(trainer.precision.promoted),
+        },
+        "updates": {**session.updates.state_dict(), "parameters": _outside_the_model(trainer)},
+        "run": {
+            "step": trainer.step,
+            "total_steps": trainer.total_steps,
+            "config": compatibility.fixed_settings(trainer.config),
+            "position": session.data.position,
+            "precision": trainer.precision.state_dict(),
+            "progress": dataclasses.asdict(session.progress),
+            "journal": session.journal.state_dict(),
+        },
+    }
+
+
+def own_part(session: "TrainingSession") -> dict[str, Any]:
+    """The state that is this rank's alone."""
+    return {
+        "random": random_streams.capture(session.trainer.device),
+        "train_data": session.data.own_state(),
+        "extra_state": session.trainer.extra_state(),
+    }
+
+
+def find_non_finite(session: "TrainingSession") -> str | None:
+    """The name of a weight, buffer or optimizer moment that is not fit to be saved, on any rank."""
+    trainer = session.trainer
+    moments = {name: list(item.state.values()) for name, item in trainer.optimizers.items()}
+    trained = [
+        *trainer.model.named_parameters(),
+        *encoding.tensors(_outside_the_model(trainer), "parameters"),
+        *encoding.tensors(moments, "optimizers"),
+    ]
+    flags = {name: ~_values(tensor).isfinite().all() for name, tensor in trained}
+    # An infinite buffer is legitimate: an attention mask, or a running minimum not yet begun.
+    flags |= {name: _values(buffer).isnan().any() for name, buffer in trainer.model.named_buffers()}
+    found = next((name for name, flag in flags.items() if flag), None)
+    return next(filter(None, session.ranks.all_gather(found)), None)
+
+
+def _values(tensor: torch.Tensor) -> torch.Tensor:
+    held = shards.local(tensor.detach())
+    return held.coalesce().values() if held.is_sparse else held
+
+
+def _outside_the_model(trainer: "Trainer") -> list[torch.Tensor]:
+    """Trained parameters that ``model.state_dict()`` lacks, such as a learnt temperature."""
+    inside = set(trainer.model.parameters())
+    return [p for p in parameters_of(trainer.optimizers.values()) if p not in inside]
+
+
+def read_run(checkpoint: Path, trainer: "Trainer") -> dict[str, Any]:
+    """A checkpoint's small part, which says whether this config can resume it."""
+    run = encoding.read(checkpoint / "run.pt")
+    compatibility.require_compatible(run["config"], trainer.config, trainer.resumable_keys)
+    return run
+
+
+def read_part(checkpoint: Path, name: str, mesh: Any = None) -> dict[str, Any]:
+    """A part that may have shards: whole, or sharded anew on ``mesh``."""
+    return shards.fill(encoding.read(checkpoint / f"{name}.pt"), checkpoint, mesh)
+
+
+def restore(session: "TrainingSession", checkpoint: Path, run: Mapping[str, Any]) -> None:
+    """Put a freshly built session into the state of ``checkpoint``."""
+    trainer, mesh = session.trainer, session.strategy.mesh
+    weights.load(trainer.model, read_part(checkpoint, "model", mesh)["weights"], checkpoint)
+    updates = read_part(checkpoint, "updates", mesh)
+    for parameter, saved in zip(_outside_the_model(trainer), updates["parameters"], strict=True):
+        parameter.detach().copy_(saved)
+    session.updates.load_state_dict(updates, same_length=run["total_steps"] == trainer.total_steps)
+    trainer.precision.load_state_dict(run["precision"])
+    trainer.step = run["step"]
+    session.data.position = run["position"]
+    session.progress = Progress(**run["progress"])
+    session.journal.load_state_dict(run["journal"])
+    _restore_own(session, encoding.read(checkpoint / "ranks.pt"))
+
+
+def _restore_own(session: "TrainingSession", saved: list[dict[str, Any]]) -> None:
+    trainer, ranks = session.trainer, session.ranks
+    if len(saved) != ranks.size:
+        logger.warning(
+            f"the run had {len(saved)} ranks and now has {ranks.size}; trainer.batch_size is per "
+            "rank, so change it or trainer.accumulate to keep the size of an update"
+        )
+    own = saved[ranks.rank % len(saved)]
+    session.data.load_own_state(own["train_data"])
+    trainer.load_extra_state(own["extra_state"])
+    if ranks.rank < len(saved):
+        random_streams.restore(own["random"], trainer.device)

@@ -1,0 +1,124 @@
+"""The ``checkpoints/`` folder. Each is written aside, checksummed, then renamed into place."""
+
+import hashlib
+import json
+import logging
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetrain.errors import RunFolderError
+from safetrain.training import run_folder
+from safetrain.training.checkpoints import encoding
+from safetrain.training.checkpoints.shards import ShardWriter
+from safetrain.training.ranks import Ranks
+
+logger = logging.getLogger("safetrain")
+
+_MANIFEST = "manifest.json"
+_NAME = re.compile(r"step-(\d+)")
+
+
+class CheckpointStore:
+    """The checkpoints of one run folder."""
+
+    def __init__(self, run: Path, ranks: Ranks) -> None:
+        self._folder, self._ranks = run / run_folder.CHECKPOINTS, ranks
+        self._partial = self._folder / ".partial"
+
+    def path(self, step: int) -> Path:
+        """Where the checkpoint of ``step`` is, or would be."""
+        return self._folder / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, in order."""
+        matches = (_NAME.fullmatch(path.name) for path in self._folder.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def save(self, step: int, shared: Mapping[str, Any], own: Any) -> None:
+        """Save the ``shared`` parts, a file each, and each rank's ``own``. All ranks call this."""
+        shards = ShardWriter()
+        parts = {
+            name: encoding.encode(part, name, shards.stand_in) for name, part in shared.items()
+        }
+        parts["ranks"] = self._ranks.gather(encoding.encode(own, "state"))
+        try:
+            self._ranks.on_main(lambda: self._begin(step))
+            with run_folder.writing(self.path(step)):
+                shards.write(self._partial)
+            self._ranks.on_main(lambda: self._commit(step, parts))
+        finally:
+            if self._ranks.is_main:
+                shutil.rmtree(self._partial, ignore_errors=True)
+
+    def _begin(self, step: int) -> None:
+        shutil.rmtree(self._partial, ignore_errors=True)
+        with run_folder.writing(self.path(step)):
+            self._partial.mkdir(parents=True)
+
+    def _commit(self, step: int, parts: Mapping[str, Any]) -> None:
+        partial = self._partial
+        with run_folder.writing(self.path(step)):
+            for name, part in parts.items():
+                encoding.write(part, partial / f"{name}.pt")
+            files = sorted(path for path in partial.rglob("*") if path.is_file())
+            digests = {path.relative_to(partial).as_posix(): _digest(path) for path in files}
+            manifest = {"format_version": run_folder.FORMAT_VERSION, "sha256": digests}
+            (partial / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+            for path in (*partial.rglob("*"), partial):
+                run_folder.sync(path)
+            partial.rename(self.path(step))
+            run_folder.sync(self._folder)
+            run_folder.sync(self._folder.parent)
+
+    def prune(self, keep: int, best: int | None) -> None:
+        """Remove all but the newest ``keep`` checkpoints and the best."""
+        for step in self.steps()[:-keep]:
+            if step != best:
+                with run_folder.writing(self._folder):
+                    # Renamed first, so that a kill leaves no half of a checkpoint under its name.
+                    self.path(step).rename(self._partial)
+                    shutil.rmtree(self._partial)
+
+    def newest_intact(self) -> Path | None:
+        """The newest checkpoint that matches its checksums; None if the run has saved none."""
+        faults = []
+        for path in map(self.path, reversed(self.steps())):
+            if (fault := find_damage(path)) is None:
+                for message in faults:
+                    logger.warning("%s; using %s instead", message, path.name)
+                return path
+            faults.append(fault)
+        if faults:
+            remedy = f"restore one from a backup, or remove {self._folder} to start again"
+            raise RunFolderError(f"{faults[0]}, and no earlier checkpoint is intact; {remedy}")
+        return None
+
+    def set_aside_after(self, step: int) -> None:
+        """Rename the damaged checkpoints beyond ``step``, whose steps the run will now repeat."""
+        for path in (self.path(later) for later in self.steps() if later > step):
+            target = path.with_name(f"damaged-{path.name}")
+            shutil.rmtree(target, ignore_errors=True)
+            with run_folder.writing(target):
+                path.rename(target)
+
+
+def find_damage(checkpoint: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything. A newer format is refused, not passed over."""
+    name = _MANIFEST
+    try:
+        manifest = json.loads((checkpoint / name).read_bytes())
+        run_folder.require_known_version(manifest["format_version"], checkpoint)
+        for name, digest in manifest["sha256"].items():
+            if _digest(checkpoint / name) != digest:
+                return f"{checkpoint} is damaged: {name} is truncated or corrupt"
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return f"{checkpoint} is damaged: {name} is missing or unreadable"
+    return None
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,74 @@
+"""Files that hold a model's weights alone: ``model.safetensors``, and ``weights=FILE``."""
+
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from safetrain.errors import ConfigError
+from safetrain.training import run_folder
+from safetrain.training.checkpoints import shards
+from safetrain.training.ranks import Ranks
+
+
+def save(model: nn.Module, path: Path, ranks: Ranks) -> None:
+    """Write the model's tensors, gathered from FSDP's shards. Every rank must call this."""
+    tensors = {}
+    for name, value in model.state_dict().items():
+        if isinstance(value, torch.Tensor):
+            value = shards.whole(value)
+            if ranks.is_main:  # Copied, because safetensors refuses tied or strided weights.
+                tensors[name] = value.to("cpu", copy=True).contiguous()
+    ranks.on_main(lambda: _write(tensors, path))
+
+
+def _write(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    metadata = {"format": "pt", "format_version": str(run_folder.FORMAT_VERSION)}
+    with run_folder.replacing(path) as partial:
+        try:
+            safetensors.torch.save_file(tensors, partial, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from None
+
+
+def read(path: Path) -> Mapping[str, Any]:
+    """The state dict in a safetensors or ``torch.save`` file, without unpickling code."""
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (
+        safetensors.SafetensorError,
+        pickle.UnpicklingError,
+        zipfile.BadZipFile,
+        OSError,
+        EOFError,
+        LookupError,
+        RuntimeError,
+    ):
+        state = None
+    if not isinstance(state, Mapping):
+        expected = "a .safetensors file, or torch.save(model.state_dict())"
+        raise ConfigError(f"{path} is damaged, or holds more than weights; it must be {expected}")
+    return state
+
+
+def load(model: nn.Module, state: Mapping[str, Any], source: Path) -> None:
+    """Load strictly, and say in one line what does not fit."""
+    own = model.state_dict()
+    faults = [f"it lacks {name}" for name in own if name not in state]
+    faults += [f"the model has no {name}" for name in state if name not in own]
+    for name, tensor in own.items():
+        if name in state and isinstance(tensor, torch.Tensor) and not nn.parameter.is_lazy(tensor):
+            saved, built = (tuple(getattr(item, "shape", ())) for item in (state[name], tensor))
+            if saved != built:
+                faults.append(f"{name} has the shape {saved} there and {built} in the model")
+    if faults:
+        more = f" (and {len(faults) - 1} more differences)" if len(faults) > 1 else ""
+        raise ConfigError(f"{source} does not fit the model: {faults[0]}{more}")
+    model.load_state_dict({name: shards.like(value, own[name]) for name, value in state.items()})

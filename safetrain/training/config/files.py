@@ -1,0 +1,107 @@
+"""YAML files as people save them, and the catalogue of config groups that they form."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from safetrain import configs
+from safetrain.errors import ConfigError
+
+_BUILT_IN = Path(configs.__file__).parent
+_SUFFIXES = (".yaml", ".yml")
+_GLOBAL_GROUPS = ("recipe", "preset")
+_GLOBAL_HEADER = "# @package _global_\n"
+_MARKS = ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+
+
+def read_text(path: Path) -> str:
+    """A file's text, whatever editor saved it: any line ending, a BOM, UTF-16 or Windows-1252."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8-sig")
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def read_yaml(path: Path) -> DictConfig:
+    """The settings in one file. A fault is reported with the file's name and line."""
+    try:
+        settings = OmegaConf.load(io.StringIO(read_text(path)))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = str(error.problem).replace("character '\\t'", "a tab (indent with spaces)")
+        raise ConfigError(f"{path}{line} is not valid YAML: {problem}") from None
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        raise ConfigError(f"{path} is not a valid config: {str(error).splitlines()[0]}") from None
+    if not isinstance(settings, DictConfig):
+        raise ConfigError(f"{path} holds a list; a config file holds key: value lines")
+    return settings
+
+
+class Catalogue:
+    """The built-in config files and the user's, by names such as ``model/edsr``."""
+
+    def __init__(self, folders: Iterable[Path] = ()) -> None:
+        self.files = {"config": _BUILT_IN / "config.yaml"}
+        for folder in (_BUILT_IN, *folders):
+            if not folder.is_dir():
+                raise ConfigError(f"the config folder {folder} does not exist")
+            for path in sorted(folder.glob("[!.]*/[!.]*")):
+                if path.suffix.lower() in _SUFFIXES:
+                    self._add(f"{path.parent.name}/{path.stem}", path)
+
+    def _add(self, name: str, path: Path) -> None:
+        # Hydra would take the first of the two without a word.
+        if not self.files.setdefault(name, path).samefile(path):
+            raise ConfigError(f"{path} has the same name as {self.files[name]}; rename it")
+
+    def add_recipe_file(self, path: Path) -> str:
+        """Enter a lone file as a recipe, and return its name in the group."""
+        read_yaml(path)
+        self.files["recipe/_file_"] = path
+        return "_file_"
+
+    def options(self, group: str) -> list[str]:
+        """The names that ``group=NAME`` accepts."""
+        prefix = f"{group}/"
+        return [name.removeprefix(prefix) for name in self.files if name.startswith(prefix)]
+
+    def describe(self, name: str) -> str:
+        """A file's first comment."""
+        match = re.search(r"^# *(?!@)(\w.*)", read_text(self.files[name]), re.MULTILINE)
+        return match[1] if match else ""
+
+    def settings(self, group: str, option: str) -> Any:
+        """One file's own settings, placed where they belong in the whole config."""
+        name = f"{group}/{option}"
+        settings = read_yaml(self.files[name])
+        settings.pop("defaults", None)
+        return settings if self._text(name).startswith(_GLOBAL_HEADER) else {group: settings}
+
+    def copy_to(self, folder: Path) -> None:
+        """Write every file as clean UTF-8, since a BOM hides the package header from Hydra."""
+        for name in self.files:
+            target = folder / f"{name}.yaml"
+            target.parent.mkdir(exist_ok=True)
+            target.write_text(self._text(name), encoding="utf-8")
+
+    def _text(self, name: str) -> str:
+        text = read_text(self.files[name])
+        return _GLOBAL_HEADER + text if name.startswith(_GLOBAL_GROUPS) else text
+
+
+def is_yaml_path(text: str) -> bool:
+    """Whether ``recipe=text`` names a file, as opposed to an entry of the catalogue."""
+    return Path(text).suffix.lower() in _SUFFIXES

@@ -1,0 +1,176 @@
+"""``load_config``: config groups composed by Hydra, or a saved run's config, then the overrides."""
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import ConfigCompositionException, HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from safetrain.errors import ConfigError
+from safetrain.precision.policy import dtype_name
+from safetrain.training import run_folder
+from safetrain.training.config import overrides as override_grammar
+from safetrain.training.config.conversion import from_data, suggestion, to_data
+from safetrain.training.config.files import Catalogue, is_yaml_path, read_yaml
+from safetrain.training.config.schema import Config
+
+# Sections that a bare name can stand for, as in ``precision: bf16``, and the key that it sets.
+_SHORTHANDS = {"precision": "dtype", "optimizer": "name", "scheduler": "name"}
+_SECTIONS = ("trainer", *_SHORTHANDS)
+_Folder = str | os.PathLike[str]
+
+
+def load_config(*overrides: str, config_dir: _Folder | Iterable[_Folder] = ()) -> DictConfig:
+    """The settings that ``overrides`` ask for, written as on the command line.
+
+    ``config_dir`` adds folders of config groups, such as ``recipe/``. A Trainer checks the result
+    against its own keys and fills in the defaults; ``trainer.config`` is the complete config.
+    """
+    folders = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir
+    catalogue = Catalogue(Path(folder).expanduser() for folder in folders)
+    values = override_grammar.parse(overrides)
+    recipe = _recipe_name(values)
+    choices = _take_choices(values, catalogue)
+    with _one_line_errors():
+        if values.get("resume") or values.get("checkpoint"):
+            config = _saved_config(values, recipe)
+            direct = [group for group in choices if group != "recipe"]
+        else:
+            config = _compose(catalogue, choices, recipe)
+            # precision=bf16 on the command line also beats a dtype that the recipe spells out.
+            direct = [group for group in choices if group in _SHORTHANDS]
+        for group in direct:
+            config.merge_with(catalogue.settings(group, choices[group]))
+        for key, value in values.items():
+            _assign(config, key, value, catalogue)
+        data = plain_data(config)
+    from_data(Config, {name: data[name] for name in _SECTIONS if name in data})
+    return config
+
+
+def plain_data(config: Config | Mapping[str, Any]) -> dict[str, Any]:
+    """Any form of config as nested dicts, with ``${...}`` references resolved."""
+    if not isinstance(config, DictConfig):
+        return to_data(config)
+    with _one_line_errors():
+        return to_data(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+
+
+def _recipe_name(values: Mapping[str, Any]) -> str | None:
+    return None if values.get("recipe") is None else Path(str(values["recipe"])).stem
+
+
+def _take_choices(values: dict[str, Any], catalogue: Catalogue) -> dict[str, str]:
+    """Move the overrides that choose a file of a group out of ``values``."""
+    choices = {}
+    for group, value in list(values.items()):
+        if value is None or isinstance(value, dict | list):
+            continue
+        option, options = str(value), catalogue.options(group)
+        if group == "precision":
+            option = option if option in options else dtype_name(option)
+        elif group == "recipe" and is_yaml_path(option):
+            option = catalogue.add_recipe_file(Path(option).expanduser())
+        elif option not in options:
+            if group in ("recipe", "preset"):
+                raise ConfigError(f"there is no {group} {option!r}; {suggestion(option, options)}")
+            continue
+        choices[group] = option
+        del values[group]
+    return choices
+
+
+def _assign(config: DictConfig, key: str, value: Any, catalogue: Catalogue) -> None:
+    if key in _SHORTHANDS and isinstance(value, str):
+        key = f"{key}.{_SHORTHANDS[key]}"
+    options = catalogue.options(key)
+    if options and isinstance(value, str) and isinstance(config.get(key), DictConfig):
+        raise ConfigError(f"there is no {key} {value!r}; {suggestion(value, options)}")
+    OmegaConf.update(config, key, value)
+
+
+def _saved_config(values: dict[str, Any], recipe: str | None) -> DictConfig:
+    """The config of the run that ``resume=`` or ``checkpoint=`` names."""
+    key = "resume" if values.get("resume") else "checkpoint"
+    for other in {"resume": ["checkpoint"], "checkpoint": ["weights"]}[key]:
+        if values.get(other):
+            raise ConfigError(f"{key}= and {other}= both say where the weights are; give one")
+    folder = run_folder.locate(Path(str(values[key])).expanduser(), key)
+    config = _tidy(read_yaml(folder / run_folder.CONFIG), folder / run_folder.CONFIG)
+    if recipe not in (None, config.get("recipe")):
+        raise ConfigError(f"recipe is {recipe}, but {folder} was run with {config.get('recipe')}")
+    if key == "checkpoint":
+        config.merge_with({"weights": None, "trainer": {"device": "auto"}})
+    return config
+
+
+def _compose(catalogue: Catalogue, choices: Mapping[str, str], recipe: str | None) -> DictConfig:
+    with tempfile.TemporaryDirectory() as folder, _own_hydra():
+        catalogue.copy_to(Path(folder))
+        with hydra.initialize_config_dir(folder, version_base="1.3"):
+            try:
+                config = _compose_choices([f"{group}='{name}'" for group, name in choices.items()])
+            except (yaml.YAMLError, ValueError, OSError, HydraException) as error:
+                for name, path in catalogue.files.items():
+                    if f"{name}.yaml" in str(error):
+                        read_yaml(path)  # Fails again, with the real file's name and line.
+                raise ConfigError(f"cannot compose the config: {_first_line(error)}") from None
+    OmegaConf.set_struct(config, False)
+    if recipe is not None:
+        config.recipe = recipe
+    return _tidy(config, f"the recipe {recipe}")
+
+
+def _compose_choices(choices: list[str]) -> DictConfig:
+    try:
+        return hydra.compose("config", choices)
+    except ConfigCompositionException as error:
+        # Hydra wants a + before a group that the recipe's defaults list does not mention.
+        unlisted = re.search(r"use \+(\S+?)=", str(error))
+        prefix = f"{unlisted[1]}=" if unlisted else None
+        if prefix is None or not any(choice.startswith(prefix) for choice in choices):
+            raise
+        return _compose_choices([f"+{c}" if c.startswith(prefix) else c for c in choices])
+
+
+def _tidy(config: DictConfig, source: object) -> DictConfig:
+    """Check a saved config's version, and spell out what a file may abbreviate."""
+    run_folder.require_known_version(config.pop("format_version", 1), source)
+    for section, key in _SHORTHANDS.items():
+        if isinstance(config.get(section), str):
+            config[section] = {key: config[section]}
+    for dotted in [str(key) for key in config if "." in str(key)]:
+        OmegaConf.update(config, dotted, config.pop(dotted))
+    return config
+
+
+@contextlib.contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Set aside the Hydra of an application that calls ``load_config`` from ``hydra.main``."""
+    outer = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        yield
+    finally:
+        GlobalHydra.instance().hydra = outer
+
+
+@contextlib.contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key or 'config'}: {_first_line(error)}") from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,1 @@
+"""Batches for training and evaluation: seeded, shared out between ranks, resumable."""

@@ -1,0 +1,67 @@
+"""One rank's share of the evaluation batches, with every sample in exactly one share."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DistributedSampler
+
+from safetrain.training import random_streams
+from safetrain.training.config.schema import Config
+from safetrain.training.data import loaders
+
+
+class EvaluationData:
+    """What ``eval_data()`` returned, the same at every evaluation."""
+
+    def __init__(self, build: Callable[[], Any], config: Config, device: torch.device) -> None:
+        self._build, self._config, self._device = build, config, device
+        self._source = self._open()
+
+    def _open(self) -> Any:
+        source, settings = self._build(), self._config.trainer
+        if source is None:
+            return None
+        size, workers = settings.eval_batch_size or settings.batch_size, settings.workers
+        return loaders.as_loader(
+            source, "eval_data", batch_size=size, workers=workers, shuffle=False
+        )
+
+    def __bool__(self) -> bool:
+        return self._source is not None
+
+    def batches(self, rank: int = 0, size: int = 1) -> Iterator[tuple[Any, int]]:
+        """Every ``size``-th batch from the ``rank``-th on, with its number of samples."""
+        # A generator serves only once.
+        source = self._open() if isinstance(self._source, Iterator) else self._source
+        key = (self._config.seed, "evaluation")
+        if loaders.is_indexed(source):
+            batches = loaders.load(source, itertools.islice(_orders(source, key), rank, None, size))
+        else:
+            every = random_streams.iterate(source if self else (), *key, device=self._device)
+            batches = (
+                (batch, _length(batch)) for batch in itertools.islice(every, rank, None, size)
+            )
+        for batch, count in batches:
+            yield loaders.to_device(batch, self._device), 1 if count is None else count
+
+
+def _orders(loader: Any, key: tuple[object, ...]) -> Iterator[loaders.Order]:
+    sampler = loader.batch_sampler
+    if isinstance(loader.sampler, DistributedSampler):  # It repeats samples to even out the ranks.
+        sampler = BatchSampler(range(len(loader.dataset)), loader.batch_size, drop_last=False)
+    offset = 0
+    for indices in random_streams.iterate(sampler, *key):
+        yield loaders.Order(list(indices), key, offset, len(indices))
+        offset += len(indices)
+
+
+def _length(batch: Any) -> int | None:
+    """The first dimension of the first array in ``batch``."""
+    if hasattr(batch, "shape"):
+        return batch.shape[0] if len(batch.shape) else None
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    lengths = map(_length, batch) if isinstance(batch, list | tuple) else ()
+    return next((length for length in lengths if length is not None), None)

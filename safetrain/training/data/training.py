@@ -1,0 +1,181 @@
+"""This rank's training batches, from a position that a checkpoint can hold."""
+
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+
+from safetrain.errors import ConfigError
+from safetrain.training import random_streams
+from safetrain.training.config.schema import Config
+from safetrain.training.data import loaders
+from safetrain.training.ranks import Ranks
+
+Item = TypeVar("Item")
+# An epoch, and how much of it all ranks together have used: samples of a dataset, or batches of an
+# iterable. It does not depend on the number of ranks, which may change at a resume.
+Position = tuple[int, int]
+
+
+class TrainingData:
+    """What ``train_data()`` returned, iterated epoch after epoch."""
+
+    def __init__(
+        self, build: Callable[[], Any], config: Config, ranks: Ranks, device: torch.device
+    ) -> None:
+        self.position: Position = (0, 0)
+        self._build, self._config, self._ranks, self._device = build, config, ranks, device
+        source = build()
+        self._manages_itself = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+        self._source = source if self._manages_itself else self._as_loader(source)
+
+    def _as_loader(self, source: Any) -> Any:
+        size, workers = self._config.trainer.batch_size, self._config.trainer.workers
+        return loaders.as_loader(
+            source, "train_data", batch_size=size, workers=workers, shuffle=True
+        )
+
+    def total_steps(self) -> int | None:
+        """The length of the run in updates, if the config and the length of the data tell it."""
+        settings = self._config.trainer
+        per_epoch = self._batches_per_epoch() if settings.epoch_limit else None
+        batches = (per_epoch or 0) * (settings.epoch_limit or 0)
+        limits = (settings.max_steps, math.ceil(batches / settings.accumulate))
+        return min(filter(None, limits), default=None)
+
+    def _batches_per_epoch(self) -> int | None:
+        try:
+            if self._manages_itself:
+                return len(self._source)
+            if loaders.is_indexed(self._source):
+                return len(_Shares(self._source, self._ranks))
+            return math.ceil(len(self._source) / self._ranks.size)
+        except TypeError:
+            return None
+
+    def own_state(self) -> Any:
+        """The state of an iterable that manages itself, which differs from rank to rank."""
+        return self._source.state_dict() if self._manages_itself else None
+
+    def load_own_state(self, state: Any) -> None:
+        """Put back what ``own_state`` returned."""
+        if self._manages_itself:
+            self._source.load_state_dict(state)
+
+    def batches(self) -> Generator[Any, None, None]:
+        """The batches from ``position`` on. Close the generator to stop the loader's workers."""
+        if self._manages_itself:
+            batches = self._over_epochs(self._own_epoch)
+        elif loaders.is_indexed(self._source):
+            orders = (order for order, _ in self._over_epochs(self._indexed_epoch))
+            batches = loaders.load(self._source, orders)
+        else:
+            batches = self._over_epochs(self._iterable_epoch)
+        for batch, self.position in batches:
+            yield loaders.to_device(batch, self._device)
+
+    def _over_epochs(
+        self, one_epoch: Callable[[int, int], Iterable[tuple[Item, int]]]
+    ) -> Iterator[tuple[Item, Position]]:
+        epoch, used = self.position
+        limit = self._config.trainer.epoch_limit
+        while limit is None or epoch < limit:
+            empty = used == 0
+            for item, used_after in one_epoch(epoch, used):
+                empty = False
+                yield item, (epoch, used_after)
+            if empty:
+                raise ConfigError(
+                    f"train_data() gave no batch in epoch {epoch + 1}; it must hold at least one, "
+                    "and start again each time it is iterated"
+                )
+            epoch, used = epoch + 1, 0
+
+    def _own_epoch(self, _epoch: int, used: int) -> Iterator[tuple[Any, int]]:
+        return zip(self._source, itertools.count(used + 1), strict=False)
+
+    def _indexed_epoch(self, epoch: int, used: int) -> Iterator[tuple[loaders.Order, int]]:
+        shares = _Shares(self._source, self._ranks)
+        key = (self._config.seed, "sample", epoch, shares.stream)
+        for indices, offset, end in shares.of_epoch(self._config.seed, epoch, used):
+            yield loaders.Order(indices, key, offset, (epoch, end)), end
+
+    def _iterable_epoch(self, epoch: int, used: int) -> Iterator[tuple[Any, int]]:
+        source, key = self._source, (self._config.seed, "batches", epoch)
+        if epoch > 0 and isinstance(source, Iterator):  # A generator serves for one epoch only.
+            with random_streams.set_aside(self._device):
+                random_streams.reseed(*key, "build", device=self._device)
+                source = self._as_loader(self._build())
+        _prepare_samplers(source, self._config.seed, epoch)
+        batches = random_streams.iterate(source, *key, device=self._device)
+        for turn in _chunks(itertools.islice(batches, used, None), self._ranks.size):
+            used += len(turn)
+            yield turn[self._ranks.rank % len(turn)], used
+
+
+class _Shares:
+    """One rank's part of each batch. N ranks see what one would with N times the batch size."""
+
+    def __init__(self, loader: DataLoader[Any], ranks: Ranks) -> None:
+        self._loader = loader
+        divided = any(isinstance(sampler, DistributedSampler) for sampler in _samplers(loader))
+        self._rank, self._size = (0, 1) if divided else (ranks.rank, ranks.size)
+        self.stream = ranks.rank if divided else 0
+        sampler: Any = loader.batch_sampler
+        # A batch sampler of the user's has its reasons for each batch, so ranks take whole ones.
+        self._whole_batches = type(sampler) is not BatchSampler
+        if not self._whole_batches:
+            size = sampler.batch_size * self._size
+            sampler = BatchSampler(sampler.sampler, size, sampler.drop_last)
+        self._sampler = sampler
+
+    def __len__(self) -> int:
+        return math.ceil(len(self._sampler) / (self._size if self._whole_batches else 1))
+
+    def of_epoch(self, seed: int, epoch: int, used: int) -> Iterator[tuple[list[Any], int, int]]:
+        """Per batch after ``used`` samples: the indices, where they start, where all ranks' end."""
+        _prepare_samplers(self._loader, seed, epoch)
+        batches = _after(random_streams.iterate(self._sampler, seed, "order", epoch), used)
+        for turn in _chunks(batches, self._size if self._whole_batches else 1):
+            parts = turn if self._whole_batches else _split_evenly(turn[0], self._size)
+            mine = self._rank % len(parts)
+            offset = used + sum(map(len, parts[:mine]))
+            used += sum(map(len, turn))
+            yield parts[mine], offset, used
+
+
+def _samplers(loader: Any) -> list[Any]:
+    if not isinstance(loader, DataLoader):
+        return []
+    return [loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
+
+
+def _prepare_samplers(loader: Any, seed: int, epoch: int) -> None:
+    """Make the order of an epoch depend on nothing that happened in the epochs before it."""
+    for sampler in _samplers(loader):
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
+        if isinstance(getattr(sampler, "generator", None), torch.Generator):
+            sampler.generator.manual_seed(random_streams.derive_seeds(seed, "order", epoch)[0])
+
+
+def _after(batches: Iterable[Sized], used: int) -> Iterator[list[Any]]:
+    for batch in batches:
+        if used < len(batch):
+            yield list(batch)[used:]  # type: ignore[call-overload]
+        used = max(0, used - len(batch))
+
+
+def _split_evenly(indices: list[Any], parts: int) -> list[list[Any]]:
+    """Equal parts. As in torch's DistributedSampler, a few samples repeat to fill the last."""
+    padded = itertools.islice(itertools.cycle(indices), math.ceil(len(indices) / parts) * parts)
+    return list(_chunks(padded, math.ceil(len(indices) / parts)))
+
+
+def _chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    iterator = iter(items)
+    while chunk := list(itertools.islice(iterator, size)):
+        yield chunk

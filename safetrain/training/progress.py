@@ -1,0 +1,77 @@
+"""What a run's evaluations have shown so far: the best of them, and the headroom left in fp16."""
+
+import logging
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from safetrain.training.config.schema import TrainerConfig
+
+logger = logging.getLogger("safetrain")
+
+_FP16_MAX = torch.finfo(torch.float16).max
+# Activations can double between two evaluations, and new inputs can double them again.
+_HEADROOM_WARNINGS = (_FP16_MAX / 4, _FP16_MAX)
+_LOWER_IS_BETTER = re.compile(
+    r"loss|error|perplexity|(^|[^a-z])(err|r?mse|mae|l1|l2|nll|ppl|fid|lpips|wer|cer)($|[^a-z])"
+)
+
+
+@dataclass
+class Progress:
+    """Plain data, which checkpoints hold."""
+
+    evaluated_at: int | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    monitor: str | None = None
+    best_step: int | None = None
+    best_value: float | None = None
+    headroom_warnings: int = 0
+
+    def note_evaluation(self, step: int, metrics: dict[str, Any], config: TrainerConfig) -> None:
+        """Keep an evaluation's metrics, and see whether they are the best yet."""
+        self.evaluated_at, self.metrics = step, metrics
+        monitor = config.monitor or "loss"
+        if monitor != self.monitor:
+            self.monitor, self.best_step, self.best_value = monitor, None, None
+        value = self.monitored
+        if value is None:
+            return
+        guess = "min" if _LOWER_IS_BETTER.search(monitor.lower()) else "max"
+        sign = (
+            -1 if (guess if config.monitor_mode == "auto" else config.monitor_mode) == "min" else 1
+        )
+        if self.best_value is None or sign * value > sign * self.best_value:
+            self.best_step, self.best_value = step, value
+
+    @property
+    def monitored(self) -> float | None:
+        """The latest value of the monitored metric, if it has one."""
+        value = self.metrics.get(self.monitor or "", math.nan)
+        return None if math.isnan(value) else value
+
+    def monitor_fault(self, config: TrainerConfig) -> str | None:
+        """A message, if ``trainer.monitor`` is not among the latest evaluation's metrics."""
+        if config.monitor is None or config.monitor in self.metrics:
+            return None
+        given = ", ".join(self.metrics) or "no metric"
+        return f"trainer.monitor is {config.monitor}, but evaluation gives {given}"
+
+    def warn_of_headroom(self, step: int, largest: Mapping[str, float]) -> None:
+        """Warn once as activations near fp16's limit, and once more when they pass it."""
+        sizes = {name: size for name, size in largest.items() if math.isfinite(size)}
+        size = max(sizes.values(), default=0.0)
+        level = sum(size > threshold for threshold in _HEADROOM_WARNINGS)
+        if level <= self.headroom_warnings:
+            return
+        self.headroom_warnings = level
+        name = next(name for name in sizes if sizes[name] == size) or "the model"
+        relation, verb = ("above", "would") if size > _FP16_MAX else ("near", "may soon")
+        logger.warning(
+            f"step {step}: {name} reached {size:,.0f} in evaluation, {relation} fp16's 65,504, so "
+            f"model.half() {verb} give NaN. For inference, use safetrain.to_half or task=export"
+        )

@@ -1,0 +1,108 @@
+"""What training and the other tasks share: building the model, and evaluating it."""
+
+import abc
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from safetrain.errors import ConfigError
+from safetrain.training import console, metrics, random_streams
+from safetrain.training.data.evaluation import EvaluationData
+from safetrain.training.pictures import Pictures
+from safetrain.training.ranks import Ranks
+from safetrain.training.strategies import Sharded, Strategy
+
+if TYPE_CHECKING:
+    from safetrain.training.trainer import Trainer
+
+
+class Session(abc.ABC):
+    """One call of ``Trainer.run``."""
+
+    strategy: Strategy
+
+    def __init__(self, trainer: "Trainer", ranks: Ranks) -> None:
+        self.trainer, self.config, self.ranks = trainer, trainer.config, ranks
+        self.pictures = Pictures()
+
+    def run(self) -> dict[str, Any]:
+        """Do the work, and return its summary."""
+        with console.showing_log(self.ranks.is_main):
+            return self._run()
+
+    @abc.abstractmethod
+    def _run(self) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def log(self, kind: str, values: dict[str, Any]) -> None:
+        """Record a row of the Trainer's own."""
+
+    @property
+    def name(self) -> str:
+        """What a new folder under ``runs/`` is called."""
+        return self.config.recipe or type(self.trainer).__name__
+
+    def _build_model(self, weights: Path | None) -> None:
+        if weights is not None and not weights.is_file():
+            remedy = "; for a run folder, use checkpoint= or resume=" if weights.is_dir() else ""
+            raise ConfigError(f"weights={weights} is not a file{remedy}")
+        random_streams.seed_plainly(self.config.seed)
+        model = self.trainer.build_model()
+        if not isinstance(model, nn.Module):
+            expected = "one nn.Module (an nn.ModuleDict can hold several)"
+            raise ConfigError(f"build_model() returned {type(model).__name__}, not {expected}")
+        self.trainer.model = model
+        if weights is not None:
+            self.trainer.load_weights(weights)
+
+    @functools.cached_property
+    def eval_data(self) -> EvaluationData:
+        """The Trainer's evaluation data, opened on first use: ``task=predict`` needs none."""
+        with random_streams.set_aside(self.trainer.device):
+            random_streams.reseed(self.config.seed, "eval_data", device=self.trainer.device)
+            return EvaluationData(self.trainer.eval_data, self.config, self.trainer.device)
+
+    def evaluate(self) -> dict[str, Any]:
+        """``Trainer.evaluate``, guarded, averaged over ranks, with no effect on training."""
+        trainer = self.trainer
+
+        def guarded() -> Any:
+            with torch.no_grad(), trainer.precision.autocast():
+                return trainer.evaluate()
+
+        with random_streams.set_aside(trainer.device), evaluation_mode(trainer.model):
+            rank, _ = self._share
+            random_streams.reseed(self.config.seed, "evaluate", rank, device=trainer.device)
+            values = self.strategy.with_parameters(guarded)
+        return metrics.mean_over_ranks([(metrics.scalars(values, "evaluate"), 1)], self.ranks)
+
+    def mean_over_eval_data(self, eval_step: Callable[[Any], Mapping[str, Any]]) -> dict[str, Any]:
+        """``eval_step``'s metrics over all samples, whichever rank had them."""
+        parts = [
+            (metrics.scalars(eval_step(batch), "eval_step"), count)
+            for batch, count in self.eval_data.batches(*self._share)
+        ]
+        return metrics.mean_over_ranks(parts, self.ranks)
+
+    @property
+    def _share(self) -> tuple[int, int]:
+        # Under FSDP each forward pass needs every rank, so all of them evaluate the same batches.
+        return (0, 1) if isinstance(self.strategy, Sharded) else (self.ranks.rank, self.ranks.size)
+
+
+@contextlib.contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """``model.eval()``, after which a part that was frozen in that mode stays in it."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(modes[model])
+        for module, training in modes.items():
+            module.training = training

@@ -1,0 +1,248 @@
+"""How the ranks share one model: not at all, as replicas (DDP), or as shards (FSDP2)."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from safetrain.mixed_precision import MixedPrecision
+from safetrain.precision.policy import Policy
+from safetrain.training.checkpoints import shards
+from safetrain.training.ranks import Ranks
+
+Result = TypeVar("Result")
+
+_BUCKET_BYTES = 25 * 2**20
+_NO_GRADIENT, _DENSE, _SPARSE = range(3)
+
+
+class _Closure(nn.Module):
+    """The module that DDP or FSDP wraps. Both act only on ``forward``, while a loss may call any
+    method or submodule of the model, so this forward runs the whole loss."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[], Result]) -> Result:
+        return function()
+
+
+class Strategy:
+    """One process, and the interface that the others fill in."""
+
+    engine: nn.Module | None = None
+    mesh: DeviceMesh | None = None
+
+    def __init__(self, model: nn.Module, device: torch.device, ranks: Ranks) -> None:
+        self.model, self.ranks = model, ranks
+        model.to(device)
+
+    def reducing(self, now: bool) -> contextlib.AbstractContextManager[Any]:
+        """The context of a backward pass; ``now`` says that it is the last before an update."""
+        return contextlib.nullcontext()
+
+    def average(self, parameters: Sequence[torch.Tensor], *, reduced: bool) -> None:
+        """Average the gradients across ranks, but for those that the engine has ``reduced``."""
+
+    def clip(self, parameters: Sequence[torch.Tensor], max_norm: float) -> None:
+        """Clip the gradients' joint norm."""
+        nn.utils.clip_grad_norm_(parameters, max_norm)
+
+    def share_buffers(self) -> None:
+        """Give every rank the main rank's buffers."""
+
+    def with_parameters(self, function: Callable[[], Result]) -> Result:
+        """Call ``function``, which may run the model but needs no gradient."""
+        return function()
+
+
+class Replicated(Strategy):
+    """A copy of the model on each rank, with gradients averaged after the backward pass.
+
+    DDP is left out here: it would reduce the whole model for each of a step's several losses.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device, ranks: Ranks) -> None:
+        super().__init__(model, device, ranks)
+        self._engine_parameters: set[torch.Tensor] = set()
+        _broadcast([*model.parameters(), *model.buffers()])
+
+    def average(self, parameters: Sequence[torch.Tensor], *, reduced: bool) -> None:
+        left = [p for p in parameters if not (reduced and p in self._engine_parameters)]
+        _average([p for p in left if p.requires_grad and not isinstance(p, DTensor)], self.ranks)
+
+    def share_buffers(self) -> None:
+        _broadcast(list(self.model.buffers()))
+
+
+class Overlapped(Replicated):
+    """DDP, which averages gradients while the backward pass is still running."""
+
+    engine: DistributedDataParallel
+
+    def __init__(self, model: nn.Module, device: torch.device, ranks: Ranks) -> None:
+        super().__init__(model, device, ranks)
+        self.engine = DistributedDataParallel(
+            _Closure(model), broadcast_buffers=False, find_unused_parameters=True, init_sync=False
+        )
+        self._engine_parameters = {p for p in model.parameters() if p.requires_grad}
+
+    def reducing(self, now: bool) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if now else self.engine.no_sync()
+
+
+class Sharded(Replicated):
+    """FSDP2: each rank holds a slice of every parameter, its gradient and its optimizer state."""
+
+    engine: nn.Module
+
+    def __init__(self, model: nn.Module, device: torch.device, ranks: Ranks) -> None:
+        # The model may not fit on the device whole, so fully_shard moves it there block by block.
+        self.model, self.ranks, self._engine_parameters = model, ranks, set()
+        self.mesh = init_device_mesh(device.type, (ranks.size,))
+        scalars = {parameter for parameter in model.parameters() if parameter.dim() == 0}
+        for scalar in scalars:
+            scalar.data = scalar.data.to(device)
+        self.engine = _Closure(model)
+        for unit in (*_blocks(model), self.engine):
+            fully_shard(unit, mesh=self.mesh, ignored_params=scalars)
+        self.with_parameters(lambda: None)  # The first module to run becomes FSDP's root.
+
+    def clip(self, parameters: Sequence[torch.Tensor], max_norm: float) -> None:
+        # torch's own cannot mix sharded gradients with whole ones.
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        kinds = ([g for g in gradients if isinstance(g, DTensor) is kind] for kind in (True, False))
+        norms = [shards.whole(nn.utils.get_total_norm(kind)) for kind in kinds if kind]
+        if norms:
+            factor = (max_norm / (torch.stack(norms).norm() + 1e-6)).clamp(max=1.0)
+            for gradient in gradients:
+                shards.local(gradient).mul_(factor)
+
+    def with_parameters(self, function: Callable[[], Result]) -> Result:
+        results = []
+        try:
+            with torch.no_grad():
+                self.engine(lambda: results.append(function()))
+        finally:
+            for module in self.engine.modules():
+                if isinstance(module, FSDPModule):
+                    module.reshard()
+        return results[0]
+
+
+def choose(name: str, ranks: Ranks, *, single_loss: bool) -> type[Strategy]:
+    """The strategy for ``trainer.strategy``."""
+    if ranks.size == 1:
+        return Strategy
+    return Sharded if name == "fsdp" else Overlapped if single_loss else Replicated
+
+
+class SharedPrecision(MixedPrecision):
+    """A MixedPrecision whose ``backward`` leaves the gradient averaged over the ranks."""
+
+    def __init__(self, strategy: Strategy, optimizers: Any, policy: Policy) -> None:
+        group = dist.group.WORLD if strategy.ranks.size > 1 else None
+        super().__init__(strategy.model, optimizers, policy, process_group=group)
+        self._strategy = strategy
+        self._trained = optimizers
+        self.backward_calls = 0
+        self.dropped_calls = 0
+        if strategy.engine is not None:
+            self._ranks.attach(strategy.engine)
+
+    def backward(self, fn_or_loss: Any, **options: Any) -> Any:
+        result = self.accumulate(fn_or_loss, last=True, **options)
+        groups = (group for optimizer in self._trained.values() for group in optimizer.param_groups)
+        self._strategy.average([p for group in groups for p in group["params"]], reduced=True)
+        return result
+
+    def accumulate(self, fn_or_loss: Any, *, last: bool, **options: Any) -> Any:
+        """``backward``, leaving it to the caller to finish the average."""
+        engine, loss = self._strategy.engine, fn_or_loss
+        routed = (lambda: engine(loss)) if engine is not None and callable(loss) else loss
+        with self._strategy.reducing(last):
+            result = super().backward(routed, **options)
+        self.backward_calls += 1
+        self.dropped_calls += self.dropped
+        return result
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    """The units that FSDP gathers one at a time, inner ones first: the repeated composite layers
+    of the model's lists, unless they share a parameter with the rest."""
+    uses = collections.Counter(p for _, p in model.named_parameters(remove_duplicate=False))
+    blocks = []
+    for parent in model.modules():
+        if isinstance(parent, nn.ModuleList | nn.Sequential):
+            kinds = collections.Counter(type(child) for child in parent)
+            blocks += [
+                child for child in parent if kinds[type(child)] > 1 and _is_block(child, uses)
+            ]
+    return blocks[::-1]
+
+
+def _is_block(module: nn.Module, uses: collections.Counter[nn.Parameter]) -> bool:
+    runs = type(module).forward is not nn.Module.forward
+    parameters = list(module.parameters())
+    composite = next(module.children(), None) is not None
+    return runs and composite and bool(parameters) and all(uses[p] == 1 for p in parameters)
+
+
+def _average(parameters: Sequence[torch.Tensor], ranks: Ranks) -> None:
+    if not parameters:
+        return
+    # A parameter that no rank used keeps grad=None, as it would on one process.
+    dense = []
+    for parameter, kind in zip(parameters, ranks.largest(*map(_kind, parameters)), strict=True):
+        if kind == _NO_GRADIENT:
+            continue
+        if parameter.grad is None:
+            zeros = torch.zeros_like(parameter)
+            parameter.grad = zeros.to_sparse(1) if kind == _SPARSE else zeros
+        if kind == _SPARSE:
+            dist.all_reduce(parameter.grad.div_(ranks.size))
+        else:
+            dense.append(parameter.grad)
+    _in_buckets(dense, lambda flat: dist.all_reduce(flat.div_(ranks.size)))
+
+
+def _kind(parameter: torch.Tensor) -> int:
+    if parameter.grad is None:
+        return _NO_GRADIENT
+    return _SPARSE if parameter.grad.is_sparse else _DENSE
+
+
+def _broadcast(tensors: Iterable[torch.Tensor]) -> None:
+    _in_buckets(tensors, lambda flat: dist.broadcast(flat.view(torch.uint8), src=0))
+
+
+@torch.no_grad()
+def _in_buckets(tensors: Iterable[torch.Tensor], collective: Callable[[torch.Tensor], Any]) -> None:
+    """Apply an in-place collective to many tensors in a few large messages."""
+    for bucket in _buckets(tensors):
+        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+        collective(flat)
+        for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+
+def _buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    kinds = collections.defaultdict(list)
+    for tensor in tensors:
+        if tensor.numel():
+            kinds[tensor.dtype, tensor.device].append(tensor)
+    for same in kinds.values():
+        ends = itertools.accumulate(tensor.nbytes for tensor in same)
+        pairs = zip(ends, same, strict=True)
+        for _, bucket in itertools.groupby(pairs, lambda pair: pair[0] // _BUCKET_BYTES):
+            yield [tensor for _, tensor in bucket]

@@ -1,0 +1,48 @@
+"""``summary.json`` and ``report.html``, which a run writes however it ends."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+from safetrain.training import run_folder
+
+if TYPE_CHECKING:
+    from safetrain.training.loop import TrainingSession
+
+logger = logging.getLogger("safetrain")
+
+
+def write(session: "TrainingSession", status: str) -> dict[str, Any]:
+    """Write both on the main rank, and return the summary on every rank."""
+    return session.ranks.on_main(lambda: _write(session, status))
+
+
+def _write(session: "TrainingSession", status: str) -> dict[str, Any]:
+    trainer, folder = session.trainer, session.trainer.output_dir
+    summary = run_folder.strict_json(
+        {
+            "format_version": run_folder.FORMAT_VERSION,
+            "status": status,
+            "steps": trainer.step,
+            "metrics": session.progress.metrics,
+            "precision": trainer.precision.summary(),
+            "events": session.journal.event_counts,
+            "best": _best(session),
+        }
+    )
+    run_folder.write_json(folder / run_folder.SUMMARY, summary)
+    if status == "finished":
+        logger.info(f"finished {trainer.step} steps; see {folder / 'report.html'}")
+    return summary
+
+
+def _best(session: "TrainingSession") -> dict[str, Any] | None:
+    progress = session.progress
+    if progress.best_step is None:
+        return None
+    path = session.store.path(progress.best_step).relative_to(session.trainer.output_dir)
+    return {
+        "step": progress.best_step,
+        "metric": progress.monitor,
+        "value": progress.best_value,
+        "checkpoint": path.as_posix(),
+    }

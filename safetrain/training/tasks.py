@@ -1,0 +1,155 @@
+"""Tasks on saved weights: the plumbing of ``task=NAME``, and the tasks that every Trainer has."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import safetrain
+from safetrain.errors import ConfigError, RunFolderError
+from safetrain.mixed_precision import MixedPrecision
+from safetrain.training import console, run_folder
+from safetrain.training.checkpoints import state, store, weights
+from safetrain.training.config.conversion import suggestion
+from safetrain.training.data.training import TrainingData
+from safetrain.training.session import Session
+from safetrain.training.strategies import Strategy
+
+if TYPE_CHECKING:
+    from safetrain.training.trainer import Trainer
+
+logger = logging.getLogger("safetrain")
+
+_EXAMPLE_BATCHES = 8
+
+
+def names(trainer_class: type) -> list[str]:
+    """The values that ``task=`` takes for a class."""
+    methods = (name for name in dir(trainer_class) if name.startswith("task_"))
+    return ["train", *(name.removeprefix("task_") for name in methods)]
+
+
+class TaskSession(Session):
+    """One call of a ``task_NAME`` method."""
+
+    def log(self, kind: str, values: dict[str, Any]) -> None:
+        logger.info(f"{kind}: {console.describe(run_folder.strict_json(values))}")
+
+    def _run(self) -> dict[str, Any]:
+        trainer, config = self.trainer, self.config
+        self._require_runnable()
+        self._load_model()
+        is_new = config.output_dir is None or not config.output_dir.exists()
+        trainer.output_dir = self.ranks.on_main(
+            lambda: run_folder.create(config.output_dir, f"{self.name}-{config.task}")
+        )
+        try:
+            with torch.no_grad():
+                values = getattr(trainer, f"task_{config.task}")()
+            self.pictures.write(trainer.output_dir, self.ranks)
+            return self.ranks.on_main(lambda: self._summarise(values))
+        finally:
+            if is_new:
+                with contextlib.suppress(OSError):  # It goes only if nothing was put there.
+                    trainer.output_dir.rmdir()
+
+    def _require_runnable(self) -> None:
+        config, known = self.config, names(type(self.trainer))
+        if config.task not in known:
+            raise ConfigError(
+                f"{self.name} has no task {config.task!r}; {suggestion(config.task, known)}"
+            )
+        if config.resume is not None:
+            raise ConfigError(f"resume= is for training; with task={config.task}, use checkpoint=")
+        if config.checkpoint is None and config.weights is None:
+            raise ConfigError(f"task={config.task} needs checkpoint=RUN_DIR or weights=FILE")
+        if self.ranks.size > 1 and config.task != "eval":
+            raise ConfigError(f"task={config.task} runs on one process; start it without torchrun")
+
+    def _load_model(self) -> None:
+        trainer, policy = self.trainer, self.config.precision
+        source = self._find_checkpoint(self.config.checkpoint) if self.config.checkpoint else None
+        self._build_model(self.config.weights if source is None else None)
+        if source is not None and source.is_file():
+            weights.load(trainer.model, weights.read(source), source)
+        elif source is not None:
+            saved = state.read_part(source, "model")
+            weights.load(trainer.model, saved["weights"], source)
+            policy = dataclasses.replace(
+                policy, fp32_modules=[*policy.fp32_modules, *saved["promoted"]]
+            )
+        self.strategy = Strategy(trainer.model.eval(), trainer.device, self.ranks)
+        trainer.precision = MixedPrecision(trainer.model, policy=policy)
+
+    def _find_checkpoint(self, path: Path) -> Path:
+        """The checkpoint named, else the run's newest, else its final weights."""
+        folder = run_folder.locate(path, "checkpoint")
+        if folder != path:
+            if fault := store.find_damage(path):
+                raise RunFolderError(fault)
+            return path
+        newest = self.ranks.on_main(store.CheckpointStore(folder, self.ranks).newest_intact)
+        if newest is None and not (folder / run_folder.WEIGHTS).is_file():
+            raise RunFolderError(f"{folder} has no checkpoint yet; train on with resume={folder}")
+        return newest or folder / run_folder.WEIGHTS
+
+    def _summarise(self, values: Mapping[str, Any] | None) -> dict[str, Any]:
+        task, folder = self.config.task, self.trainer.output_dir
+        summary = run_folder.strict_json(
+            {
+                "format_version": run_folder.FORMAT_VERSION,
+                "task": task,
+                "metrics": values or {},
+                "precision": self.trainer.precision.summary(),
+            }
+        )
+        if values:
+            name = f"summary-{task}.json" if run_folder.holds_run(folder) else run_folder.SUMMARY
+            run_folder.write_json(folder / name, summary)
+            print(console.describe(summary["metrics"]))
+        return summary
+
+
+def evaluate(session: Session) -> dict[str, Any]:
+    """``task=eval``."""
+    if values := session.evaluate():
+        return values
+    raise ConfigError(f"{session.name} has nothing to evaluate; define eval_data() or evaluate()")
+
+
+def diagnose(trainer: "Trainer") -> None:
+    """``task=diagnose``."""
+    diagnosis = safetrain.diagnose(trainer.model, list(trainer.example_inputs()))
+    print(diagnosis)
+    for name in ("diagnosis.json", "diagnosis.html"):
+        with run_folder.writing(trainer.output_dir / name):
+            diagnosis.save(trainer.output_dir / name)
+    logger.info(f"saved {trainer.output_dir / 'diagnosis.html'}")
+
+
+def export(trainer: "Trainer") -> dict[str, Any]:
+    """``task=export``."""
+    half = safetrain.to_half(trainer.model, list(trainer.example_inputs()))
+    path = trainer.output_dir / "model-fp16.safetensors"
+    with run_folder.replacing(path) as partial:
+        half.save(partial)
+    return {"file": path, "error": half.error, "fp32_modules": list(half.fp32_modules)}
+
+
+def first_inputs(session: Session) -> list[Any]:
+    """The first item of a few ``(input, target)`` batches, or the whole of any other batch."""
+    trainer = session.trainer
+    if session.eval_data:
+        batches = (batch for batch, _ in session.eval_data.batches())
+    else:
+        batches = TrainingData(
+            trainer.train_data, session.config, session.ranks, trainer.device
+        ).batches()
+    with contextlib.closing(batches):
+        chosen = itertools.islice(batches, _EXAMPLE_BATCHES)
+        return [batch[0] if isinstance(batch, list | tuple) else batch for batch in chosen]

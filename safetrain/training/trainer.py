@@ -1,0 +1,184 @@
+"""The class that users subclass. It holds the hooks and their defaults; a session does the work."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from safetrain.errors import ConfigError
+from safetrain.mixed_precision import MixedPrecision
+from safetrain.training import command_line, metrics, optimizers, tasks
+from safetrain.training.checkpoints import weights
+from safetrain.training.config import classes
+from safetrain.training.config.conversion import from_data
+from safetrain.training.config.loading import plain_data
+from safetrain.training.config.schema import Config
+from safetrain.training.loggers import Logger, build_loggers
+from safetrain.training.loop import TrainingSession
+from safetrain.training.ranks import Ranks, choose_device
+from safetrain.training.session import Session
+
+
+class Trainer:
+    """Trains a model safely. Write ``build_model``, ``train_data`` and ``compute_loss``.
+
+    Annotate ``config`` with a dataclass that extends ``Config`` to have keys of your own. The
+    attributes below are set as ``fit`` calls the hooks, in the order in which they stand here.
+    """
+
+    config: Config
+    resumable_keys: ClassVar[Sequence[str]] = ()
+    """Globs on those of your own keys that a resume may change."""
+
+    model: Any
+    """What ``build_model`` returned, on ``device``."""
+    optimizers: dict[str, torch.optim.Optimizer]
+    precision: MixedPrecision
+    total_steps: int | None
+    """The length of the run, if ``trainer.max_steps`` or the length of the data tells it."""
+    output_dir: Path
+    _session: Session
+
+    def __init__(self, config: Config | Mapping[str, Any] | None = None) -> None:
+        self.config = from_data(classes.config_schema(type(self)), plain_data(config or {}))
+        classes.record_class(self.config, type(self))
+        self.device = choose_device(self.config.trainer.device)
+        self._ranks = Ranks(self.device)
+        self.rank, self.world_size = self._ranks.rank, self._ranks.size
+        self.step = 0
+
+    # Hooks.
+
+    def build_model(self) -> nn.Module:
+        """One fp32 module that holds every network and running statistic of the run."""
+        raise self._missing("build_model")
+
+    def load_weights(self, path: Path) -> None:
+        """Load ``weights=FILE`` into ``self.model``. Override this for other key layouts."""
+        weights.load(self.model, weights.read(path), path)
+
+    def build_optimizers(self) -> Any:
+        """An optimizer, or a list or dict of them."""
+        return optimizers.build_optimizer(self.model.parameters(), self.config.optimizer)
+
+    def train_data(self) -> Any:
+        """A Dataset, a DataLoader, or an iterable of batches.
+
+        An iterable with ``state_dict`` and ``load_state_dict`` manages its own position and share.
+        """
+        raise self._missing("train_data")
+
+    def build_schedulers(self) -> Any:
+        """A scheduler, a list or dict of them, or None. Each advances when its optimizer steps."""
+        return {
+            name: optimizers.build_scheduler(optimizer, self.config.scheduler, self.total_steps)
+            for name, optimizer in self.optimizers.items()
+        }
+
+    def eval_data(self) -> Any:
+        """A Dataset, a DataLoader, an iterable of batches, or None."""
+        return None
+
+    def build_loggers(self) -> Sequence[Logger]:
+        """Where metrics go besides ``metrics.jsonl``."""
+        return build_loggers(self.config)
+
+    def compute_loss(self, batch: Any) -> Any:
+        """The loss, or ``(loss, metrics)``. It may run several times for one batch."""
+        raise self._missing("compute_loss")
+
+    def training_step(self, batch: Any) -> Mapping[str, Any] | None:
+        """Train on one batch and return its metrics. Call ``optimize`` once for each loss."""
+        result = self.optimize(lambda: self.compute_loss(batch))
+        return None if result is None else metrics.loss_metrics(result)
+
+    def eval_step(self, batch: Any) -> Mapping[str, Any]:
+        """Metrics that are means over one batch of ``eval_data``."""
+        return metrics.loss_metrics(self.compute_loss(batch))
+
+    def evaluate(self) -> Mapping[str, Any]:
+        """The model's metrics. It runs on every rank, under ``no_grad`` and the policy."""
+        return self._session.mean_over_eval_data(self.eval_step)
+
+    def extra_state(self) -> Mapping[str, Any]:
+        """This rank's other state to checkpoint: tensors, arrays, numbers, text, containers."""
+        return {}
+
+    def load_extra_state(self, state: Mapping[str, Any]) -> None:
+        """Put back what ``extra_state`` returned. Its tensors are on the CPU."""
+        if state:
+            raise self._missing("load_extra_state")
+
+    def example_inputs(self) -> Iterable[Any]:
+        """Inputs of ``self.model`` for ``task=diagnose`` and ``task=export``."""
+        return tasks.first_inputs(self._session)
+
+    # Tasks. ``task=NAME`` calls ``task_NAME``; what it returns is printed and saved.
+
+    def task_eval(self) -> Mapping[str, Any] | None:
+        """Evaluate saved weights."""
+        return tasks.evaluate(self._session)
+
+    def task_diagnose(self) -> Mapping[str, Any] | None:
+        """Measure each module's headroom in fp16, and find the first overflow."""
+        return tasks.diagnose(self)
+
+    def task_export(self) -> Mapping[str, Any] | None:
+        """Save the model in fp16 wherever that is safe."""
+        return tasks.export(self)
+
+    # For hooks to call.
+
+    def optimize(
+        self,
+        loss_fn: Callable[[], Any],
+        *optimizers: torch.optim.Optimizer,
+        clip_grad_norm: float | None = None,
+    ) -> Any:
+        """Train ``optimizers``, or all, on ``loss_fn``: backward, accumulate, clip, step and zero.
+
+        Returns the loss or ``(loss, extras)``, detached, or None if the batch had to be dropped.
+        """
+        if not isinstance(self._session, TrainingSession):
+            raise ConfigError(f"optimize() is for training, and task is {self.config.task}")
+        max_norm = clip_grad_norm or self.config.trainer.clip_grad_norm
+        return self._session.updates.optimize(loss_fn, optimizers, max_norm)
+
+    def log(self, kind: str, values: Mapping[str, Any]) -> None:
+        """Add a row of your own ``kind`` to ``metrics.jsonl``. The main rank's rows are kept."""
+        if kind in ("train", "eval", "event", "headroom"):
+            raise ConfigError(f"log() cannot add to the Trainer's {kind} rows; name another kind")
+        self._session.log(kind, metrics.scalars(values, "log()"))
+
+    def save_picture(self, name: str, image: Any) -> None:
+        """Save a PIL image or uint8 array as ``pictures/NAME.png``, or a list of them as a GIF."""
+        self._session.pictures.add(name, image)
+
+    # Entry points.
+
+    def fit(self) -> dict[str, Any]:
+        """Train, or resume, and return what ``summary.json`` holds."""
+        if self.config.task != "train":
+            raise ConfigError(f"task is {self.config.task}, and fit() only trains; call run()")
+        return self.run()
+
+    def run(self) -> dict[str, Any]:
+        """Do what ``config.task`` says, and return its summary."""
+        if self.config.task == "train":
+            single_loss = type(self).training_step is Trainer.training_step
+            self._session = TrainingSession(self, self._ranks, single_loss=single_loss)
+        else:
+            self._session = tasks.TaskSession(self, self._ranks)
+        return self._session.run()
+
+    @classmethod
+    def main(cls, arguments: Sequence[str] | None = None) -> None:
+        """Run the command line for this class. An error exits, with one line and no traceback."""
+        if status := command_line.run(cls, arguments, is_base=cls is Trainer):
+            sys.exit(status)
+
+    def _missing(self, hook: str) -> ConfigError:
+        return ConfigError(f"{type(self).__name__} must define {hook}()")
