@@ -1,0 +1,21 @@
+# @package _global_
+# RCAN super-resolution; a quick default that needs no download.
+defaults:
+  - /model: rcan_quick
+  - _self_
+
+trainer_class: safetrain.recipes.super_resolution.trainer.SuperResolutionTrainer
+data:
+  patch: 24
+  candidates: 4
+  shuffle_channels: true
+trainer:
+  max_steps: 1000
+  batch_size: 8
+  eval_every: 500
+  checkpoint_every: 500
+  monitor: psnr
+optimizer:
+  lr: 2.0e-3
+scheduler:
+  name: one_cycle

@@ -1,0 +1,1 @@
+"""Single-image super-resolution: EDSR, RCAN and SwinIR."""

@@ -1,0 +1,1 @@
+"""Pictures on disk, and the training and evaluation data made from them."""

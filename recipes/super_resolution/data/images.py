@@ -1,0 +1,136 @@
+"""Finds pictures and reads them, however they were saved, as upright 8-bit sRGB."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from safetrain.errors import ConfigError
+
+MAX_PIXELS = 80_000_000
+
+_SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".gif"}
+    | {".ppm", ".pgm", ".pnm"}
+)
+# Pillow's decoders raise all of these on damaged files.
+_DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, IndexError)
+
+logger = logging.getLogger("safetrain")
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    """A picture that has been checked but not kept in memory."""
+
+    path: Path
+    size: tuple[int, int]  # As stored: an EXIF rotation may swap the two.
+    has_profile: bool
+
+
+def list_images(folder: Path) -> list[Path]:
+    """The pictures directly in ``folder``, without hidden files such as macOS's ``._x.png``."""
+    try:
+        return sorted(
+            path
+            for path in folder.iterdir()
+            if path.suffix.lower() in _SUFFIXES
+            and not path.name.startswith(".")
+            and not path.is_dir()
+        )
+    except OSError as error:
+        raise ConfigError(f"cannot list the folder {folder}: {error.strerror}") from error
+
+
+def check_image(path: Path) -> ImageFile:
+    """Refuses a damaged or oversized picture, at a fraction of the cost of decoding it."""
+    with _opened(path) as image:
+        file = ImageFile(path, image.size, bool(image.info.get("icc_profile")))
+        if image.format == "PNG":
+            image.verify()
+        else:
+            image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
+            image.load()
+    return file
+
+
+def read_image(path: Path, use_profile: bool = True) -> Image.Image:
+    """The picture in mode RGB, or RGBA if it has transparency."""
+    with _opened(path) as image:
+        image.load()
+        profile = image.info.get("icc_profile") if use_profile else None
+        ImageOps.exif_transpose(image, in_place=True)
+        picture = _to_8_bits(image)
+        alpha = picture.convert("RGBA").getchannel("A") if picture.has_transparency_data else None
+        picture = _to_srgb(picture, profile, path) if profile else _without_alpha(picture, "RGB")
+    if alpha is not None:
+        picture.putalpha(alpha)
+    return picture
+
+
+def read_rgb(path: Path, use_profile: bool = True) -> np.ndarray:
+    """The picture's colours as a uint8 array of (height, width, 3)."""
+    return np.ascontiguousarray(np.asarray(read_image(path, use_profile))[..., :3])
+
+
+def to_tensor(pixels: np.ndarray) -> Tensor:
+    """uint8 (height, width, channels) to what the networks take: channels first, in 0-1."""
+    return torch.from_numpy(pixels.transpose(2, 0, 1).copy()) / 255
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    too_large = f"{path} has more than {MAX_PIXELS:,} pixels, the limit; crop or split it"
+    try:
+        # Given a path, Pillow maps an uncompressed TIFF into memory and garbles a rotated one.
+        with path.open("rb") as file:
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                image = Image.open(file)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError as error:
+        raise ConfigError(too_large) from error
+    except _DECODING_ERRORS as error:
+        cause = "not a known image format" if isinstance(error, UnidentifiedImageError) else error
+        raise ConfigError(f"cannot read {path} ({cause}); replace or remove it") from error
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Rescales deep greyscale, which Pillow would clip to white. Pillow rescales deep colour."""
+    if image.mode != "F" and not image.mode.startswith("I"):
+        return image
+    values = np.asarray(image)
+    white = 1 if image.mode == "F" else 65535
+    if not -0.5 * white <= values.min() <= values.max() <= 1.5 * white:
+        raise ValueError(f"its values are not between 0 and {white}")
+    grey = Image.fromarray((values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(values != image.info["transparency"]))
+    return grey
+
+
+def _without_alpha(image: Image.Image, mode: str) -> Image.Image:
+    # Pillow warns about a palette's transparency unless it passes through RGBA.
+    return (image.convert("RGBA") if image.has_transparency_data else image).convert(mode)
+
+
+def _to_srgb(image: Image.Image, profile: bytes, path: Path) -> Image.Image:
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        # Converting between two makers' sRGB profiles would only add rounding errors.
+        if not ImageCms.getProfileDescription(source).startswith("sRGB IEC61966"):
+            mode = {"GRAY": "L", "CMYK": "CMYK"}.get(source.profile.xcolor_space.strip(), "RGB")
+            transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+            return transform.apply(_without_alpha(image, mode))
+    except (OSError, ImageCms.PyCMSError) as error:
+        logger.warning("%s has an unusable colour profile (%s); reading it as sRGB", path, error)
+    return _without_alpha(image, "RGB")

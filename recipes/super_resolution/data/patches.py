@@ -1,0 +1,123 @@
+"""Training patches, read lazily from pictures that need not fit in memory together.
+
+Decoding a DIV2K picture takes far longer than training on one patch of it. So the sampler walks
+the folder in pools of pictures that fit in the cache, and stays with each pool for many patches.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, Sampler
+
+from .folders import Pair
+from .images import to_tensor
+
+# A small folder is passed over several times in an epoch, since loader workers restart after each.
+_MIN_EPOCH_PATCHES = 16_000
+
+
+class Patches(Dataset[tuple[Tensor, Tensor]]):
+    """Item i is a random LR patch of picture i with its HR patch, flipped and rotated alike.
+
+    It draws from torch's global stream, which the Trainer seeds from each sample's position.
+    """
+
+    def __init__(
+        self,
+        pairs: Sequence[Pair],
+        size: int,
+        cached: int,
+        candidates: int = 1,
+        shuffle_channels: bool = False,
+    ) -> None:
+        self.pairs = pairs
+        self.size = size
+        self.cached = cached
+        self.candidates = candidates
+        self.shuffle_channels = shuffle_channels
+        self._cache: OrderedDict[int, tuple[np.ndarray, np.ndarray]] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        low, high = self._load(index)
+        top, left = self._pick_corner(low)
+        turns, flip = divmod(_random_below(8), 2)
+        channels = torch.randperm(3).tolist() if self.shuffle_channels else [0, 1, 2]
+
+        def cut(pixels: np.ndarray, scale: int) -> Tensor:
+            patch = np.rot90(_square(pixels, top * scale, left * scale, self.size * scale), turns)
+            return to_tensor((patch[::-1] if flip else patch)[..., channels])
+
+        return cut(low, 1), cut(high, self.pairs[index].scale)
+
+    def _pick_corner(self, low: np.ndarray) -> list[int]:
+        """The most detailed of ``candidates`` random patches; flat ones teach little."""
+
+        def detail(corner: list[int]) -> int:
+            green = _square(low[..., 1], corner[0], corner[1], self.size).astype(np.int16)
+            return int(np.abs(np.diff(green, axis=0)).sum() + np.abs(np.diff(green, axis=1)).sum())
+
+        corners = [
+            [_random_below(side - self.size + 1) for side in low.shape[:2]]
+            for _ in range(self.candidates)
+        ]
+        return max(corners, key=detail) if len(corners) > 1 else corners[0]
+
+    def _load(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        if index not in self._cache:
+            if len(self._cache) == self.cached:
+                self._cache.popitem(last=False)
+            low, high = self.pairs[index].load()
+            side = self.size * self.pairs[index].scale
+            self._cache[index] = _mirrored_up_to(low, self.size), _mirrored_up_to(high, side)
+        self._cache.move_to_end(index)
+        return self._cache[index]
+
+
+class PoolSampler(Sampler[int]):
+    """Shuffles the pictures into pools and goes round each pool ``reuse`` times.
+
+    It draws from torch's global stream, which the Trainer seeds for each epoch on every rank alike.
+    """
+
+    def __init__(self, pictures: int, pool: int, reuse: int) -> None:
+        self.pictures = pictures
+        self.pools = math.ceil(pictures / pool)
+        self.reuse = reuse
+        self.passes = math.ceil(_MIN_EPOCH_PATCHES / (pictures * reuse))
+
+    def __len__(self) -> int:
+        return self.passes * self.pictures * self.reuse
+
+    def __iter__(self) -> Iterator[int]:
+        for _ in range(self.passes):
+            for pool in torch.randperm(self.pictures).tensor_split(self.pools):
+                yield from pool.tolist() * self.reuse
+
+
+def pool_size(pairs: Sequence[Pair], cache_mb: int) -> int:
+    """How many decoded pairs are sure to fit in ``cache_mb`` megabytes; at least one."""
+    largest = max(3 * math.prod(pair.high.size) * (1 + pair.scale**-2) for pair in pairs)
+    return max(1, int(cache_mb * 2**20 / largest))
+
+
+def _random_below(limit: int) -> int:
+    return int(torch.randint(limit, ()))
+
+
+def _square(pixels: np.ndarray, top: int, left: int, side: int) -> np.ndarray:
+    return pixels[top : top + side, left : left + side]
+
+
+def _mirrored_up_to(pixels: np.ndarray, side: int) -> np.ndarray:
+    """Bicubic mirrors edges too, so mirrored LR is still exactly the reduction of mirrored HR."""
+    bottom, right = (max(0, side - length) for length in pixels.shape[:2])
+    if not (bottom or right):
+        return pixels
+    return np.pad(pixels, [(0, bottom), (0, right), (0, 0)], mode="symmetric")

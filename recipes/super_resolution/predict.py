@@ -1,0 +1,72 @@
+"""Decides which files ``task=predict`` reads and writes, before any of the slow work."""
+
+import itertools
+import logging
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from PIL import Image
+
+from safetrain.errors import ConfigError
+
+from .data.images import check_image, list_images
+
+logger = logging.getLogger("safetrain")
+
+
+def find_inputs(source: Path | None) -> list[Path]:
+    """The checked pictures of ``source``, a file or a folder."""
+    if source is None:
+        raise ConfigError("task=predict needs input=FILE or input=FOLDER")
+    if not source.exists():
+        raise ConfigError(f"input={source} does not exist")
+    inputs = list_images(source) if source.is_dir() else [source]
+    if not inputs:
+        raise ConfigError(f"input={source} has no pictures; name the folder that holds them")
+    for path in inputs:
+        check_image(path)
+    return inputs
+
+
+def plan_outputs(inputs: Sequence[Path], output_dir: Path) -> dict[Path, Path]:
+    """Where each input's result goes."""
+    outputs = {path: output_dir / name for path, name in _result_names(inputs).items()}
+    # Beside an input, or beside the file that it links to, any picture may be an original.
+    folders = {folder for path in inputs for folder in (path.parent, path.resolve().parent)}
+    for output in outputs.values():
+        if output.exists() and any(map(output_dir.samefile, folders)):
+            raise ConfigError(f"the result would overwrite {output}; choose another output_dir")
+    return outputs
+
+
+def save_png(picture: Image.Image, path: Path) -> None:
+    """Never leaves half a picture under the final name."""
+    partial = path.with_name(f".{path.name}")
+    try:
+        picture.save(partial, "PNG")
+        partial.replace(path)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _result_names(inputs: Sequence[Path]) -> dict[Path, str]:
+    """``<stem>.png`` for each input; a second input with one stem gets ``<stem>_2.png``."""
+    owners: dict[str, Path] = {}
+    for path in inputs:
+        owners.setdefault(_folded(path.stem), path)
+    names = {}
+    for path in inputs:
+        stems = itertools.chain([path.stem], (f"{path.stem}_{n}" for n in itertools.count(2)))
+        stem = next(stem for stem in stems if owners.setdefault(_folded(stem), path) == path)
+        if stem != path.stem:
+            logger.warning("%s shares its stem with another input; writing %s.png", path.name, stem)
+        names[path] = f"{stem}.png"
+    return names
+
+
+def _folded(stem: str) -> str:
+    """Names that differ in case or Unicode form alone are one file on macOS and Windows."""
+    return unicodedata.normalize("NFC", stem).casefold()

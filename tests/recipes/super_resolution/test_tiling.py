@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from safetrain.recipes.super_resolution.data import bicubic
+from safetrain.recipes.super_resolution.data.images import to_tensor
+from safetrain.recipes.super_resolution.tiling import upscale
+from tests.recipes.super_resolution.samples import largest_difference, photo, tiny
+
+
+@torch.no_grad()
+def whole(model, pixels):
+    return (model(to_tensor(pixels)[None])[0].clamp(0, 1) * 255).permute(1, 2, 0).numpy()
+
+
+@pytest.mark.parametrize("architecture", ["edsr", "swinir"])
+@pytest.mark.parametrize("seed", range(4))
+def test_tiles_give_the_whole_pictures_result(architecture, seed):
+    random = np.random.default_rng(seed)
+    model = tiny(architecture, scale=int(random.integers(2, 5)))
+    pixels = photo(*random.integers(75, 110, size=2))
+    tiled = upscale(model, Image.fromarray(pixels), tile=int(random.integers(17, 33)), margin=19)
+    assert largest_difference(tiled, whole(model, pixels)) < 0.55
+
+
+def test_channel_attention_sees_the_whole_picture_from_every_tile():
+    model = tiny("rcan")
+    pixels = np.hstack([photo(64, 160) // 4, 191 + photo(64, 160, index=1) // 4])
+    expected = whole(model, pixels)
+    on_its_own = whole(model, pixels[:, :160])[:, :256] - expected[:, :256]
+    tiled = np.asarray(upscale(model, Image.fromarray(pixels), tile=64, margin=16)) - expected
+    assert np.abs(tiled).mean() < np.abs(on_its_own).mean() / 5
+    assert np.array_equal(whole(model, pixels), expected)
+
+
+def test_tiles_that_disagree_are_cross_faded():
+    model = tiny("edsr")
+    shades = iter([0.0, 1.0])
+    model.register_forward_hook(lambda _, __, output: torch.full_like(output, next(shades)))
+    row = np.asarray(upscale(model, Image.new("RGB", (128, 8)), tile=64, margin=16))[0, :, 0]
+    steps = np.diff(row.astype(int))
+    assert (row[0], row[-1], steps.min(), steps.max()) == (0, 255, 0, 15)
+
+
+def test_the_network_never_sees_more_than_a_tile_and_its_margins():
+    model, sides = tiny("edsr"), []
+    model.register_forward_pre_hook(lambda _, inputs: sides.extend(inputs[0].shape[2:]))
+    upscale(model, Image.fromarray(photo(150, 200)), tile=48, margin=8)
+    assert max(sides) == 64
+
+
+def test_alpha_is_enlarged_and_leaves_the_colours_alone():
+    model, pixels, alpha = tiny("edsr"), photo(70, 90), photo(70, 90, index=1)[..., :1]
+    result = np.asarray(upscale(model, Image.fromarray(np.dstack([pixels, alpha])), 32, 16))
+    assert largest_difference(result[..., :3], whole(model, pixels)) < 0.55
+    assert largest_difference(result[..., 3:], bicubic.upscale(alpha, 2)) == 0

@@ -1,0 +1,141 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+
+from safetrain.__main__ import main
+from safetrain.recipes.super_resolution.data import bicubic
+from safetrain.recipes.super_resolution.scoring import psnr
+from tests.recipes.super_resolution.samples import largest_difference, photo, photo_folder, save
+
+TINY = ["model.width=8", "model.blocks=2", "data.patch=8"]
+
+
+def command(output_dir, *overrides):
+    """Runs the command line and returns the summary."""
+    assert main([*overrides, f"output_dir={output_dir}"]) == 0
+    return json.loads((output_dir / "summary.json").read_text())
+
+
+def weights_of(run):
+    return safetensors.torch.load_file(run / "model.safetensors")
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = photo_folder(tmp_path_factory.mktemp("photos"))
+    return [f"data.train={folder}", f"data.eval={folder}"]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, data):
+    folder = tmp_path_factory.mktemp("run")
+    command(folder, "recipe=edsr", *TINY, *data, "trainer.max_steps=10")
+    return folder
+
+
+@pytest.mark.parametrize("recipe", ["edsr", "rcan", "swinir"])
+def test_each_recipe_learns_in_fp16_to_beat_bicubic(tmp_path, data, recipe):
+    small = ["model.width=16", "model.blocks=1", "data.patch=8", "trainer.max_steps=80"]
+    summary = command(tmp_path, f"recipe={recipe}", *small, *data)
+    assert summary["metrics"]["psnr"] > summary["metrics"]["bicubic_psnr"] + 0.2
+    assert summary["precision"]["half_fraction"] >= 0.95
+    assert summary["precision"]["dropped_steps"] == 0
+    assert (tmp_path / "pictures" / "comparison_1.png").is_file()
+
+
+def test_the_papers_preset_trains(tmp_path, data):
+    short = ["trainer.max_steps=2", "trainer.workers=0"]
+    assert command(tmp_path, "recipe=edsr", "preset=edsr_paper", *TINY, *data, *short)["steps"] == 2
+
+
+@pytest.mark.parametrize(("recipe", "workers"), [("edsr", 2), ("rcan", 0), ("swinir", 0)])
+def test_a_resumed_run_ends_with_the_same_bits(tmp_path, data, recipe, workers):
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+    steps = ["trainer.max_steps=6", "trainer.checkpoint_every=3", "trainer.monitor=null"]
+    command(whole, f"recipe={recipe}", *TINY, *data, *steps)
+    shutil.copytree(whole, resumed)
+    shutil.rmtree(max((resumed / "checkpoints").glob("*6")))
+    (resumed / "model.safetensors").unlink()
+    assert main([f"resume={resumed}", f"trainer.workers={workers}"]) == 0
+    torch.testing.assert_close(weights_of(resumed), weights_of(whole), rtol=0, atol=0)
+
+
+def test_two_ranks_match_one_with_twice_the_batch(tmp_path, data):
+    common = ["recipe=edsr", *TINY, *data, "trainer.max_steps=3", "precision=fp32"]
+    common += ["optimizer.name=sgd", "optimizer.lr=0.1"]
+    one = command(tmp_path / "one", *common, "trainer.batch_size=8")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    two = [*common, "trainer.batch_size=4", f"output_dir={tmp_path / 'two'}"]
+    subprocess.run([*torchrun, "--local-addr=127.0.0.1", "-m", "safetrain", *two], check=True)
+    torch.testing.assert_close(weights_of(tmp_path / "two"), weights_of(tmp_path / "one"))
+    # Three pictures on two ranks: one counted twice would move this mean.
+    metrics = json.loads((tmp_path / "two" / "summary.json").read_text())["metrics"]
+    assert metrics["bicubic_psnr"] == pytest.approx(one["metrics"]["bicubic_psnr"])
+    assert len(list((tmp_path / "two" / "pictures").iterdir())) == 3
+
+
+def test_eval_gives_the_runs_scores_from_its_folder_or_its_weights(tmp_path, run, data):
+    trained = json.loads((run / "summary.json").read_text())["metrics"]
+    weights = ["recipe=edsr", *TINY, *data, f"weights={run / 'model.safetensors'}"]
+    for name, source in (("folder", [f"checkpoint={run}"]), ("file", weights)):
+        assert command(tmp_path / name, "task=eval", *source)["metrics"] == pytest.approx(trained)
+
+
+def test_x2_weights_start_an_x4_fine_tune_but_do_not_pass_for_x4(tmp_path, run, data, capsys):
+    x4 = ["recipe=edsr", *TINY, *data, "model.scale=4", f"weights={run / 'model.safetensors'}"]
+    command(tmp_path / "x4", *x4, "trainer.max_steps=1", "optimizer.lr=1e-9")
+    key = "body.0.body.0.weight"
+    torch.testing.assert_close(weights_of(tmp_path / "x4")[key], weights_of(run)[key])
+    assert main([*x4, "task=eval", f"output_dir={tmp_path / 'eval'}"]) != 0
+    assert "model.scale=2" in capsys.readouterr().err
+
+
+def test_predict_enlarges_each_picture_under_a_name_of_its_own(tmp_path, run):
+    truth = photo(180, 200)
+    hr, low = save(tmp_path / "hr" / "a.png", truth), bicubic.downscale(truth, 2)
+    save(tmp_path / "in" / "é 1.BMP", low)
+    save(tmp_path / "in" / "é 1.png", np.dstack([low, np.full(low.shape[:2], 77, np.uint8)]))
+    save(tmp_path / "in" / "é 1_2.png", low[:1, :1])
+    (tmp_path / "in" / "._x.png").write_bytes(b"\0")
+    tiles = ["tile.size=32", "tile.margin=16"]
+    command(tmp_path, "task=predict", f"checkpoint={run}", f"input={tmp_path / 'in'}", *tiles)
+    opaque, clear, dot = (np.array(Image.open(tmp_path / f"é 1{n}.png")) for n in ("", "_3", "_2"))
+    whole = command(tmp_path / "eval", "task=eval", f"checkpoint={run}", f"data.eval={hr.parent}")
+    assert psnr(opaque, truth, 2) == pytest.approx(whole["metrics"]["psnr"], abs=0.01)
+    assert largest_difference(clear[..., :3], opaque) == 0
+    assert (clear[..., 3] == 77).all()
+    assert dot.shape == (2, 2, 3)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg"])
+def test_predict_overwrites_no_picture_beside_its_input(tmp_path, run, capsys, name):
+    save(tmp_path / "a.jpg", photo())
+    original = save(tmp_path / "a.png", photo()).read_bytes()
+    arguments = [f"checkpoint={run}", f"input={tmp_path / name}", f"output_dir={tmp_path}"]
+    assert main(["task=predict", *arguments]) != 0
+    assert "would overwrite" in capsys.readouterr().err
+    assert (tmp_path / "a.png").read_bytes() == original
+
+
+def test_predict_names_a_corrupt_picture_before_it_writes_any(tmp_path, run, capsys):
+    (photo_folder(tmp_path / "in") / "z.png").write_text("not a picture")
+    arguments = [f"checkpoint={run}", f"input={tmp_path / 'in'}", f"output_dir={tmp_path / 'out'}"]
+    assert main(["task=predict", *arguments]) != 0
+    assert "z.png" in capsys.readouterr().err
+    assert not list(tmp_path.glob("out/*.png"))
+
+
+@pytest.mark.parametrize("key", ["data.train", "data.eval"])
+def test_a_missing_or_empty_folder_is_refused_in_one_line(tmp_path, capsys, key):
+    (tmp_path / "empty").mkdir()
+    for name, cause in (("missing", "is not a folder"), ("empty", "has no pictures")):
+        arguments = ["recipe=edsr", f"{key}={tmp_path / name}", f"output_dir={tmp_path / 'run'}"]
+        assert main(arguments) != 0
+        assert f"{key}={tmp_path / name} {cause}" in capsys.readouterr().err.splitlines()[-1]
