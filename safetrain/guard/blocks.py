@@ -47,7 +47,7 @@ class BlockMode(PrecisionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if torch.compiler.is_compiling() or (torch.is_grad_enabled() and not self.watching):
+        if torch.compiler.is_dynamo_compiling() or (torch.is_grad_enabled() and not self.watching):
             return super().__torch_function__(func, types, args, kwargs)
         return locate.checked_call(self, func, args, kwargs or {}, self._on_overflow)
 

@@ -17,7 +17,7 @@ import re
 from collections.abc import Sequence
 
 from safetrain.guard import search
-from safetrain.guard.batch import Batch, Outcome
+from safetrain.guard.batch import Batch, Outcome, eagerly
 from safetrain.guard.inspectors import OverflowFinder, Tracer
 from safetrain.guard.ledger import Ledger
 from safetrain.guard.locate import Site
@@ -102,7 +102,8 @@ def _culprits(batch: Batch, ledger: Ledger, failed: Outcome) -> list[Site]:
 
 def _run_in_fp32(batch: Batch, ledger: Ledger) -> Outcome:
     """The last resort, for a fault that does not repeat or appears only when compiled."""
-    outcome = batch.run(1.0, batch.all_fp32())
+    with eagerly():
+        outcome = batch.run(1.0, batch.all_fp32())
     if outcome.ok:
         ledger.record("fp32_replay", "no one place could be blamed, so this batch ran in fp32")
         return outcome

@@ -82,6 +82,6 @@ def _may_leave(mode: PrecisionMode, distribution: Distribution) -> bool:
 
     Without validation it may not: the mode has to keep a NaN from the sampling kernels.
     """
-    if torch.compiler.is_compiling() or mode.inspects:
+    if torch.compiler.is_dynamo_compiling() or mode.inspects:
         return False
     return torch_private.validates(distribution) and torch_private.function_modes()[-1] is mode

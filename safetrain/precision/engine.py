@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from safetrain.precision import distributions, places, rules
+from safetrain.precision import distributions, places, rules, torch_private
 from safetrain.precision.casting import HALF
 from safetrain.precision.mode import PrecisionMode, Setup, active_mode, without
 from safetrain.precision.places import Placement
@@ -98,8 +98,13 @@ class Engine:
             with mode if mode.inspects else contextlib.nullcontext():
                 yield
             return
-        with scope(mode.device, mode.dtype, fp32=placement.starts_in_fp32), mode:
-            yield
+        # By default the compiler would narrow the backward matmuls of fp32 places again.
+        former = torch_private.set_compiled_backward_autocast("off")
+        try:
+            with scope(mode.device, mode.dtype, fp32=placement.starts_in_fp32), mode:
+                yield
+        finally:
+            torch_private.set_compiled_backward_autocast(former)
 
     def active_mode(self) -> PrecisionMode | None:
         mode = active_mode()

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from safetrain.precision import torch_private
+from safetrain.precision import operators, torch_private
 from safetrain.precision.casting import CASTABLE, Args, Function, Kwargs
 from safetrain.precision.weights import WeightCopy
 
@@ -40,6 +41,14 @@ class Setup:
     weights: WeightCopy
     fp32_distributions: bool
 
+    def __post_init__(self) -> None:
+        self.rules_by_name = {rule.__name__: rule for rule in set(self.rules.values())}
+
+
+@torch_private.constant_when_compiled
+def _class_of(func: Function) -> str:
+    return operators.classes().get(func, "untouched")
+
 
 class PrecisionMode(TorchFunctionMode):
     """Sends each torch call through its rule. One is made for each pass."""
@@ -58,7 +67,10 @@ class PrecisionMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        rule = self.rules.get(func)
+        if is_dynamo_compiling():  # It cannot look up every function in a dict.
+            rule = self.setup.rules_by_name.get(_class_of(func))
+        else:
+            rule = self.rules.get(func)
         if rule is None:
             return func(*args, **kwargs) if kwargs else func(*args)
         return rule(self, func, args, kwargs or {})
@@ -68,7 +80,7 @@ class PrecisionMode(TorchFunctionMode):
         dtype = tensor.dtype
         if dtype is self.dtype or dtype not in CASTABLE:
             return tensor
-        if type(tensor) is nn.Parameter and not torch.compiler.is_compiling():
+        if type(tensor) is nn.Parameter and not is_dynamo_compiling():
             return self.setup.weights.read(tensor)
         return tensor.to(self.dtype)
 

@@ -87,6 +87,7 @@ SPECIAL: dict[Function, str] = {
     torch.gru: "recurrent",
     torch.rnn_tanh: "recurrent",
     torch.rnn_relu: "recurrent",
+    Tensor.unflatten: "method",
     Tensor.backward: "tensor_backward",
     torch.autograd.backward: "backward",
     torch.autograd.grad: "grad",

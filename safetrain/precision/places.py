@@ -167,7 +167,7 @@ class _WidenedInputs:
         for original, copy in self.pairs:
             if original is tensor:  # Attention layers ask whether `query is key`.
                 return copy
-        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+        if not torch.compiler.is_dynamo_compiling() and torch.is_inference_mode_enabled():
             with torch.inference_mode(False):  # Only an ordinary tensor counts its writes.
                 self.pairs.append((tensor, tensor.detach().float()))
         else:
@@ -175,7 +175,7 @@ class _WidenedInputs:
         return self.pairs[-1][1]
 
     def write_back(self) -> None:
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_dynamo_compiling():
             for original, copy in self.pairs:
                 if torch_private.version(copy):
                     original.copy_(copy)

@@ -30,7 +30,7 @@ from safetrain.precision.scope import in_fp32, scope
 # Scalars outside this range push ordinary values out of fp16's, or vanish beside them.
 _SMALL, _LARGE = 2.0**-10, 2.0**14
 _is_on = torch.is_autocast_enabled
-_is_compiling = torch.compiler.is_compiling
+_is_compiling = torch.compiler.is_dynamo_compiling
 
 
 @functools.cache
@@ -173,6 +173,11 @@ def drawing(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> 
         return func(*args, **kwargs)
     # The result stays in fp32 too: rounding would make a uniform draw reach 1.
     return func(*args, **{**kwargs, "dtype": torch.float32})
+
+
+def method(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Untouched, but called on the tensor: torch.compile cannot trace the unbound function."""
+    return getattr(args[0], func.__name__)(*args[1:], **kwargs)
 
 
 # ---- In-place operators

@@ -41,6 +41,6 @@ class Scope:
 
 def scope(device: str, dtype: torch.dtype, *, enabled: bool = True, fp32: bool = False) -> Any:
     """A context manager for a scope, in the form that eager or compiled code needs."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return torch.autocast(device, dtype, enabled=enabled, cache_enabled=fp32)
     return Scope(device, dtype, enabled=enabled, fp32=fp32)

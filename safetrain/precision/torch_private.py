@@ -155,6 +155,21 @@ def is_compiled_wrapper(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
 
 
+def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``torch.compiler.assume_constant_result``, without importing the compiler."""
+    setattr(function, "_dynamo_marked_constant", True)  # noqa: B010
+    return function
+
+
+def set_compiled_backward_autocast(setting: Any) -> Any:
+    """Set the autocast state under which the compiler traces backward, and return the former."""
+    config: Any = sys.modules.get("torch._functorch.config")
+    if config is None:  # Nothing is compiled.
+        return setting
+    former, config.backward_pass_autocast = config.backward_pass_autocast, setting
+    return former
+
+
 def compiler_loaded() -> bool:
     """False means that nothing is compiled, and spares the seconds that the import takes."""
     return "torch._dynamo" in sys.modules
