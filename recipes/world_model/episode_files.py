@@ -1,0 +1,131 @@
+"""Reads the ``.npz`` files that DreamerV2, DreamerV3 and the PyTorch ports write."""
+
+import zipfile
+import zlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from safetrain.errors import ConfigError
+
+from .observations import merge
+from .spaces import Arrays
+
+REQUIRED = ("action", "reward", "is_first", "is_terminal")
+# Only current DreamerV3 writes this key, and only there does a row's action follow its observation.
+CHUNK_MARK = "stepid"
+BOOKKEEPING = {*REQUIRED, CHUNK_MARK, "is_last", "discount", "logprob", "reset", "consec", "id"}
+# Logged values, and the writer's own model states.
+BOOKKEEPING_PREFIXES = ("log_", "log/", "enc/", "dyn/", "dec/", "deter", "stoch")
+READ_ERRORS = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, NotImplementedError)
+
+
+def find_files(folder: Path | None, key: str) -> list[Path]:
+    """The episode files under ``folder``, whose names put them in order of time."""
+    if folder is None:
+        raise ConfigError(f"{key} is not set; give {key}=DIR, a folder of .npz episodes")
+    if not folder.is_dir():
+        raise ConfigError(f"{key}={folder} is not a folder; give a folder of .npz episodes")
+    files = [path for path in folder.rglob("*.npz") if not path.name.startswith(".")]
+    if not files:
+        raise ConfigError(f"{key}={folder} holds no .npz file; give a folder of episodes")
+    return sorted(files)
+
+
+class EpisodeReader:
+    """Reads files into the agent's form, and holds them all to the layout of the first.
+
+    A discrete action that is stored as an index stays one: only all files tell how many there are.
+    """
+
+    def __init__(self, observations: Sequence[str], image_size: int) -> None:
+        self.observations, self.image_size = observations, image_size
+        self._first: tuple[Path, dict[str, str]] | None = None
+
+    def read(self, path: Path) -> Arrays:
+        arrays, is_chunk = self._load(path)
+        for key, value in arrays.items():
+            if fault := _find_fault(key, value, arrays["reward"]):
+                raise ConfigError(f"{path}: {key!r} {fault}; repair or remove the file")
+        parts = {key: value for key, value in arrays.items() if key not in REQUIRED}
+        steps = merge(list(parts.values()), self.image_size) | {
+            "action": _actions(arrays["action"], is_chunk),
+            "reward": arrays["reward"].ravel().astype(np.float32),
+            "is_first": arrays["is_first"].ravel().astype(bool),
+            "is_terminal": arrays["is_terminal"].ravel().astype(bool),
+        }
+        # Whatever came before a file's first row, it was not the end of the file read before it.
+        steps["is_first"][0] = True
+        self._require_same_layout(path, parts | {"action": steps["action"]})
+        return steps
+
+    def _load(self, path: Path) -> tuple[Arrays, bool]:
+        try:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                keys = [*REQUIRED, *(self.observations or _observation_keys(archive))]
+                arrays = {key: np.asarray(archive[key]) for key in keys if key in archive}
+                present = sorted(archive)
+        except READ_ERRORS as error:
+            raise ConfigError(
+                f"{path} is truncated or is not an .npz of plain arrays ({error}); remove it, or "
+                "name the keys to read in data.observations"
+            ) from error
+        missing = [f"key {key!r}" for key in keys if key not in arrays]
+        if missing or len(keys) == len(REQUIRED):
+            lacks = " and no ".join(missing) or "observation"
+            raise ConfigError(f"{path} has no {lacks}; its keys are {present}")
+        return arrays, CHUNK_MARK in present
+
+    def _require_same_layout(self, path: Path, arrays: Arrays) -> None:
+        layout = {key: _describe(value) for key, value in arrays.items()}
+        self._first = first, expected = self._first or (path, layout)
+        for key in sorted(layout | expected):
+            here, there = layout.get(key, "missing"), expected.get(key, "missing")
+            if here != there:
+                raise ConfigError(
+                    f"{path}: {key!r} is {here}, but in {first} it is {there}; "
+                    "use the episodes of one task"
+                )
+
+
+def _observation_keys(keys: Iterable[str]) -> list[str]:
+    return sorted(
+        key for key in set(keys) - BOOKKEEPING if not key.startswith(BOOKKEEPING_PREFIXES)
+    )
+
+
+def _find_fault(key: str, value: np.ndarray, rewards: np.ndarray) -> str | None:
+    if value.dtype.kind not in "biuf":
+        return f"holds {value.dtype}, not numbers"
+    if value.ndim == 0 or value.size == 0:
+        return "has no rows"
+    if rewards.ndim and len(value) != len(rewards):
+        return f"has {len(value)} rows, but 'reward' has {len(rewards)}"
+    if key in REQUIRED and key != "action" and value.size != len(value):
+        return f"has the shape {value.shape}, not one number a row"
+    if key == "action" and _is_index(value) and value.min() < 0:
+        return f"has the negative index {value.min()}"
+    if value.dtype.kind == "f":
+        # The comparison is false for NaN, and for a double that fp32 cannot hold.
+        finite = (np.abs(value) <= np.finfo(np.float32).max).reshape(len(value), -1).all(-1)
+        if not finite.all():
+            return f"is not finite in row {finite.argmin()}"
+    return None
+
+
+def _is_index(actions: np.ndarray) -> bool:
+    return actions.ndim == 1 and actions.dtype.kind != "f"
+
+
+def _actions(stored: np.ndarray, is_chunk: bool) -> np.ndarray:
+    """The action that led to each row. The first row's is unknown, and the model ignores it."""
+    actions = np.roll(stored, 1, axis=0) if is_chunk else stored
+    if _is_index(actions):
+        return actions.astype(np.int64)
+    return actions.reshape(len(actions), -1).astype(np.float32)
+
+
+def _describe(value: np.ndarray) -> str:
+    kind = "uint8" if value.dtype == np.uint8 else "numbers"
+    return f"{kind} of shape {value.shape[1:]}"

@@ -1,0 +1,136 @@
+"""The encoder, the decoder and the layers that all networks share."""
+
+import torch
+from torch import Tensor, nn
+
+from .distributions import symexp, symlog
+from .settings import ModelSettings
+from .spaces import Spaces, Steps
+
+# The side of the feature map at which the image encoder ends and the decoder starts.
+SMALLEST_SIDE = 4
+
+
+def mlp(inputs: int, units: int, layers: int) -> nn.Sequential:
+    """Hidden layers, each linear, normalised and activated."""
+    stack = nn.Sequential()
+    for width in [inputs] + [units] * (layers - 1):
+        stack.extend([nn.Linear(width, units), nn.LayerNorm(units), nn.SiLU()])
+    return stack
+
+
+def head(inputs: int, units: int, layers: int, outputs: int, scale: float = 1.0) -> nn.Sequential:
+    """An `mlp` and a linear output, whose initial weights are multiplied by ``scale``."""
+    output = nn.Linear(units, outputs)
+    nn.init.xavier_uniform_(output.weight, gain=scale)
+    nn.init.zeros_(output.bias)
+    return mlp(inputs, units, layers).append(output)
+
+
+class VectorScale(nn.Module):
+    """Standardises each entry of a vector by running moments, then applies symlog.
+
+    Symlog alone leaves a small entry, such as a pole's angle, with no weight in the loss.
+    """
+
+    mean: Tensor
+    variance: Tensor
+    updates: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("variance", torch.ones(size))
+        self.register_buffer("updates", torch.zeros((), dtype=torch.long))
+
+    @property
+    def deviation(self) -> Tensor:
+        return self.variance.sqrt().clamp(min=0.01)
+
+    def update(self, vectors: Tensor) -> None:
+        """Average over all batches so far, so that the networks' inputs settle."""
+        rows = vectors.flatten(0, -2)
+        self.updates += 1
+        self.mean += (rows.mean(0) - self.mean) / self.updates
+        self.variance += ((rows - self.mean).square().mean(0) - self.variance) / self.updates
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return symlog((vectors - self.mean) / self.deviation)
+
+    def inverse(self, scaled: Tensor) -> Tensor:
+        return symexp(scaled) * self.deviation + self.mean
+
+
+class ImageEncoder(nn.Module):
+    """Strided convolutions over images with channels last and any leading axes."""
+
+    def __init__(self, colours: int, sizes: ModelSettings) -> None:
+        super().__init__()
+        widths = _widths(sizes)
+        self.size = widths[-1] * SMALLEST_SIDE**2
+        self.layers = nn.Sequential()
+        for narrow, wide in zip([colours, *widths], widths, strict=False):
+            convolution = nn.Conv2d(narrow, wide, 4, stride=2, padding=1)
+            self.layers.extend([convolution, nn.GroupNorm(1, wide), nn.SiLU()])
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = self.layers(images.flatten(0, -4).movedim(-1, 1))
+        return maps.reshape(*images.shape[:-3], self.size)
+
+
+class ImageDecoder(nn.Module):
+    """The mirror image of `ImageEncoder`."""
+
+    def __init__(self, features: int, colours: int, sizes: ModelSettings) -> None:
+        super().__init__()
+        widths = _widths(sizes)[::-1]
+        self.layers = nn.Sequential(
+            nn.Linear(features, widths[0] * SMALLEST_SIDE**2),
+            nn.Unflatten(-1, (widths[0], SMALLEST_SIDE, SMALLEST_SIDE)),
+        )
+        for wide, narrow in zip(widths, [*widths[1:], colours], strict=True):
+            convolution = nn.ConvTranspose2d(wide, narrow, 4, stride=2, padding=1)
+            self.layers.extend([nn.GroupNorm(1, wide), nn.SiLU(), convolution])
+
+    def forward(self, features: Tensor) -> Tensor:
+        images = self.layers(features.flatten(0, -2)).movedim(1, -1)
+        return images.unflatten(0, features.shape[:-1])
+
+
+class Encoder(nn.Module):
+    """Embeds the image and the vector of an observation, whichever the task has."""
+
+    def __init__(self, spaces: Spaces, sizes: ModelSettings) -> None:
+        super().__init__()
+        self.size = 0
+        self.parts = nn.ModuleDict()
+        if spaces.image_channels:
+            self.parts["image"] = image = ImageEncoder(spaces.image_channels, sizes)
+            self.size += image.size
+        if spaces.vector_size:
+            self.parts["vector"] = mlp(spaces.vector_size, sizes.units, sizes.layers)
+            self.size += sizes.units
+
+    def forward(self, observation: Steps) -> Tensor:
+        return torch.cat([part(observation[key]) for key, part in self.parts.items()], -1)
+
+
+class Decoder(nn.Module):
+    """Predicts what `Encoder` reads."""
+
+    def __init__(self, features: int, spaces: Spaces, sizes: ModelSettings) -> None:
+        super().__init__()
+        self.parts = nn.ModuleDict()
+        if spaces.image_channels:
+            self.parts["image"] = ImageDecoder(features, spaces.image_channels, sizes)
+        if spaces.vector_size:
+            self.parts["vector"] = head(features, sizes.units, sizes.layers, spaces.vector_size)
+
+    def forward(self, features: Tensor) -> Steps:
+        return {key: part(features) for key, part in self.parts.items()}
+
+
+def _widths(sizes: ModelSettings) -> list[int]:
+    """Channels after each halving of the image."""
+    halvings = (sizes.image_size // SMALLEST_SIDE).bit_length() - 1
+    return [sizes.channels * 2**stage for stage in range(halvings)]

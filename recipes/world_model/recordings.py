@@ -1,0 +1,103 @@
+"""Training batches and held-out episodes from folders of episode files."""
+
+import logging
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from safetrain.errors import ConfigError
+
+from .episode_files import EpisodeReader, find_files
+from .replay import Replay
+from .settings import DataSettings, OfflineConfig
+from .spaces import Arrays, Spaces, Steps, tensors
+
+logger = logging.getLogger("safetrain")
+
+MAX_HELD_OUT_FILES = 32
+
+
+class Recordings:
+    """Endless training batches from ``data.train``. Every file is checked before the first."""
+
+    def __init__(self, config: OfflineConfig) -> None:
+        self.config = config
+        self.replay = Replay(config.replay.capacity)
+        self._classes = 0
+        self._reader = EpisodeReader(config.data.observations, config.model.image_size)
+        training, held_out = _split(config.data)
+        self._fill(training)
+        files = [self._read(path) for path in held_out]
+        self.held_out = [episode for file in files for episode in _episodes(self._encoded(file))]
+        if all(len(episode["reward"]) < 2 for episode in self.held_out):
+            raise ConfigError(f"{held_out[0]} has no episode of two steps or more to evaluate on")
+        self.spaces = Spaces.of(self.held_out[0], discrete=self._classes > 0)
+
+    def __iter__(self) -> Iterator[Steps]:
+        batch_size, length = self.config.trainer.batch_size, self.config.replay.length
+        while True:
+            yield tensors(self._encoded(self.replay.sample(batch_size, length)))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Nothing: the files are read again, and the Trainer restores the random stream."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """With these two methods the Trainer neither shards the batches nor skips ahead."""
+
+    def _fill(self, files: list[Path]) -> None:
+        total, settings, folder = 0, self.config.replay, self.config.data.train
+        for path in files:
+            steps = self._read(path)
+            self.replay.extend({key: value[:, None] for key, value in steps.items()})
+            total += len(steps["reward"])
+        if total < settings.length:
+            raise ConfigError(
+                f"data.train={folder} has {total} steps to train on; add episodes, or lower "
+                f"replay.length from {settings.length}"
+            )
+        if total > settings.capacity:
+            logger.warning(
+                f"{folder} has {total:,} steps, and only the last {settings.capacity:,} are used; "
+                "raise replay.capacity to use all"
+            )
+
+    def _read(self, path: Path) -> Arrays:
+        steps = self._reader.read(path)
+        if steps["action"].ndim == 1:
+            self._classes = max(self._classes, int(steps["action"].max()) + 1)
+        return steps
+
+    def _encoded(self, steps: Arrays) -> Arrays:
+        if not self._classes:
+            return steps
+        one_hot = steps["action"][..., None] == np.arange(self._classes)
+        return steps | {"action": one_hot.astype(np.float32)}
+
+
+def _split(data: DataSettings) -> tuple[list[Path], list[Path]]:
+    """The files to train on and to evaluate on. Without ``data.eval``, a tenth is held out."""
+    files = find_files(data.train, "data.train")
+    if data.eval is not None:
+        return files, _spread(find_files(data.eval, "data.eval"))
+    if len(files) == 1:
+        logger.warning(f"{files[0]} serves for evaluation too; add files, or set data.eval")
+        return files, files
+    held_out = _spread(files[::-10])
+    return [path for path in files if path not in held_out], held_out
+
+
+def _spread(files: list[Path]) -> list[Path]:
+    return files[:: math.ceil(len(files) / MAX_HELD_OUT_FILES)]
+
+
+def _episodes(steps: Arrays) -> list[Arrays]:
+    """A file cut wherever an episode starts."""
+    starts = np.flatnonzero(steps["is_first"]).tolist()
+    return [
+        {key: value[start:stop] for key, value in steps.items()}
+        for start, stop in zip(starts, [*starts[1:], None], strict=True)
+    ]

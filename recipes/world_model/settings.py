@@ -1,0 +1,155 @@
+"""The recipe's config keys. The defaults are the published ones; the presets override them."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetrain import Config
+from safetrain.errors import ConfigError
+
+
+@dataclass
+class ModelSettings:
+    """``model.``: the sizes of the networks."""
+
+    recurrent: int = 512
+    blocks: int = 8
+    latents: int = 32
+    classes: int = 4
+    units: int = 64
+    layers: int = 3
+    channels: int = 4
+    bins: int = 255
+    image_size: int = 64
+
+    def __post_init__(self) -> None:
+        _at_least(1, self, "model", "recurrent", "blocks", "latents", "units", "layers", "channels")
+        _at_least(2, self, "model", "classes", "bins")
+        divides = self.recurrent % self.blocks == 0
+        _require(divides, "model.blocks", self.blocks, f"a divisor of {self.recurrent}")
+        halves = self.image_size >= 8 and self.image_size.bit_count() == 1
+        _require(halves, "model.image_size", self.image_size, "a power of two, at least 8")
+
+
+@dataclass
+class LossSettings:
+    """``loss.``: the weights of the world model's losses."""
+
+    image: float = 1.0
+    vector: float = 1.0
+    reward: float = 1.0
+    continuation: float = 1.0
+    dynamics: float = 0.5
+    representation: float = 0.1
+    free_nats: float = 1.0
+
+    def __post_init__(self) -> None:
+        _at_least(0, self, "loss", *vars(self))
+
+
+@dataclass
+class AgentSettings:
+    """``agent.``: how the actor and the critic learn in imagination."""
+
+    actor_lr: float = 3e-5
+    critic_lr: float = 3e-5
+    horizon: int = 15
+    imagine_last: int = 64
+    discount: float = 0.997
+    return_lambda: float = 0.95
+    entropy: float = 3e-4
+    slow_critic_rate: float = 0.02
+
+    def __post_init__(self) -> None:
+        _at_least(1, self, "agent", "horizon", "imagine_last")
+        _at_least(0, self, "agent", "actor_lr", "critic_lr", "entropy")
+        for key in ("discount", "return_lambda", "slow_critic_rate"):
+            value = getattr(self, key)
+            _require(0 <= value <= 1, f"agent.{key}", value, "between 0 and 1")
+
+
+@dataclass
+class ReplaySettings:
+    """``replay.``: the steps that the buffer holds, and the length of a sampled sequence."""
+
+    capacity: int = 1_000_000
+    length: int = 64
+
+    def __post_init__(self) -> None:
+        _at_least(2, self, "replay", "length")
+        _at_least(self.length, self, "replay", "capacity")
+
+
+@dataclass
+class EnvSettings:
+    """``env.``: the gymnasium environment, and how much of it the agent plays."""
+
+    id: str = "CartPole-v1"
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    pixels: bool = False
+    action_repeat: int = 1
+    time_limit: int | None = None
+    copies: int = 16
+    steps_per_update: int = 16
+    prefill: int = 1024
+    eval_episodes: int = 10
+
+    def __post_init__(self) -> None:
+        _at_least(1, self, "env", "action_repeat", "copies", "steps_per_update", "eval_episodes")
+        _at_least(0, self, "env", "prefill")
+        if self.time_limit is not None:
+            _at_least(1, self, "env", "time_limit")
+
+
+@dataclass
+class DataSettings:
+    """``data.``: folders of episode files."""
+
+    train: Path | None = None
+    eval: Path | None = None
+    observations: tuple[str, ...] = ()
+
+
+@dataclass
+class WorldModelConfig(Config):
+    """The keys that online and offline training share."""
+
+    model: ModelSettings = field(default_factory=ModelSettings)
+    loss: LossSettings = field(default_factory=LossSettings)
+    replay: ReplaySettings = field(default_factory=ReplaySettings)
+
+
+@dataclass
+class OfflineConfig(WorldModelConfig):
+    """The keys of ``recipe=dreamer_offline``."""
+
+    data: DataSettings = field(default_factory=DataSettings)
+
+
+@dataclass
+class DreamerConfig(WorldModelConfig):
+    """The keys of ``recipe=dreamer``."""
+
+    env: EnvSettings = field(default_factory=EnvSettings)
+    agent: AgentSettings = field(default_factory=AgentSettings)
+
+    def __post_init__(self) -> None:
+        least, capacity = self.env.copies * self.replay.length, self.replay.capacity
+        enough = f"at least env.copies times replay.length, {least}"
+        _require(capacity >= least, "replay.capacity", capacity, enough)
+        steps, strategy, name = self.trainer.max_steps, self.trainer.strategy, self.optimizer.name
+        _require(steps is not None, "trainer.max_steps", steps, "set, since play has no epochs")
+        _require(strategy == "ddp", "trainer.strategy", strategy, "ddp, since each rank acts alone")
+        _require(name != "sgd", "optimizer.name", name, "adam or adamw for Dreamer")
+
+
+def _at_least(least: int, settings: object, group: str, *keys: str) -> None:
+    for key in keys:
+        value = getattr(settings, key)
+        _require(least <= value < math.inf, f"{group}.{key}", value, f"at least {least}")
+
+
+def _require(condition: bool, key: str, value: object, expected: str) -> None:
+    if not condition:
+        raise ConfigError(f"{key} is {value!r}; it must be {expected}")

@@ -1,0 +1,89 @@
+"""The world model: it learns from replayed sequences to predict what an action leads to."""
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Bernoulli
+
+from .distributions import TwoHot
+from .networks import Decoder, Encoder, VectorScale, head
+from .rssm import RSSM, State
+from .settings import LossSettings, ModelSettings
+from .spaces import Spaces, Steps
+
+Metrics = dict[str, Tensor]
+
+
+class WorldModel(nn.Module):
+    """An encoder, the RSSM, and heads for the observation, the reward and continuation."""
+
+    def __init__(self, spaces: Spaces, sizes: ModelSettings, weights: LossSettings) -> None:
+        super().__init__()
+        self.weights = weights
+        self.vector_scale = VectorScale(spaces.vector_size)
+        self.encoder = Encoder(spaces, sizes)
+        self.rssm = RSSM(self.encoder.size, spaces.action_size, sizes)
+        features = self.rssm.feature_size
+        self.decoder = Decoder(features, spaces, sizes)
+        # A zero output keeps the first, random reward predictions from misleading the critic.
+        self.reward = head(features, sizes.units, 1, sizes.bins, scale=0.0)
+        self.continuation = head(features, sizes.units, 1, 1)
+
+    def forward(self, batch: Steps) -> tuple[Tensor, Metrics, State]:
+        """The loss on a batch of sequences (time first), its terms, and the posterior states."""
+        if self.training and "vector" in batch:
+            self.vector_scale.update(batch["vector"])
+        states, posterior = self.observe(batch)
+        features, targets = states.features, self.scaled(batch)
+        losses = {
+            key: (prediction - targets[key]).square().flatten(2).sum(-1)
+            for key, prediction in self.decoder(features).items()
+        }
+        losses["reward"] = -self.predict_reward(features).log_prob(batch["reward"])
+        continues = torch.where(batch["is_terminal"], 0.0, 1.0)
+        losses["continuation"] = -self.predict_continuation(features).log_prob(continues)
+        dynamics, representation = self.rssm.divergences(states, posterior)
+        losses["dynamics"] = dynamics.clamp(min=self.weights.free_nats)
+        losses["representation"] = representation.clamp(min=self.weights.free_nats)
+
+        means = {name: loss.mean() for name, loss in losses.items()}
+        total = torch.stack([getattr(self.weights, name) * mean for name, mean in means.items()])
+        return total.sum(), {f"{name}_loss": mean for name, mean in means.items()}, states
+
+    def observe(self, steps: Steps, state: State | None = None) -> tuple[State, Tensor]:
+        """The posterior states of sequences that follow ``state``, and their logits."""
+        is_first = steps["is_first"]
+        if state is None:
+            state = self.rssm.initial(is_first.shape[1], is_first.device)
+        return self.rssm.observe(state, self.encoder(self.scaled(steps)), steps["action"], is_first)
+
+    def open_loop(self, steps: Steps, context: int) -> Steps:
+        """The observations after the first ``context``, predicted from the actions alone."""
+        seen, _ = self.observe({key: value[:context] for key, value in steps.items()})
+        states = [State(seen.recurrent[-1], seen.latent[-1])]
+        for action in steps["action"][context:]:
+            states.append(self.rssm.imagine(states[-1], action))
+        return self.unscaled(self.decoder(State.stack(states[1:]).features))
+
+    def predict_reward(self, features: Tensor) -> TwoHot:
+        return TwoHot(self.reward(features))
+
+    def predict_continuation(self, features: Tensor) -> Bernoulli:
+        return Bernoulli(logits=self.continuation(features).squeeze(-1))
+
+    def scaled(self, steps: Steps) -> Steps:
+        """The observations in the units that the encoder reads and the decoder writes."""
+        observation = {}
+        if "image" in steps:
+            observation["image"] = steps["image"] / 255 - 0.5
+        if "vector" in steps:
+            observation["vector"] = self.vector_scale(steps["vector"])
+        return observation
+
+    def unscaled(self, observation: Steps) -> Steps:
+        """The inverse of `scaled`, except that pixels are not rounded."""
+        steps = {}
+        if "image" in observation:
+            steps["image"] = ((observation["image"] + 0.5) * 255).clamp(0, 255)
+        if "vector" in observation:
+            steps["vector"] = self.vector_scale.inverse(observation["vector"])
+        return steps
