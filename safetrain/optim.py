@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from safetrain.errors import ConfigError
+from safetrain.precision.casting import HALF, widen
 from safetrain.precision.torch_private import declare_own_unscaling
 
 __all__ = ["Adam", "AdamW", "raise_eps"]
 
-_HALF = (torch.float16, torch.bfloat16)
 # The keys of a parameter group that torch's functional Adam takes under the same name.
 _OPTIONS = ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")
 _BACK_ENDS = ("foreach", "fused", "capturable", "differentiable")
@@ -59,7 +59,7 @@ class Adam(torch.optim.Adam):
         super().load_state_dict(state_dict)  # This rounds the state to each parameter's dtype.
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
         for key, param in zip(keys, self._parameters(), strict=True):
-            if param.dtype not in _HALF:
+            if param.dtype not in HALF:
                 self.state.get(param, {}).pop("master", None)
                 continue
             for name, value in state_dict["state"].get(key, {}).items():
@@ -81,7 +81,7 @@ class Adam(torch.optim.Adam):
             raise ConfigError("Adam does not take sparse gradients; use torch.optim.SparseAdam")
         # A GradScaler sets these two for the length of a step.
         scaling = {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
-        grads = [_wide(param.grad) for param in params]
+        grads = [widen(param.grad) for param in params]
         if scaling["grad_scale"] is not None:
             _unscale(params, grads, scaling["grad_scale"])
         if not group["fused"] and scaling["found_inf"]:
@@ -110,7 +110,7 @@ class Adam(torch.optim.Adam):
         if not state:
             device = param.device if group["capturable"] or group["fused"] else "cpu"
             state["step"] = torch.zeros((), dtype=torch.float32, device=device)
-            dtype = torch.float32 if param.dtype in _HALF else param.dtype
+            dtype = torch.float32 if param.dtype in HALF else param.dtype
             for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]:
                 state[name] = torch.zeros_like(param, dtype=dtype)
         return state
@@ -120,16 +120,12 @@ class Adam(torch.optim.Adam):
 
     def _ask_for_scaled_gradients(self) -> None:
         """Unscaled in fp16, small gradients would vanish; torch's scaler refuses to do it."""
-        if any(param.dtype in _HALF for param in self._parameters()):
+        if any(param.dtype in HALF for param in self._parameters()):
             declare_own_unscaling(self)
 
 
 class AdamW(Adam, torch.optim.AdamW):
     """``torch.optim.AdamW``, with the same arguments, safe on 16-bit parameters like ``Adam``."""
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in _HALF else tensor
 
 
 def _unscale(params: list[Any], grads: list[Tensor], scale: Tensor) -> None:
@@ -142,7 +138,7 @@ def _unscale(params: list[Any], grads: list[Tensor], scale: Tensor) -> None:
 
 def _weight(param: Tensor, state: dict[str, Tensor]) -> Tensor:
     """The tensor to update: a 16-bit parameter's master, or any other parameter itself."""
-    if param.dtype not in _HALF:
+    if param.dtype not in HALF:
         return param
     if "master" not in state:
         state["master"] = param.detach().float()

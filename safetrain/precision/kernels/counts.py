@@ -5,20 +5,20 @@ from typing import Any
 
 from torch import Tensor
 
-from safetrain.precision.kernels.calls import Args, Kwargs, argument, tensors_in
+from safetrain.precision.casting import Args, Kwargs, tensors_in
 from safetrain.precision.kernels.products import product_operands
 
 
 def linear(args: Args, kwargs: Kwargs, result: Tensor) -> int:
-    return result.numel() * argument(args, kwargs, 1, "weight").size(-1)
+    return result.numel() * _argument(args, kwargs, 1, "weight").size(-1)
 
 
 def bilinear(args: Args, kwargs: Kwargs, result: Tensor) -> int:
-    return result.numel() * math.prod(argument(args, kwargs, 2, "weight").shape[1:])
+    return result.numel() * math.prod(_argument(args, kwargs, 2, "weight").shape[1:])
 
 
 def product(args: Args, kwargs: Kwargs, result: Tensor) -> int:
-    return result.numel() * tensors_in(product_operands(args, kwargs))[-2].size(-1)
+    return result.numel() * product_operands(args, kwargs)[-2].size(-1)
 
 
 def reflected_product(args: Args, kwargs: Kwargs, result: Tensor) -> int:
@@ -26,12 +26,12 @@ def reflected_product(args: Args, kwargs: Kwargs, result: Tensor) -> int:
 
 
 def summed_product(args: Args, kwargs: Kwargs, result: Tensor) -> int:
-    return tensors_in(product_operands(args, kwargs))[-2].numel() * result.size(-1)
+    return product_operands(args, kwargs)[-2].numel() * result.size(-1)
 
 
 def contraction(args: Args, kwargs: Kwargs, result: Tensor) -> int:
     """Two operands: a summed index is in both, and any other in one of them and in the result."""
-    first, second = tensors_in((args, kwargs))[:2]
+    first, second, *_ = tensors_in((args, kwargs))
     return int((first.numel() * second.numel() * result.numel()) ** 0.5)
 
 
@@ -62,36 +62,40 @@ def _einsum_labels(args: Args) -> list[list[Any]]:
 
 
 def convolution(args: Args, kwargs: Kwargs, result: Tensor) -> int:
-    return result.numel() * math.prod(argument(args, kwargs, 1, "weight").shape[1:])
+    return result.numel() * math.prod(_argument(args, kwargs, 1, "weight").shape[1:])
 
 
 def transposed_convolution(args: Args, kwargs: Kwargs, result: Tensor) -> int:
-    return convolution(args, kwargs, argument(args, kwargs, 0, "input"))
+    return convolution(args, kwargs, _argument(args, kwargs, 0, "input"))
 
 
 def general_convolution(args: Args, kwargs: Kwargs, result: Tensor) -> int:
-    transposed = argument(args, kwargs, 6, "transposed")
+    transposed = _argument(args, kwargs, 6, "transposed")
     return (transposed_convolution if transposed else convolution)(args, kwargs, result)
 
 
 def time_convolution(args: Args, kwargs: Kwargs, result: Tensor) -> int:
-    return result.numel() * math.prod(argument(args, kwargs, 1, "weight").shape[:2])
+    return result.numel() * math.prod(_argument(args, kwargs, 1, "weight").shape[:2])
 
 
 def attention(args: Args, kwargs: Kwargs, result: Tensor) -> int:
-    query, key = argument(args, kwargs, 0, "query"), argument(args, kwargs, 1, "key")
+    query, key = _argument(args, kwargs, 0, "query"), _argument(args, kwargs, 1, "key")
     return (query.numel() + result.numel()) * key.size(-2)
 
 
 def recurrent_layer(args: Args, kwargs: Kwargs, result: Any) -> int:
     # A packed batch's sizes come second, which moves the weights from third place to fourth.
     packed = len(args) > 1 and isinstance(args[1], Tensor) and not args[1].is_floating_point()
-    return _rows_times(result[0], argument(args, kwargs, 3 if packed else 2, "params"))
+    return _rows_times(result[0], _argument(args, kwargs, 3 if packed else 2, "params"))
 
 
 def recurrent_cell(args: Args, kwargs: Kwargs, result: Any) -> int:
-    weights = [argument(args, kwargs, 2, "w_ih"), argument(args, kwargs, 3, "w_hh")]
-    return _rows_times(argument(args, kwargs, 0, "input"), weights)
+    weights = [_argument(args, kwargs, 2, "w_ih"), _argument(args, kwargs, 3, "w_hh")]
+    return _rows_times(_argument(args, kwargs, 0, "input"), weights)
+
+
+def _argument(args: Args, kwargs: Kwargs, position: int, name: str) -> Any:
+    return args[position] if position < len(args) else kwargs[name]
 
 
 def _rows_times(rows: Tensor, weights: list[Tensor]) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-HALF_DTYPES = (torch.float16, torch.bfloat16)
+from safetrain.precision.casting import HALF
 
 # Instructions that oneDNN's kernels need. Its own test is of no use here: that also accepts
 # plain AVX-512, on which it emulates bf16 at a fraction of fp32's speed.
@@ -22,7 +22,7 @@ def _cpu_has(dtype: torch.dtype) -> bool:
 
 
 # Plain data, so that torch.compile can read it and recompiles when it changes.
-_native = {("cpu", dtype): _cpu_has(dtype) for dtype in HALF_DTYPES}
+_native = {("cpu", dtype): _cpu_has(dtype) for dtype in HALF}
 
 
 def has_native(device_type: str, dtype: torch.dtype) -> bool:
@@ -34,7 +34,7 @@ def has_native(device_type: str, dtype: torch.dtype) -> bool:
 def forced(*, native: bool, device_type: str = "cpu") -> Iterator[None]:
     """Use the native or the widened kernels whatever the hardware, for tests and benchmarks."""
     before = dict(_native)
-    _native.update({(device_type, dtype): native for dtype in HALF_DTYPES})
+    _native.update({(device_type, dtype): native for dtype in HALF})
     try:
         yield
     finally:

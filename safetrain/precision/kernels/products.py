@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from safetrain.precision.kernels.calls import Args, Function, Kwargs
+from safetrain.precision.casting import Args, Function, Kwargs
 from safetrain.precision.kernels.recomputed import Gradients, recomputed, run_backward
 
 # The products' names for their operands, in positional order.

@@ -10,23 +10,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetrain.precision.kernels.calls import (
+from safetrain.precision.casting import (
     Args,
     Function,
     Kwargs,
-    call_widened,
-    mapped,
+    map_call,
+    map_tuples,
     tensors_in,
-    widened,
+    widen,
 )
-from safetrain.precision.torch_private import without_autocast
+from safetrain.precision.torch_private import without_autocast, without_torch_function
 
 Gradients = tuple[Tensor | None, ...]
+
+# Marks where a tensor goes. Only autograd may hold the tensor, or checkpointing cannot free it.
+_SLOT = torch.empty(0, device="meta")
+
+
+def call_widened(func: Function, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Any:
+    """Widen, call and round with ordinary operators, which would save the wide operands."""
+    args, kwargs = map_call(widen, args, kwargs)
+    result = func(*args, **kwargs)
+    return map_tuples(lambda x: x.to(dtype) if x.dtype is torch.float32 else x, result)
 
 
 def recomputed(func: Function, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Any:
     """Call ``func`` widened, keeping only its operands for backward."""
-    call = _Call(func, mapped(lambda _: _Slot(), (args, kwargs)), dtype)
+    call = _Call(func, map_call(lambda _: _SLOT, args, kwargs), dtype)
     return _Recomputed.apply(call, *tensors_in((args, kwargs)))
 
 
@@ -39,14 +49,10 @@ def run_backward(
     operand's shape and rounds it to its operand's dtype, more cheaply than Python could.
     """
     saved = ctx.saved_tensors  # First: under checkpointing this runs the user's forward.
-    with without_autocast():
+    with without_autocast(), without_torch_function():
         if torch.is_grad_enabled():  # Double backward is to come, and it too saves 16 bits.
             return recomputed(functools.partial(formula, ctx), (grad, *saved), {}, torch.float32)
         return formula(ctx, grad, *saved)
-
-
-class _Slot:
-    """Where a tensor goes. Only autograd may hold the tensor, or checkpointing cannot free it."""
 
 
 @dataclass
@@ -57,7 +63,7 @@ class _Call:
 
     def arguments(self, tensors: Sequence[Tensor]) -> tuple[Args, Kwargs]:
         remaining = iter(tensors)
-        return mapped(lambda _: next(remaining), self.template, _Slot)
+        return map_call(lambda _: next(remaining), *self.template)
 
 
 class _Recomputed(torch.autograd.Function):
@@ -81,7 +87,7 @@ def _recomputed_gradients(ctx: Any, grads: Gradients, *operands: Tensor) -> Grad
         args, kwargs = ctx.call.arguments(wide)
         result = ctx.call.func(*args, **kwargs)
     pairs = [
-        (output, widened(grad))
+        (output, widen(grad))
         for output, grad in zip(
             [result] if isinstance(result, Tensor) else result, grads, strict=True
         )
@@ -98,8 +104,8 @@ def _recomputed_gradients(ctx: Any, grads: Gradients, *operands: Tensor) -> Grad
 def _variable(operand: Tensor, needed: bool, keep_history: bool) -> Tensor:
     """An fp32 operand with a graph node of its own, even if the call was given it twice."""
     if keep_history and operand.requires_grad:
-        return widened(operand).view_as(operand)
-    return widened(operand.detach()).requires_grad_(needed)
+        return widen(operand).view_as(operand)
+    return widen(operand.detach()).requires_grad_(needed)
 
 
 def _random_state(device: torch.device) -> Tensor:

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from safetrain.precision.casting import Args, Function, Kwargs, tensors_in
 from safetrain.precision.kernels import convolutions, counts, products
-from safetrain.precision.kernels.calls import Args, Function, Kwargs, call_widened, tensors_in
 from safetrain.precision.kernels.hardware import has_native
-from safetrain.precision.kernels.recomputed import recomputed
+from safetrain.precision.kernels.recomputed import call_widened, recomputed
 from safetrain.precision.torch_private import function_transforms_active
 
 
@@ -66,7 +66,7 @@ MATMULS: dict[Function, Kernel] = {func: kernel for kernel, funcs in _FAMILIES f
 
 def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """Call a function of ``MATMULS`` whose floating operands share one dtype."""
-    first = args[0] if args and isinstance(args[0], Tensor) else tensors_in((args, kwargs))[0]
+    first = args[0] if args and isinstance(args[0], Tensor) else next(tensors_in((args, kwargs)))
     dtype = first.dtype
     if has_native(first.device.type, dtype) or kwargs.get("out") is not None:
         return func(*args, **kwargs)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from safetrain.precision.kernels.calls import mapped
+from safetrain.precision.casting import map_call
 
 
 class T:
@@ -35,7 +36,7 @@ class Call:
         def moved(mask):
             return mask.to(device) if mask.dtype is torch.bool else mask
 
-        args, kwargs = mapped(leaf, mapped(moved, (self.args, self.kwargs)), T)
+        args, kwargs = tree_map_only(T, leaf, map_call(moved, self.args, self.kwargs))
         return args, kwargs, leaves
 
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from safetrain.precision import kernels
-from safetrain.precision.kernels.calls import mapped, tensors_in
+from safetrain.precision.casting import map_tensors, tensors_in
 from tests.precision.kernels.calls import CALLS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -36,7 +36,7 @@ def torchs(func, args, kwargs):
 def derivatives(run, call, dtype, device="cpu", order=1):
     """The call's outputs, then the gradients of their squares, and so on."""
     args, kwargs, leaves = call.build(dtype, device)
-    latest = tensors_in(run(call.func, args, kwargs))
+    latest = list(tensors_in(run(call.func, args, kwargs)))
     found = list(latest)
     for remaining in reversed(range(order)):
         loss = sum(value.float().square().sum() for value in latest) / 2
@@ -116,7 +116,7 @@ def test_multiply_adds_are_counted_from_shapes(call):
 @every_call
 def test_the_result_may_be_changed_in_place(call):
     def then(activation):
-        return lambda *given: mapped(activation, kernels.run(*given))
+        return lambda *given: map_tensors(activation, kernels.run(*given))
 
     in_place = derivatives(then(torch.relu_), call, torch.float16)
     assert_near(in_place, derivatives(then(torch.relu), call, torch.float16), torch.float16, 0)
@@ -161,9 +161,9 @@ def test_checkpointing_gives_the_same_gradients_and_frees_the_operands(call, ree
         args, kwargs, leaves = call.build(torch.float16)
 
         def block(*_):
-            copies = mapped(Tensor.clone, args)
+            copies = map_tensors(Tensor.clone, args)
             inner.extend(weakref.ref(x) for x in tensors_in(copies))
-            return tensors_in(kernels.run(call.func, copies, kwargs))[0]
+            return next(tensors_in(kernels.run(call.func, copies, kwargs)))
 
         inner = []
         result = wrap(block, *leaves)
@@ -204,7 +204,7 @@ def test_each_operand_alone_gets_the_same_gradient(call):
         args, kwargs, leaves = call.build(torch.float16)
         for leaf in leaves:
             leaf.requires_grad_(others or leaf is leaves[index])
-        result = tensors_in(kernels.run(call.func, args, kwargs))[0]
+        result = next(tensors_in(kernels.run(call.func, args, kwargs)))
         return torch.autograd.grad(result.sum(), leaves[index])
 
     for index in range(len(call.build(torch.float16)[2])):
