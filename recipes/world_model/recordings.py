@@ -27,7 +27,7 @@ class Recordings:
         self.config = config
         self.replay = Replay(config.replay.capacity)
         self._classes = 0
-        self._reader = EpisodeReader(config.data.observations, config.model.image_size)
+        self.reader = EpisodeReader(config.data.observations, config.model.image_size)
         training, held_out = _split(config.data)
         self._fill(training)
         files = [self._read(path) for path in held_out]
@@ -66,7 +66,7 @@ class Recordings:
             )
 
     def _read(self, path: Path) -> Arrays:
-        steps = self._reader.read(path)
+        steps = self.reader.read(path)
         if steps["action"].ndim == 1:
             self._classes = max(self._classes, int(steps["action"].max()) + 1)
         return steps

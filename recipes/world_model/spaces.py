@@ -34,6 +34,15 @@ class Spaces:
     action_size: int
     discrete: bool
 
+    def __str__(self) -> str:
+        actions = f"{'discrete' if self.discrete else 'continuous'} actions"
+        sizes = {
+            "vector entries": self.vector_size,
+            "image channels": self.image_channels,
+            actions: self.action_size,
+        }
+        return ", ".join(f"{name}: {size}" for name, size in sizes.items() if size)
+
     @staticmethod
     def of(steps: Arrays, *, discrete: bool) -> "Spaces":
         """The sizes that ``steps`` have."""

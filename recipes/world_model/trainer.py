@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -19,6 +20,8 @@ from .recordings import Recordings
 from .settings import DreamerConfig, OfflineConfig
 from .spaces import Arrays, Steps
 from .world_model import Metrics, WorldModel
+
+logger = logging.getLogger("safetrain")
 
 # The actor's and the critic's published Adam eps.
 BEHAVIOUR_EPS = 1e-5
@@ -40,7 +43,9 @@ class DreamerTrainer(Trainer):
     def build_model(self) -> Agent:
         config = self.config
         with contextlib.closing(Environment(config.env, config.model.image_size)) as environment:
-            return Agent(environment.spaces, config.model, config.loss, config.agent)
+            spaces = environment.spaces
+        logger.info(f"{config.env.id}: {spaces}; env.action_repeat={config.env.action_repeat}")
+        return Agent(spaces, config.model, config.loss, config.agent)
 
     def build_optimizers(self) -> dict[str, Optimizer]:
         agent, settings, shared = self.model, self.config.agent, self.config.optimizer

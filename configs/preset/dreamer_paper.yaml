@@ -1,0 +1,33 @@
+# @package _global_
+# DreamerV3's published training, for recipe=dreamer on a GPU, with an env.id of your own.
+defaults:
+  - override /model: size12m
+
+env:
+  action_repeat: 1
+  steps_per_update: 2
+replay:
+  capacity: 1000000
+  length: 64
+loss:
+  vector: 1.0
+  continuation: 1.0
+agent:
+  actor_lr: 3.0e-5
+  critic_lr: 3.0e-5
+  horizon: 15
+  imagine_last: 64
+  discount: 0.997
+  entropy: 3.0e-4
+  slow_critic_rate: 0.02
+trainer:
+  max_steps: 500000
+  clip_grad_norm: 1000
+  log_every: 100
+  eval_every: 5000
+  checkpoint_every: 5000
+optimizer:
+  lr: 1.0e-4
+  betas: [0.9, 0.999]
+scheduler:
+  name: constant

@@ -1,0 +1,6 @@
+# @package _global_
+# Continuous actions, for recipe=dreamer: swing Pendulum-v1 up and hold it there.
+env:
+  id: Pendulum-v1
+agent:
+  discount: 0.97
