@@ -34,6 +34,16 @@ def multiply_and_check(tensors: list[torch.Tensor], factor: float) -> torch.Tens
     return found
 
 
+def uses_cpu_flash_attention(query: Tensor, *args: Any, **kwargs: Any) -> bool:
+    """Whether ``scaled_dot_product_attention`` would hand these arguments to ``cpu_flash``."""
+    flash = torch.nn.attention.SDPBackend.FLASH_ATTENTION.value
+    return query.is_cpu and torch._fused_sdp_choice(query, *args, **kwargs) == flash
+
+
+cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+
 # ---- Function modes and operator schemas
 
 

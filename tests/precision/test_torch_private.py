@@ -35,6 +35,16 @@ def test_torchs_scaler_leaves_unscaling_to_an_optimizer_that_declares_it():
     assert weight.grad == 4
 
 
+def test_cpu_flash_attention_is_what_torch_runs_without_dropout():
+    operands = [torch.rand(1, 2, 3, 4, requires_grad=True) for _ in range(3)]
+    assert torch_private.uses_cpu_flash_attention(*operands)
+    assert not torch_private.uses_cpu_flash_attention(*operands, dropout_p=0.5)
+    expected = torch.nn.functional.scaled_dot_product_attention(*operands)
+    result, log_sums = torch_private.cpu_flash(*operands)
+    grads = torch_private.cpu_flash_backward(result, *operands, result, log_sums, 0.0, False)
+    torch.testing.assert_close(grads, torch.autograd.grad(expected, operands, expected))
+
+
 def test_multiply_and_check_multiplies_and_finds_infinities():
     finite, infinite = torch.tensor([2.0, 4.0]), torch.tensor([torch.inf])
     assert torch_private.multiply_and_check([finite], 0.5) == 0

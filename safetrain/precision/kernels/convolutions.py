@@ -12,6 +12,7 @@ from safetrain.precision.kernels.recomputed import Gradients, recomputed, run_ba
 
 Sizes = int | Sequence[int]
 
+_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _SPATIAL_DIMS: dict[Function, int] = {
     torch.conv1d: 1,
     torch.conv2d: 2,
@@ -119,14 +120,39 @@ class _Convolution(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Args) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.geometry, ctx.bias_shape = geometry, None if bias is None else bias.shape
+        ctx.reordered = _gains_from_channels_last(x, weight, geometry)
+        wide = _wide_channels_last if ctx.reordered else Tensor.float
         wide_bias = None if bias is None else bias.float()
-        return torch.convolution(x.float(), weight.float(), wide_bias, *geometry).to(x.dtype)
+        result = torch.convolution(wide(x), wide(weight), wide_bias, *geometry).type_as(x)
+        return result.contiguous() if ctx.reordered else result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        return *run_backward(_convolution_gradients, ctx, grad), None
+        grads = run_backward(_convolution_gradients, ctx, grad)
+        if ctx.reordered:
+            grads = tuple(x if x is None else x.type_as(grad).contiguous() for x in grads)
+        return *grads, None
 
 
 def _convolution_gradients(ctx: Any, grad: Tensor, x: Tensor, weight: Tensor) -> Gradients:
-    wide, needed = (grad.float(), x.float(), weight.float()), ctx.needs_input_grad[:3]
+    wide = map(_wide_channels_last if ctx.reordered else Tensor.float, (grad, x, weight))
+    needed = ctx.needs_input_grad[:3]
     return torch.ops.aten.convolution_backward.default(*wide, ctx.bias_shape, *ctx.geometry, needed)
+
+
+def _gains_from_channels_last(x: Tensor, weight: Tensor, geometry: Args) -> bool:
+    """oneDNN copies contiguous images into a layout of its own, but reads channels-last as it is.
+
+    Reordering them here, while they are still 16-bit, measured faster for wide layers on large
+    images with AVX-512, and slower for narrow, pointwise and grouped ones, and with AVX2.
+    """
+    stride, _, _, transposed, _, groups = geometry
+    if not (_AVX512 and x.is_cpu and x.dim() == weight.dim() == 4):
+        return False
+    plain = x.is_contiguous() and weight.is_contiguous() and not transposed and groups == 1
+    wide = max(weight.shape[:2]) >= 64 and weight.size(-1) > 1 and max(stride) == 1
+    return plain and wide and x.numel() >= 2048 * x.size(1)
+
+
+def _wide_channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last).float()

@@ -24,6 +24,10 @@ def _cpu_has(dtype: torch.dtype) -> bool:
 # Plain data, so that torch.compile can read it and recompiles when it changes.
 _native = {("cpu", dtype): _cpu_has(dtype) for dtype in HALF}
 
+# On operands of up to this many elements, even torch's slow kernel costs less than the Python
+# that widens them. Not so in bf16, which pays for setting up oneDNN's emulation.
+tiny_sizes = {torch.float16: 1024, torch.bfloat16: 0}
+
 
 def has_native(device_type: str, dtype: torch.dtype) -> bool:
     """Whether torch's own kernels for ``dtype`` are fast there. Every accelerator's are."""
@@ -32,11 +36,13 @@ def has_native(device_type: str, dtype: torch.dtype) -> bool:
 
 @contextlib.contextmanager
 def forced(*, native: bool, device_type: str = "cpu") -> Iterator[None]:
-    """Use the native or the widened kernels whatever the hardware, for tests and benchmarks."""
-    before = dict(_native)
+    """Use native or widened kernels whatever the hardware and sizes, for tests and benchmarks."""
+    native_before, sizes_before = dict(_native), dict(tiny_sizes)
     _native.update({(device_type, dtype): native for dtype in HALF})
+    tiny_sizes.update(dict.fromkeys(HALF, 0))
     try:
         yield
     finally:
         _native.clear()
-        _native.update(before)
+        _native.update(native_before)
+        tiny_sizes.update(sizes_before)

@@ -18,7 +18,7 @@ def linear(func: Function, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Te
         args = _linear_operands(*args, **kwargs)
     if args[1].dim() != 2:
         return recomputed(func, args, {}, dtype)
-    return _Linear.apply(*args)
+    return _Linear.apply(*args) if torch.is_grad_enabled() else _linear(*args)
 
 
 def product(func: Function, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Tensor:
@@ -44,13 +44,16 @@ def _linear_operands(input: Tensor, weight: Tensor, bias: Tensor | None = None) 
     return input, weight, bias
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(_in_rows(x), weight.float(), None if bias is None else bias.float()).type_as(x)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         need_x, need_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if need_weight else None, weight if need_x else None)
-        wide_bias = None if bias is None else bias.float()
-        return F.linear(x.float(), weight.float(), wide_bias).to(x.dtype)
+        return _linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
@@ -58,9 +61,9 @@ class _Linear(torch.autograd.Function):
 
 
 def _linear_gradients(ctx: Any, grad: Tensor, x: Tensor | None, weight: Tensor | None) -> Gradients:
-    grad = grad.float()
+    grad = _in_rows(grad)
     grad_x = None if weight is None else grad.matmul(weight.float())
-    grad_weight = None if x is None else _rows(grad).t().mm(_rows(x.float()))
+    grad_weight = None if x is None else _rows(grad).t().mm(_rows(_in_rows(x)))
     return grad_x, grad_weight, grad if ctx.needs_input_grad[2] else None
 
 
@@ -71,7 +74,9 @@ class _Product(torch.autograd.Function):
         need_a, need_b = ctx.needs_input_grad[-2:]
         ctx.save_for_backward(a if need_b else None, b if need_a else None)
         ctx.options, ctx.dims = options, (a.dim(), b.dim())
-        return func(*[operand.float() for operand in operands], **options).to(a.dtype)
+        addend = [operand.float() for operand in operands[:-2]]
+        wide_a = _in_rows(a) if b.dim() <= 2 else a.float()
+        return func(*addend, wide_a, b.float(), **options).type_as(a)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
@@ -79,7 +84,7 @@ class _Product(torch.autograd.Function):
 
 
 def _product_gradients(ctx: Any, grad: Tensor, a: Tensor | None, b: Tensor | None) -> Gradients:
-    grad = grad.float()
+    grad = _in_rows(grad) if ctx.dims[1] <= 2 else grad.float()
     factors = _factor_gradients(_times(grad, ctx.options.get("alpha", 1)), a, b, *ctx.dims)
     addend = ctx.needs_input_grad[2:-2]
     return *(
@@ -98,11 +103,18 @@ def _factor_gradients(
         grad_a = grad.matmul(b.float().unsqueeze(0) if b_dim == 1 else b.float().mT)
     if a is not None:
         if b_dim <= 2:  # One product over all rows, not one for each batch and then a sum.
-            grad_b = _rows(a.float()).t().mm(_rows(grad))
+            grad_b = _rows(_in_rows(a)).t().mm(_rows(grad))
         else:
             grad_b = torch.atleast_2d(a.float()).mT.matmul(grad)
         grad_b = grad_b.squeeze(-1) if b_dim == 1 else grad_b
     return grad_a, grad_b
+
+
+def _in_rows(tensor: Tensor) -> Tensor:
+    """Widened, and laid out so that a batch of matrices is one matrix: a far faster product."""
+    if tensor.dim() <= 2 or tensor.is_contiguous():
+        return tensor.float()
+    return tensor.float(memory_format=torch.contiguous_format)  # type: ignore[call-arg]
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from safetrain.precision.casting import Args, Function, Kwargs, tensors_in
-from safetrain.precision.kernels import convolutions, counts, products
-from safetrain.precision.kernels.hardware import has_native
-from safetrain.precision.kernels.recomputed import call_widened, recomputed
+from safetrain.precision.kernels import attention, convolutions, counts, products
+from safetrain.precision.kernels.hardware import has_native, tiny_sizes
+from safetrain.precision.kernels.recomputed import call_widened, recomputed, traced
 from safetrain.precision.torch_private import function_transforms_active
 
 
@@ -50,7 +50,7 @@ _FAMILIES: list[tuple[Kernel, list[Function]]] = [
     (Kernel(recomputed, counts.einsum), [torch.einsum]),
     (Kernel(recomputed, counts.contraction), [torch.tensordot, *_spellings("inner")]),
     (Kernel(recomputed, counts.chain), [torch.linalg.multi_dot, torch.chain_matmul]),
-    (Kernel(recomputed, counts.attention), [F.scaled_dot_product_attention]),
+    (Kernel(attention.attention, counts.attention), [F.scaled_dot_product_attention]),
     (
         Kernel(recomputed, counts.recurrent_layer),
         [torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu],
@@ -67,12 +67,18 @@ MATMULS: dict[Function, Kernel] = {func: kernel for kernel, funcs in _FAMILIES f
 def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """Call a function of ``MATMULS`` whose floating operands share one dtype."""
     first = args[0] if args and isinstance(args[0], Tensor) else next(tensors_in((args, kwargs)))
-    dtype = first.dtype
-    if has_native(first.device.type, dtype) or kwargs.get("out") is not None:
+    dtype, device_type = first.dtype, "cpu" if first.is_cpu else first.device.type
+    if has_native(device_type, dtype) or (kwargs and kwargs.get("out") is not None):
         return func(*args, **kwargs)
-    if torch.compiler.is_compiling() or function_transforms_active() or not _dense(args, kwargs):
+    kernel = MATMULS[func]
+    if torch.compiler.is_compiling():
+        return traced(func, args, kwargs, dtype)
+    size = _largest_dense(args + tuple(kwargs.values()) if kwargs else args)
+    if size is None or function_transforms_active():  # Only torch's own formulas cover these.
         return call_widened(func, args, kwargs, dtype)
-    return MATMULS[func].widened(func, args, kwargs, dtype)
+    if 0 < size <= tiny_sizes[dtype] and kernel.widened is not recomputed:
+        return func(*args, **kwargs)
+    return kernel.widened(func, args, kwargs, dtype)
 
 
 def flops(func: Function, args: Args, kwargs: Kwargs, result: Any) -> int:
@@ -80,9 +86,12 @@ def flops(func: Function, args: Args, kwargs: Kwargs, result: Any) -> int:
     return MATMULS[func].multiply_adds(args, kwargs, result)
 
 
-def _dense(args: Args, kwargs: Kwargs) -> bool:
-    """False for sparse and nested operands, whose gradients only torch's own formulas give."""
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if isinstance(value, Tensor) and (value.layout is not torch.strided or value.is_nested):
-            return False
-    return True
+def _largest_dense(values: Args) -> int | None:
+    """The number of elements in the largest tensor, or None if any is sparse or nested."""
+    largest = 0
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.layout is not torch.strided or value.is_nested:
+                return None
+            largest = max(largest, value.numel())
+    return largest

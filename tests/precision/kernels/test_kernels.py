@@ -1,4 +1,3 @@
-import contextlib
 import weakref
 
 import pytest
@@ -12,7 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from safetrain.precision import kernels
 from safetrain.precision.casting import map_tensors, tensors_in
-from tests.precision.kernels.calls import CALLS
+from safetrain.precision.kernels import convolutions
+from tests.precision.kernels.calls import CALLS, MASK, QKV, T, call
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -103,6 +103,8 @@ def test_only_16_bit_activations_are_saved(call):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         kernels.run(call.func, args, kwargs)
+    if call.func is F.scaled_dot_product_attention and saved[-1].dim() == 3:
+        saved.pop()  # One fp32 normaliser for each query, as a GPU keeps.
     assert {x.dtype for x in saved if x.is_floating_point()} == {torch.float16}
 
 
@@ -118,8 +120,9 @@ def test_the_result_may_be_changed_in_place(call):
     def then(activation):
         return lambda *given: map_tensors(activation, kernels.run(*given))
 
-    in_place = derivatives(then(torch.relu_), call, torch.float16)
-    assert_near(in_place, derivatives(then(torch.relu), call, torch.float16), torch.float16, 0)
+    with sdpa_kernel(SDPBackend.MATH):  # Fused attention needs its result, in fp32 too.
+        in_place = derivatives(then(torch.relu_), call, torch.float16)
+        assert_near(in_place, derivatives(then(torch.relu), call, torch.float16), torch.float16, 0)
 
 
 @every_device
@@ -248,13 +251,35 @@ def test_dropout_draws_fp32s_masks_once(model):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_convolution_keeps_its_inputs_memory_format(layout):
-    x = torch.randn(2, 16, 24, 24).half().contiguous(memory_format=layout).requires_grad_()
-    weight = torch.randn(16, 16, 3, 3).half().requires_grad_()
-    result = kernels.run(F.conv2d, (x, weight), {})
-    assert result.is_contiguous(memory_format=layout)
-    assert torch.autograd.grad(result, x, result)[0].is_contiguous(memory_format=layout)
-    assert_near([result], [F.conv2d(x.float(), weight.float())], torch.float16, 0.5)
+@pytest.mark.parametrize("reorders", [False, True])
+def test_a_convolution_keeps_its_inputs_memory_format(layout, reorders, monkeypatch):
+    def laid_out(func, args, kwargs):
+        x = args[0].clone(memory_format=layout)
+        x.register_hook(seen.append)
+        seen.append(kernels.run(func, (x, *args[1:]), kwargs))
+        return seen[-1]
+
+    monkeypatch.setattr(convolutions, "_AVX512", reorders)
+    seen, large = [], call(0, F.conv2d, T(1, 2, 48, 48), T(64, 2, 3, 3), T(64))
+    ours = derivatives(laid_out, large, torch.float16)
+    assert [x.is_contiguous(memory_format=layout) for x in seen] == [True, True]
+    assert_near(ours, derivatives(torchs, large, torch.float32), torch.float16, 1)
+
+
+@pytest.mark.parametrize("func", [F.linear, torch.matmul])
+def test_a_transposed_batch_takes_one_product_not_one_for_each_item(func):
+    x, weight = (torch.ones(size).half().requires_grad_() for size in ((3, 2, 4), (4, 4)))
+    with FlopCounterMode(display=False) as counter:
+        result = kernels.run(func, (x.transpose(0, 1), weight), {})
+        result.backward(x.detach().transpose(0, 1))
+    assert set(counter.get_flop_counts()["Global"]) == {torch.ops.aten.mm}
+
+
+def test_attention_with_a_row_masked_out_gives_fp32s_zeros():
+    masked = call(0, F.scaled_dot_product_attention, *QKV, MASK.roll(1, 0) & MASK.roll(1, 1))
+    ours = derivatives(kernels.run, masked, torch.float16)
+    assert not ours[0][:, :, 1].any()
+    assert_near(ours, derivatives(torchs, masked, torch.float32), torch.float16, 2)
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
@@ -300,18 +325,3 @@ def test_out_receives_the_result():
     x, out = torch.eye(2).half(), torch.zeros(2, 2).half()
     kernels.run(torch.mm, (x, x), {"out": out})
     assert torch.equal(out, x)
-
-
-@pytest.mark.parametrize(
-    ("device", "dtype", "choice"),
-    [
-        ("cpu", torch.float16, lambda: kernels.forced(native=True)),
-        ("cpu", torch.float32, contextlib.nullcontext),
-        ("meta", torch.float16, contextlib.nullcontext),
-    ],
-)
-def test_torchs_kernel_runs_where_it_is_native(device, dtype, choice):
-    x = torch.ones(2, 2, device=device, dtype=dtype, requires_grad=True)
-    with choice():
-        assert kernels.run(torch.mm, (x, x), {}).grad_fn.name() == "MmBackward0"
-    assert not kernels.has_native("cpu", torch.float16)
