@@ -18,12 +18,21 @@ if not (_PACKAGE / "configs").is_dir():
 # Names that need Hydra or other heavy packages load on first use.
 _LAZY = {
     "Config": "safetrain.training.config.schema",
+    "Diagnosis": "safetrain.inference.diagnosis",
+    "HalfModel": "safetrain.inference.half_model",
     "Logger": "safetrain.training.loggers",
     "Trainer": "safetrain.training.trainer",
+    "diagnose": "safetrain.inference.measurement",
     "load_config": "safetrain.training.config.loading",
+    "load_half": "safetrain.inference.conversion",
+    "to_half": "safetrain.inference.conversion",
 }
 
 if TYPE_CHECKING:
+    from safetrain.inference.conversion import load_half, to_half
+    from safetrain.inference.diagnosis import Diagnosis
+    from safetrain.inference.half_model import HalfModel
+    from safetrain.inference.measurement import diagnose
     from safetrain.training.config.loading import load_config
     from safetrain.training.config.schema import Config
     from safetrain.training.loggers import Logger
@@ -31,14 +40,19 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Config",
+    "Diagnosis",
     "GradScaler",
+    "HalfModel",
     "Logger",
     "MixedPrecision",
     "Policy",
     "SafetrainError",
     "Trainer",
+    "diagnose",
     "load_config",
+    "load_half",
     "optim",
+    "to_half",
 ]
 
 

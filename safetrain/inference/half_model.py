@@ -1,0 +1,70 @@
+"""The module that ``to_half`` returns."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Sequence
+from typing import Any, Self
+
+from torch import nn
+
+from safetrain.inference import files
+from safetrain.inference.guard import Guard
+
+
+class HalfModel(nn.Module):
+    """A frozen model with fp16 weights, made by ``to_half`` or ``load_half``.
+
+    It takes fp32 or fp16 inputs and returns fp32. It has the original's attributes, methods and
+    submodules, and an operator that overflows in any of them is redone in fp32.
+
+    ``error`` is the relative error against fp32 that was measured on the examples.
+    """
+
+    def __init__(self, module: nn.Module, fp32_modules: Sequence[str], error: float) -> None:
+        super().__init__()
+        self._guard = Guard(module, fp32_modules)
+        self.error = error
+        self.module = module
+        self.training = False
+
+    @property
+    def fp32_modules(self) -> list[str]:
+        """The places that are stored and run in fp32, as ``fp32_modules`` entries."""
+        return list(self._guard.fp32_modules)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._guard.call(self.module, *args, **kwargs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the weights and the policy as one safetensors file, for ``load_half``."""
+        files.write(path, self.module, files.Header(self.fp32_modules, self.error))
+
+    def half(self) -> Self:
+        """Nothing to do: what is still in fp32 has to be."""
+        return self
+
+    def extra_repr(self) -> str:
+        return f"fp32_modules={self.fp32_modules}, error={self.error:.2g}"
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            # A copy that is still being built has no module, and `__deepcopy__` is not ours.
+            if name == "module" or name.startswith("__"):
+                raise
+        value = getattr(self.module, name)
+        if not inspect.ismethod(value):
+            return value
+        return functools.wraps(value)(functools.partial(self._guard.call, value))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A setting such as ``generation_config`` goes where the model's code will read it."""
+        own = name in vars(self) or name == "module"
+        if not own and hasattr(self, "module") and hasattr(self.module, name):
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
