@@ -48,7 +48,7 @@ class TrainingSession(Session):
             self._settings.strategy, ranks, single_loss=single_loss
         )
         self._exits = contextlib.ExitStack()
-        self._saved_at = 0
+        self._saved_at, self._flushed_at = 0, 0.0
 
     def log(self, kind: str, values: dict[str, Any]) -> None:
         self.journal.add(self.trainer.step, kind, values)
@@ -135,13 +135,19 @@ class TrainingSession(Session):
         if policy.adam_eps == "auto" and policy.dtype == "fp16":
             for optimizer in trainer.optimizers.values():
                 raise_eps(optimizer, _AUTO_ADAM_EPS)
-        precision = strategies.SharedPrecision(self.strategy, trainer.optimizers, policy)
-        trainer.precision = precision
-        self.data = TrainingData(trainer.train_data, self.config, self.ranks, trainer.device)
+        self.precision = strategies.SharedPrecision(self.strategy, trainer.optimizers, policy)
+        trainer.precision = self.precision
+        self.data = TrainingData(
+            trainer.train_data,
+            self.config,
+            self.ranks,
+            trainer.device,
+            self.strategy.with_parameters,
+        )
         trainer.total_steps = self.data.total_steps()
         schedulers = by_name(trainer.build_schedulers(), LRScheduler, "build_schedulers")
         self.updates = Updates(
-            precision, self.strategy, trainer.optimizers, schedulers, self._settings.accumulate
+            self.precision, self.strategy, trainer.optimizers, schedulers, self._settings
         )
         self._exits.callback(self.updates.close)
         _ = self.eval_data  # Opened now, so that a missing folder is not found out at the end.
@@ -159,11 +165,14 @@ class TrainingSession(Session):
             contextlib.closing(self.data.batches()) as batches,
             console.progress_bar(trainer.step, trainer.total_steps, shown=shown) as self._bar,
         ):
-            self._flush()
             while not self._at_max_steps and self._take_step(batches):
-                if trainer.step == first:  # Find state that cannot be saved now, not hours later.
+                if trainer.step == first:
+                    self._flush()
+                    self._bar.refresh()
+                    # State that cannot be saved is found now, and not hours later.
                     encoding.encode(state.own_part(self), "state")
                 self._after_step(stop)
+            self._flush()
 
     @property
     def _at_max_steps(self) -> bool:
@@ -185,7 +194,7 @@ class TrainingSession(Session):
             return False
         common = {"loss_scale": trainer.precision.loss_scale, **self.updates.finish_step()}
         trainer.step += 1
-        if trainer.step % self._settings.log_every == 0 or self._at_max_steps:
+        if trainer.step % self._settings.log_every == 0 or trainer.step == trainer.total_steps:
             self.journal.add(trainer.step, "train", *(part | common | part for part in parts))
         self._bar.update()
         return True

@@ -15,7 +15,7 @@ from safetrain.training import console, metrics, random_streams
 from safetrain.training.data.evaluation import EvaluationData
 from safetrain.training.pictures import Pictures
 from safetrain.training.ranks import Ranks
-from safetrain.training.strategies import Sharded, Strategy
+from safetrain.training.strategies import Sharded, SharedPrecision, Strategy
 
 if TYPE_CHECKING:
     from safetrain.training.trainer import Trainer
@@ -25,6 +25,7 @@ class Session(abc.ABC):
     """One call of ``Trainer.run``."""
 
     strategy: Strategy
+    precision: SharedPrecision
 
     def __init__(self, trainer: "Trainer", ranks: Ranks) -> None:
         self.trainer, self.config, self.ranks = trainer, trainer.config, ranks
@@ -83,10 +84,16 @@ class Session(abc.ABC):
 
     def mean_over_eval_data(self, eval_step: Callable[[Any], Mapping[str, Any]]) -> dict[str, Any]:
         """``eval_step``'s metrics over all samples, whichever rank had them."""
-        parts = [
-            (metrics.scalars(eval_step(batch), "eval_step"), count)
-            for batch, count in self.eval_data.batches(*self._share)
-        ]
+        parts = []
+        with self.precision.suspended():
+            batches = self.eval_data.batches(*self._share)
+        with contextlib.closing(batches):
+            while True:
+                with self.precision.suspended():  # A dataset's own arithmetic stays in fp32.
+                    batch, count = next(batches, (None, 0))
+                if not count:
+                    break
+                parts.append((metrics.scalars(eval_step(batch), "eval_step"), count))
         return metrics.mean_over_ranks(parts, self.ranks)
 
     @property

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from safetrain.mixed_precision import MixedPrecision
 from safetrain.precision.policy import Policy
 from safetrain.training.checkpoints import shards
+from safetrain.training.optimizers import parameters_of
 from safetrain.training.ranks import Ranks
 
 Result = TypeVar("Result")
@@ -92,8 +94,13 @@ class Overlapped(Replicated):
 
     def __init__(self, model: nn.Module, device: torch.device, ranks: Ranks) -> None:
         super().__init__(model, device, ranks)
+        # Buffers are shared after the step instead, so that a checkpoint has what all ranks have.
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        options: dict[str, Any] = {
+            "forward_sync_buffers" if renamed else "broadcast_buffers": False
+        }
         self.engine = DistributedDataParallel(
-            _Closure(model), broadcast_buffers=False, find_unused_parameters=True, init_sync=False
+            _Closure(model), find_unused_parameters=True, init_sync=False, **options
         )
         self._engine_parameters = {p for p in model.parameters() if p.requires_grad}
 
@@ -154,7 +161,6 @@ class SharedPrecision(MixedPrecision):
         group = dist.group.WORLD if strategy.ranks.size > 1 else None
         super().__init__(strategy.model, optimizers, policy, process_group=group)
         self._strategy = strategy
-        self._trained = optimizers
         self.backward_calls = 0
         self.dropped_calls = 0
         if strategy.engine is not None:
@@ -162,9 +168,12 @@ class SharedPrecision(MixedPrecision):
 
     def backward(self, fn_or_loss: Any, **options: Any) -> Any:
         result = self.accumulate(fn_or_loss, last=True, **options)
-        groups = (group for optimizer in self._trained.values() for group in optimizer.param_groups)
-        self._strategy.average([p for group in groups for p in group["params"]], reduced=True)
+        self._strategy.average(parameters_of(self._optimizers), reduced=True)
         return result
+
+    def suspended(self) -> contextlib.AbstractContextManager[None]:
+        """Plain fp32 for a block inside ``autocast()``."""
+        return self._engine.suspended()
 
     def accumulate(self, fn_or_loss: Any, *, last: bool, **options: Any) -> Any:
         """``backward``, leaving it to the caller to finish the average."""

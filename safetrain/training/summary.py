@@ -3,6 +3,7 @@
 import logging
 from typing import TYPE_CHECKING, Any
 
+from safetrain.report import write_report
 from safetrain.training import run_folder
 
 if TYPE_CHECKING:
@@ -30,8 +31,10 @@ def _write(session: "TrainingSession", status: str) -> dict[str, Any]:
         }
     )
     run_folder.write_json(folder / run_folder.SUMMARY, summary)
+    with run_folder.writing(folder / "report.html"):
+        report = write_report(folder)
     if status == "finished":
-        logger.info(f"finished {trainer.step} steps; see {folder / 'report.html'}")
+        logger.info(f"finished {trainer.step} steps; see {report}")
     return summary
 
 

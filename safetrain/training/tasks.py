@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-import safetrain
 from safetrain.errors import ConfigError, RunFolderError
-from safetrain.mixed_precision import MixedPrecision
+from safetrain.inference import conversion, measurement
 from safetrain.training import console, run_folder
 from safetrain.training.checkpoints import state, store, weights
 from safetrain.training.config.conversion import suggestion
 from safetrain.training.data.training import TrainingData
 from safetrain.training.session import Session
-from safetrain.training.strategies import Strategy
+from safetrain.training.strategies import SharedPrecision, Strategy
 
 if TYPE_CHECKING:
     from safetrain.training.trainer import Trainer
@@ -84,7 +83,7 @@ class TaskSession(Session):
                 policy, fp32_modules=[*policy.fp32_modules, *saved["promoted"]]
             )
         self.strategy = Strategy(trainer.model.eval(), trainer.device, self.ranks)
-        trainer.precision = MixedPrecision(trainer.model, policy=policy)
+        trainer.precision = self.precision = SharedPrecision(self.strategy, {}, policy)
 
     def _find_checkpoint(self, path: Path) -> Path:
         """The checkpoint named, else the run's newest, else its final weights."""
@@ -124,7 +123,7 @@ def evaluate(session: Session) -> dict[str, Any]:
 
 def diagnose(trainer: "Trainer") -> None:
     """``task=diagnose``."""
-    diagnosis = safetrain.diagnose(trainer.model, list(trainer.example_inputs()))
+    diagnosis = measurement.diagnose(trainer.model, list(trainer.example_inputs()))
     print(diagnosis)
     for name in ("diagnosis.json", "diagnosis.html"):
         with run_folder.writing(trainer.output_dir / name):
@@ -134,7 +133,8 @@ def diagnose(trainer: "Trainer") -> None:
 
 def export(trainer: "Trainer") -> dict[str, Any]:
     """``task=export``."""
-    half = safetrain.to_half(trainer.model, list(trainer.example_inputs()))
+    examples, kept = list(trainer.example_inputs()), trainer.config.precision.fp32_modules
+    half = conversion.to_half(trainer.model, examples, fp32_modules=kept)
     path = trainer.output_dir / "model-fp16.safetensors"
     with run_folder.replacing(path) as partial:
         half.save(partial)

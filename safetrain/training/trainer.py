@@ -144,8 +144,7 @@ class Trainer:
         """
         if not isinstance(self._session, TrainingSession):
             raise ConfigError(f"optimize() is for training, and task is {self.config.task}")
-        max_norm = clip_grad_norm or self.config.trainer.clip_grad_norm
-        return self._session.updates.optimize(loss_fn, optimizers, max_norm)
+        return self._session.updates.optimize(loss_fn, optimizers, clip_grad_norm)
 
     def log(self, kind: str, values: Mapping[str, Any]) -> None:
         """Add a row of your own ``kind`` to ``metrics.jsonl``. The main rank's rows are kept."""

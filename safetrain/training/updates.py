@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from safetrain.errors import ConfigError
 from safetrain.training.checkpoints import shards
+from safetrain.training.config.schema import TrainerConfig
 from safetrain.training.optimizers import parameters_of
 from safetrain.training.strategies import SharedPrecision, Strategy
 
@@ -33,10 +34,12 @@ class Updates:
         strategy: Strategy,
         optimizers: Mapping[str, Optimizer],
         schedulers: Mapping[str, LRScheduler],
-        accumulate: int,
+        settings: TrainerConfig,
     ) -> None:
         self.optimizers, self.schedulers = optimizers, schedulers
-        self._precision, self._strategy, self._accumulate = precision, strategy, accumulate
+        self._precision, self._strategy, self._settings = precision, strategy, settings
+        # The loss and not the model is compiled, since a loss may never call model.forward.
+        self._call = torch.compile(_call) if settings.compile else _call
         self._batches = 0
         self._pending: dict[tuple[Optimizer, ...], _Pending] = {}
         self._stepped: set[Optimizer] = set()
@@ -68,7 +71,7 @@ class Updates:
     @property
     def is_complete(self) -> bool:
         """Whether the step has all its batches. A dropped one is replaced by the next."""
-        return self._batches >= self._accumulate
+        return self._batches >= self._settings.accumulate
 
     def optimize(
         self, loss_fn: Callable[[], Any], optimizers: Sequence[Optimizer], max_norm: float | None
@@ -77,11 +80,12 @@ class Updates:
         chosen = tuple(optimizers or self.optimizers.values())
         if not all(optimizer in self.optimizers.values() for optimizer in chosen):
             raise ConfigError("optimize() takes optimizers from self.optimizers, after the loss")
-        last = self._batches + 1 >= self._accumulate
+        last = self._batches + 1 >= self._settings.accumulate
         with self._gradients_only_for(chosen):
-            result = self._precision.accumulate(loss_fn, last=last)
+            result = self._precision.accumulate(lambda: self._call(loss_fn), last=last)
         if self._precision.dropped:
             return None
+        max_norm = max_norm or self._settings.clip_grad_norm
         self._pending.setdefault(chosen, _Pending(max_norm)).batches += 1
         if last:
             self._update(chosen, reduced=True)
@@ -151,6 +155,10 @@ class Updates:
                 stretched.add(scheduler.optimizer)
         for name, optimizer in self.optimizers.items():
             _load_optimizer(optimizer, state["optimizers"][name], optimizer in stretched)
+
+
+def _call(function: Callable[[], Any]) -> Any:
+    return function()
 
 
 def _rate(optimizer: Optimizer) -> float:

@@ -47,6 +47,9 @@ def read_yaml(path: Path) -> DictConfig:
         raise ConfigError(f"{path} is not a valid config: {str(error).splitlines()[0]}") from None
     if not isinstance(settings, DictConfig):
         raise ConfigError(f"{path} holds a list; a config file holds key: value lines")
+    for key in settings:
+        if "=" in str(key):
+            raise ConfigError(f"{path} has {key!r}; in a file, write key: value")
     return settings
 
 

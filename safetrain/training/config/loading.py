@@ -121,9 +121,11 @@ def _compose(catalogue: Catalogue, choices: Mapping[str, str], recipe: str | Non
                 config = _compose_choices([f"{group}='{name}'" for group, name in choices.items()])
             except (yaml.YAMLError, ValueError, OSError, HydraException) as error:
                 for name, path in catalogue.files.items():
-                    if f"{name}.yaml" in str(error):
+                    if f"{name}.yaml" in str(error) or f"'{name}'" in str(error):
                         read_yaml(path)  # Fails again, with the real file's name and line.
                 raise ConfigError(f"cannot compose the config: {_first_line(error)}") from None
+    for group, name in choices.items():
+        read_yaml(catalogue.files[f"{group}/{name}"])  # Hydra lets some faults through.
     OmegaConf.set_struct(config, False)
     if recipe is not None:
         config.recipe = recipe

@@ -1,7 +1,7 @@
 """One rank's share of the evaluation batches, with every sample in exactly one share."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class EvaluationData:
     def __bool__(self) -> bool:
         return self._source is not None
 
-    def batches(self, rank: int = 0, size: int = 1) -> Iterator[tuple[Any, int]]:
+    def batches(self, rank: int = 0, size: int = 1) -> Generator[tuple[Any, int], None, None]:
         """Every ``size``-th batch from the ``rank``-th on, with its number of samples."""
         # A generator serves only once.
         source = self._open() if isinstance(self._source, Iterator) else self._source
@@ -44,7 +44,7 @@ class EvaluationData:
                 (batch, _length(batch)) for batch in itertools.islice(every, rank, None, size)
             )
         for batch, count in batches:
-            yield loaders.to_device(batch, self._device), 1 if count is None else count
+            yield loaders.to_device(batch, self._device), count or 1
 
 
 def _orders(loader: Any, key: tuple[object, ...]) -> Iterator[loaders.Order]:

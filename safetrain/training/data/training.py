@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
@@ -24,10 +25,16 @@ class TrainingData:
     """What ``train_data()`` returned, iterated epoch after epoch."""
 
     def __init__(
-        self, build: Callable[[], Any], config: Config, ranks: Ranks, device: torch.device
+        self,
+        build: Callable[[], Any],
+        config: Config,
+        ranks: Ranks,
+        device: torch.device,
+        with_parameters: Callable[[Callable[[], Any]], Any] = operator.call,
     ) -> None:
         self.position: Position = (0, 0)
         self._build, self._config, self._ranks, self._device = build, config, ranks, device
+        self._with_parameters = with_parameters
         source = build()
         self._manages_itself = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
         self._source = source if self._manages_itself else self._as_loader(source)
@@ -95,7 +102,11 @@ class TrainingData:
             epoch, used = epoch + 1, 0
 
     def _own_epoch(self, _epoch: int, used: int) -> Iterator[tuple[Any, int]]:
-        return zip(self._source, itertools.count(used + 1), strict=False)
+        numbered = enumerate(self._source, used + 1)
+        # An agent runs the model to make its next batch. A loader does not.
+        call = operator.call if isinstance(self._source, DataLoader) else self._with_parameters
+        for number, batch in iter(lambda: call(lambda: next(numbered, None)), None):
+            yield batch, number
 
     def _indexed_epoch(self, epoch: int, used: int) -> Iterator[tuple[loaders.Order, int]]:
         shares = _Shares(self._source, self._ranks)
@@ -138,7 +149,9 @@ class _Shares:
     def of_epoch(self, seed: int, epoch: int, used: int) -> Iterator[tuple[list[Any], int, int]]:
         """Per batch after ``used`` samples: the indices, where they start, where all ranks' end."""
         _prepare_samplers(self._loader, seed, epoch)
-        batches = _after(random_streams.iterate(self._sampler, seed, "order", epoch), used)
+        # In chunks, because changing streams costs far more than drawing one batch's indices.
+        chunks = random_streams.iterate(_chunks(self._sampler, 64), seed, "order", epoch)
+        batches = _after(itertools.chain.from_iterable(chunks), used)
         for turn in _chunks(batches, self._size if self._whole_batches else 1):
             parts = turn if self._whole_batches else _split_evenly(turn[0], self._size)
             mine = self._rank % len(parts)

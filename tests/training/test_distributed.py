@@ -1,0 +1,96 @@
+"""Two real processes on loopback, against one process with twice the batch."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.training import toy, two_ranks
+from tests.training.toy import Toy, rows
+from tests.training.two_ranks import COMMON, SCENARIOS, STRATEGIES
+
+# One worker takes the whole file, so that the two ranks are launched once.
+pytestmark = pytest.mark.xdist_group("two ranks")
+
+DOUBLED = "trainer.batch_size=8"
+
+
+def torchrun(*arguments):
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *loopback]
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    return subprocess.run(
+        [*command, *map(str, arguments)],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": interface, "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    for name, (cls, *settings) in SCENARIOS.items():
+        toy.fit(cls, folder / "one" / name, *COMMON, *settings, DOUBLED)
+    for strategy in STRATEGIES:
+        toy.killed_after(folder / "one/fp32", 3, folder / f"from-one-rank-{strategy}")
+    result = torchrun("-m", two_ranks.__name__, folder)
+    assert result.returncode == 0, result.stderr
+    return folder
+
+
+def assert_close_runs(folder, reference):
+    tolerance = 1e-6 if toy.summary(folder)["precision"]["dtype"] == "fp32" else 1e-3
+    torch.testing.assert_close(toy.weights(folder), toy.weights(reference), rtol=0, atol=tolerance)
+    for kind in ("train", "eval"):
+        losses = [{row["step"]: row["loss"] for row in rows(f, kind)} for f in (folder, reference)]
+        assert losses[0] == pytest.approx(losses[1], abs=2 * tolerance)
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_two_ranks_match_one_with_the_doubled_batch(root, strategy, scenario):
+    two, one = root / strategy / scenario, root / "one" / scenario
+    assert_close_runs(two, one)
+    precision, expected = (toy.summary(folder)["precision"] for folder in (two, one))
+    assert precision["promoted"] == expected["promoted"]
+    assert bool(precision["promoted"]) == scenario.startswith("overflow")
+    assert precision["dropped_steps"] == expected["dropped_steps"]
+    assert bool(precision["dropped_steps"]) == (scenario == "bad-sample")
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_signal_to_one_rank_stops_both_and_they_resume_to_the_same_bits(root, strategy):
+    toy.assert_same_run(root / strategy / "stopped", root / strategy / "whole")
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_run_of_two_ranks_resumes_on_one(root, tmp_path, strategy):
+    copy = toy.killed_after(root / strategy / "fp32", 3, tmp_path / "copy")
+    assert (toy.checkpoint(copy, 3) / "shards").exists() == (strategy == "fsdp")
+    toy.resume(Toy, copy, DOUBLED)
+    assert_close_runs(copy, root / "one/fp32")
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_run_of_one_rank_resumes_on_two(root, strategy):
+    assert_close_runs(root / f"from-one-rank-{strategy}", root / "one/fp32")
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_one_ranks_bad_data_stops_both_with_a_summary(root, strategy):
+    assert toy.summary(root / strategy / "diverged")["status"] == "diverged"
+
+
+def test_when_a_rank_dies_the_job_fails_and_can_be_resumed(root, tmp_path):
+    settings = [*toy.BASE, *COMMON, "precision=fp32", f"output_dir={tmp_path}"]
+    result = torchrun("-m", "safetrain", "trainer_class=tests.training.two_ranks.Dies", *settings)
+    assert result.returncode != 0
+    assert toy.saved_steps(tmp_path) == [3]
+    toy.resume(Toy, tmp_path, DOUBLED)
+    assert_close_runs(tmp_path, root / "one/fp32")
