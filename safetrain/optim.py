@@ -21,12 +21,14 @@ _BACK_ENDS = ("foreach", "fused", "capturable", "differentiable")
 logger = logging.getLogger("safetrain")
 
 
-def raise_eps(optimizer: torch.optim.Optimizer, floor: float) -> bool:
+def raise_eps(
+    optimizer: torch.optim.Optimizer, floor: float, *, level: int = logging.WARNING
+) -> bool:
     """Raise an Adam-family optimizer's eps to ``floor``, and log it. True if any was lower."""
     groups = [group for group in optimizer.param_groups if _eps_is_below(group, floor)]
     if groups:
         name, lowest = type(optimizer).__name__, min(group["eps"] for group in groups)
-        logger.warning("%s's eps raised from %g to %g (precision.adam_eps)", name, lowest, floor)
+        logger.log(level, "%s's eps raised from %g to %g (precision.adam_eps)", name, lowest, floor)
     if _eps_is_below(optimizer.defaults, floor):  # For groups added later.
         optimizer.defaults["eps"] = floor
     for group in groups:

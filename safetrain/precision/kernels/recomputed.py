@@ -34,10 +34,6 @@ def call_widened(func: Function, args: Args, kwargs: Kwargs, dtype: torch.dtype)
     return map_tuples(lambda x: x.to(dtype) if x.dtype is torch.float32 else x, result)
 
 
-def traced(func: Function, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Any:
-    return call_widened(func, args, kwargs, dtype)
-
-
 def recomputed(func: Function, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Any:
     """Call ``func`` widened, keeping only its operands for backward."""
     if not torch.is_grad_enabled():

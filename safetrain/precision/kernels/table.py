@@ -10,7 +10,8 @@ from torch import Tensor
 from safetrain.precision.casting import Args, Function, Kwargs, tensors_in
 from safetrain.precision.kernels import attention, convolutions, counts, products
 from safetrain.precision.kernels.hardware import has_native, tiny_sizes
-from safetrain.precision.kernels.recomputed import call_widened, recomputed, traced
+from safetrain.precision.kernels.recomputed import call_widened, recomputed
+from safetrain.precision.kernels.traced import traced
 from safetrain.precision.torch_private import function_transforms_active
 
 
@@ -71,7 +72,7 @@ def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if has_native(device_type, dtype) or (kwargs and kwargs.get("out") is not None):
         return func(*args, **kwargs)
     kernel = MATMULS[func]
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return traced(func, args, kwargs, dtype)
     size = _largest_dense(args + tuple(kwargs.values()) if kwargs else args)
     if size is None or function_transforms_active():  # Only torch's own formulas cover these.

@@ -282,6 +282,21 @@ def test_attention_with_a_row_masked_out_gives_fp32s_zeros():
     assert_near(ours, derivatives(torchs, masked, torch.float32), torch.float16, 2)
 
 
+@pytest.mark.parametrize("name", ["linear by keyword", "conv2d", "einsum"])
+def test_it_compiles_as_one_graph_that_saves_16_bit_operands(name):
+    def pack(x):
+        saved.add(x.dtype)
+        return x
+
+    torch.compiler.reset()
+    compiled, saved = torch.compile(kernels.run, fullgraph=True, backend="aot_eager"), set()
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        derivatives(compiled, CALLS[name], torch.float16, order=0)
+    assert saved == {torch.float16}
+    eager = derivatives(kernels.run, CALLS[name], torch.float16)
+    assert_near(derivatives(compiled, CALLS[name], torch.float16), eager, torch.float16, 1)
+
+
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
 @pytest.mark.parametrize("sparse", [Tensor.to_sparse, Tensor.to_sparse_csr])
 def test_a_sparse_operand_multiplies_like_a_dense_one(sparse):
