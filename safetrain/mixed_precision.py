@@ -113,7 +113,7 @@ class MixedPrecision:
             return self._result(function, outcome.result)
 
     def step(self, *optimizers: Optimizer, closure: Callable[[], Any] | None = None) -> bool:
-        """Step the optimizers named, or all. False, with none stepped, if there is nothing to apply."""
+        """Step the optimizers named, or all. False, with none stepped, if nothing can apply."""
         chosen = _listed(optimizers) or self._optimizers
         if not chosen:
             raise ConfigError("step() has no optimizer; pass one to it or to MixedPrecision")
@@ -135,7 +135,7 @@ class MixedPrecision:
 
     @contextlib.contextmanager
     def autocast(self) -> Iterator[None]:
-        """Run a block, or a decorated function, in 16 bits once. Under ``no_grad`` it is guarded."""
+        """Run a block or a decorated function in 16 bits, once; guarded under ``no_grad``."""
         engine = self._engine
         mode = engine.active_mode()
         if mode is None:

@@ -1,113 +1,177 @@
 """Compares a batch's 16-bit gradient with fp32's, for errors that stay finite.
 
-A large relative error alone proves nothing. Near convergence the gradient is a small difference
-of large terms, and one flipped sample or ReLU changes it too. So the error is also set against
-what fp32 itself does when its weights are shaken by much more than 16-bit rounding.
+A large difference alone proves nothing. Near convergence the gradient is a small remainder of
+large terms, and in a deep or sampling model any rounding changes it. So fp32 runs once more with
+its weights shaken by far more than 16-bit rounding, and a difference counts only if
+
+- the shake leaves that gradient steady, whole or of one parameter, or
+- the forward pass goes wrong suddenly, at one operator.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from safetrain.guard import gradients, verdict
-from safetrain.guard.batch import Batch, BatchMode, Outcome
+from safetrain.guard import gradients, samples, verdict
+from safetrain.guard.batch import Batch, Outcome
+from safetrain.guard.samples import Sampler, Samples
 from safetrain.precision import torch_private
 from safetrain.precision.places import Placement
 
-# The whole gradient's relative error that always passes.
+# The relative error that always passes, of the whole gradient or of an activation.
 _TOLERANCE = {torch.float16: 0.05, torch.bfloat16: 0.12}
 _SHAKE = 8  # In units of the dtype's eps: about 40 times the typical rounding error.
-_SHARE_OF_SHAKE = 0.3  # Error that passes, as a share of the change that the shake makes.
-# One parameter's gradient fails by itself if it is this wrong, although the shake hardly moves
-# it. Adam gives a small gradient as much say as a large one.
-_PARAMETER_TOLERANCE, _STEADY = 0.5, 0.3
+_STEADY = 0.7  # The most that the shake may change a steady gradient.
+_SHARE_OF_SHAKE = 0.6  # Of that change, the share that passes. ReLU's kinks alone give up to 0.45.
+_SUDDEN = 10  # Times the largest error before it.
+# One parameter has to be both steadier and more wrong. Adam gives it a say however small it is.
+_PARAMETER_STEADY, _PARAMETER_TOLERANCE = 0.3, 0.5
 _NEGLIGIBLE = 1e-4  # Beside the average element: such a gradient may be drowned, but not lost.
-_ZERO = 1e-10
+_DEFAULT_EPS = 1e-8
+
+
+class Trial(NamedTuple):
+    outcome: Outcome
+    samples: Samples
+
+
+class Noise(NamedTuple):
+    """How far fp32 moves by itself."""
+
+    shaken: list[float]  # Each gradient, under the shake.
+    repeated: list[float]  # Each gradient, from randomness or state that no snapshot restores.
+    activations: dict[samples.Key, float]  # Under the shake.
 
 
 class Audit:
-    """One batch's fp32 gradient, as a yardstick for trial passes. All run without dropout."""
+    """One batch's fp32 pass, as a yardstick for 16-bit trials of it."""
 
     def __init__(self, batch: Batch, *, reseeded: bool = False) -> None:
         self.batch, self._reseeded = batch, reseeded
+        self._dtype = batch.engine.setup.dtype
         self._fp32 = batch.all_fp32()
-        self.reference = self.trial(1.0, self._fp32)
-        self.samples = batch.ranks.any(batch.snapshot.random.torch_has_advanced())
-        self._keys = list(batch.engine.tree.parameters)
-        self._sizes: list[float] = []
-        self._noise: list[tuple[float, float]] | None = None
+        self.reference, self._samples = self.trial(1.0, self._fp32)
+        self.draws = batch.ranks.any(batch.snapshot.random.torch_has_advanced())
+        # Ranks must list the same leaves, so there only the modules' own count.
+        others = () if batch.ranks.many else self.reference.gradients
+        self._keys = list(dict.fromkeys([*batch.engine.tree.parameters, *others]))
+        self._sizes = self._distances(None) if self.reference.ok else []
+        self._size = math.hypot(*self._sizes)
 
-    def trial(self, scale: float, placement: Placement | None = None) -> Outcome:
-        mode = BatchMode(self.batch)
-        mode.dropout = False  # On CUDA its masks depend on the dtype.
+    def trial(self, scale: float, placement: Placement | None = None) -> Trial:
+        mode = Sampler(self.batch)
         reseed = self.batch.snapshot.random.reseed if self._reseeded else None
-        return self.batch.trial(scale, placement, mode, before=reseed)
+        return Trial(self.batch.trial(scale, placement, mode, before=reseed), mode.samples)
 
-    def excess(self, outcome: Outcome) -> float:
-        """The outcome's error as a multiple of what is allowed."""
-        if not outcome.ok:
+    def excess(self, trial: Trial) -> float:
+        """The trial's error as a multiple of what is allowed."""
+        if not trial.outcome.ok:
             return math.inf
-        errors = self._distances(outcome)
-        excess = self._excess(errors, [(0.0, 0.0)] * len(errors))
-        if excess <= 0.5:
-            return excess
-        if self._noise is None:
-            self._noise = self._measure_noise()
-        return self._excess(errors, self._noise)
-
-    def relative_error(self, outcome: Outcome) -> float:
-        """The whole gradient's error, or the worst parameter's if only that is out of bounds."""
-        errors = self._distances(outcome)
-        whole = math.hypot(*errors) / (math.hypot(*self._sizes) or math.inf)
-        if whole > _TOLERANCE[self.batch.engine.setup.dtype]:
+        errors = self._distances(trial.outcome)
+        whole = math.hypot(*errors) / max(_TOLERANCE[self._dtype] * self._size, 1e-30)
+        suspects = self._suspects(errors)
+        if whole <= 0.5 and not suspects:  # The usual case, which needs no further pass.
             return whole
-        return max(whole, _PARAMETER_TOLERANCE * self.excess(outcome))
+        noise = self._noise
+        shaken, repeated = math.hypot(*noise.shaken), 2 * math.hypot(*noise.repeated)
+        whole = min(whole, math.hypot(*errors) / max(repeated, 1e-30))
+        if shaken < _STEADY * self._size:
+            whole = min(whole, math.hypot(*errors) / max(_SHARE_OF_SHAKE * shaken, 1e-30))
+        elif whole > 0.5 and not self._goes_wrong_suddenly(trial):
+            whole = 0.0
+        steady = (
+            excess
+            for index, excess in suspects.items()
+            if max(noise.shaken[index], 2 * noise.repeated[index])
+            < _PARAMETER_STEADY * self._sizes[index]
+        )
+        return max([whole, *steady])
+
+    def relative_error(self, trial: Trial) -> float:
+        """The whole gradient's error, or the worst parameter's if only that is out of bounds."""
+        whole = math.hypot(*self._distances(trial.outcome)) / (self._size or math.inf)
+        if whole > _TOLERANCE[self._dtype]:
+            return whole
+        return _PARAMETER_TOLERANCE * self.excess(trial)
 
     def typical_size(self) -> float:
         """The median parameter's gradient norm."""
-        sizes = sorted(size for size in self._sizes or self._norms() if size > 0)
-        return sizes[len(sizes) // 2] if sizes else 0.0
+        sizes = sorted(size for size in self._sizes if size > 0)
+        return sizes[(len(sizes) - 1) // 2] if sizes else 0.0
 
-    def _excess(self, errors: list[float], noise: list[tuple[float, float]]) -> float:
-        shaken, repeated = (math.hypot(*(pair[side] for pair in noise)) for side in (0, 1))
-        size = math.hypot(*self._sizes)
-        tolerance = _TOLERANCE[self.batch.engine.setup.dtype]
-        allowed = max(tolerance * size, _SHARE_OF_SHAKE * shaken, 2 * repeated, 1e-30)
-        excess = math.hypot(*errors) / allowed
-        average = size / math.sqrt(max(1, sum(self._counts)))
-        for error, own, count, pair in zip(errors, self._sizes, self._counts, noise, strict=True):
-            element = own / math.sqrt(max(1, count))
-            matters = element > _NEGLIGIBLE * average or error <= 1.05 * own
-            if element > _ZERO and matters and max(pair[0], 2 * pair[1]) < _STEADY * own:
-                excess = max(excess, error / (_PARAMETER_TOLERANCE * own))
-        return excess
+    def _suspects(self, errors: list[float]) -> dict[int, float]:
+        """The parameters whose gradient is far off and large enough to move them."""
+        average = self._size / math.sqrt(max(1, sum(self._counts)))
+        suspects = {}
+        for index, (error, size) in enumerate(zip(errors, self._sizes, strict=True)):
+            element = size / math.sqrt(max(1, self._counts[index]))
+            matters = element > _NEGLIGIBLE * average or error <= 1.05 * size
+            moves = element > self._eps.get(self._keys[index], _DEFAULT_EPS)
+            if matters and moves and error > 0.5 * _PARAMETER_TOLERANCE * size:
+                suspects[index] = error / (_PARAMETER_TOLERANCE * size)
+        return suspects
 
-    def _measure_noise(self) -> list[tuple[float, float]]:
-        """How far each gradient moves under a shake, and when nothing that we control changes."""
-        repeated = self._distances_if_ok(self.trial(1.0, self._fp32))
+    def _goes_wrong_suddenly(self, trial: Trial) -> bool:
+        errors = samples.errors(trial.samples, self._samples, typical=True)
+        jumps = samples.jumps(errors, torch.finfo(self._dtype).eps)
+        return self.batch.ranks.any(
+            any(
+                # An output that cancels to nearly zero jumps too, but far more under the shake.
+                error > max(_TOLERANCE[self._dtype] / 2, self._noise.activations.get(key, 0) / 20)
+                and jumps[key] > _SUDDEN
+                for key, error in errors.items()
+            )
+        )
+
+    @functools.cached_property
+    def _counts(self) -> list[float]:
+        found = (self.reference.gradients.get(key) for key in self._keys)
+        counts = [
+            0.0 if pair is None else torch_private.local_shard(pair[1]).numel() for pair in found
+        ]
+        return self.batch.ranks.sum(counts)
+
+    @functools.cached_property
+    def _eps(self) -> dict[int, float]:
+        """A gradient below its Adam's eps hardly moves a parameter in fp32 either."""
+        groups = (group for each in self.batch.engine.optimizers for group in each.param_groups)
+        return {
+            id(parameter): group["eps"]
+            for group in groups
+            if isinstance(group.get("eps"), float)
+            for parameter in group["params"]
+        }
+
+    @functools.cached_property
+    def _noise(self) -> Noise:
+        repeated = self._distances_if_ok(self.trial(1.0, self._fp32).outcome)
         self.batch.undo()
         with self._shaken():
             shaken = self.trial(1.0, self._fp32)
             self.batch.undo()
-        return list(zip(self._distances_if_ok(shaken), repeated, strict=True))
+        activations = samples.errors(shaken.samples, self._samples, typical=True)
+        return Noise(self._distances_if_ok(shaken.outcome), repeated, activations)
 
     @contextlib.contextmanager
     def _shaken(self) -> Iterator[None]:
-        engine = self.batch.engine
-        amount = _SHAKE * torch.finfo(engine.setup.dtype).eps
-        weights = [torch_private.local_shard(each).data for each in engine.tree.parameters.values()]
+        amount = _SHAKE * torch.finfo(self._dtype).eps
+        parameters = self.batch.engine.tree.parameters.values()
+        weights = [torch_private.local_shard(each).data for each in parameters]
         weights = [each for each in weights if each.is_floating_point() and each.element_size() > 1]
         saved = [each.to("cpu", copy=True) for each in weights]  # The device may be nearly full.
         generator = torch.Generator().manual_seed(int(self._reseeded))
         try:
             for weight in weights:
-                signs = torch.randint(2, weight.shape, generator=generator, dtype=torch.int8)
-                weight.mul_(1 + amount * (2 * signs.to(weight.device) - 1))
+                signs = torch.empty(weight.shape, dtype=torch.int8, device="cpu")
+                signs = signs.random_(2, generator=generator).to(weight.device)
+                weight.mul_(1 + amount * (2 * signs - 1))
             yield
         finally:
             for weight, value in zip(weights, saved, strict=True):
@@ -116,23 +180,16 @@ class Audit:
     def _distances_if_ok(self, outcome: Outcome) -> list[float]:
         return self._distances(outcome) if outcome.ok else [0.0] * len(self._keys)
 
-    def _distances(self, outcome: Outcome) -> list[float]:
-        if not self._sizes:
-            if not self.batch.ranks.many:  # Leaves outside the modules, if they outlive a pass.
-                common = [key for key in self.reference.gradients if key in outcome.gradients]
-                self._keys = list(dict.fromkeys([*self._keys, *common]))
-            self._sizes = self._norms()
-            counts = [_true(self.reference, key).numel() for key in self._keys]
-            self._counts = self.batch.ranks.sum(list(map(float, counts)))
-        return self._norms(outcome)
-
-    def _norms(self, outcome: Outcome | None = None) -> list[float]:
+    def _distances(self, outcome: Outcome | None) -> list[float]:
         """For each leaf, the norm of the reference less the outcome, over all ranks."""
+        registered = self.batch.engine.tree.parameters
         norms = []
         for key in self._keys:
             difference = _true(self.reference, key)
             if outcome is not None:
-                difference = difference - _true(outcome, key)
+                # A leaf that the function makes anew each time has nothing to be compared with.
+                comparable = key in registered or key in outcome.gradients
+                difference = difference - (_true(outcome, key) if comparable else difference)
             norms.append(torch.linalg.vector_norm(difference))
         squares = [norm * norm for norm in verdict.to_host(norms)]
         return [math.sqrt(square) for square in self.batch.ranks.sum(squares)]

@@ -13,8 +13,8 @@ from safetrain.guard.ledger import Ledger
 from safetrain.guard.locate import Site
 
 # A scaled gradient whose whole norm is below _FAINT has many elements below fp16's range.
-_FAINT, _COMFORTABLE = 2.0**-4, 2.0**10
-_BLIND_RAISE = 2.0**20  # For a gradient that has vanished altogether.
+_FAINT, _COMFORTABLE = 2.0**-2, 2.0**10
+_BLIND_RAISE = 2.0**24  # For a gradient that has vanished altogether.
 _LONGEST_PAUSE = 256
 _CURED = 0.6  # As a share of the allowed error, so that a cure is not a near miss.
 
@@ -22,26 +22,30 @@ _CURED = 0.6  # As a share of the allowed error, so that a cure is not a near mi
 def raise_faint_scale(batch: Batch, ledger: Ledger, outcome: Outcome) -> Outcome:
     """Replay at a higher scale if the gradient is so small that it has probably underflowed."""
     counters, limits = ledger.counters, ledger.policy.loss_scale
-    faint = outcome.norm < _FAINT and outcome.scale < limits.max
-    if not (faint and ledger.scales and limits.dynamic):
+    if not (ledger.scales and limits.dynamic and _is_faint(outcome, limits.max)):
         counters.faint_in_a_row = 0
         return outcome
     if counters.faint_pause:
         counters.faint_pause -= 1
         return outcome
-    factor = _power_of_two(_COMFORTABLE / outcome.norm) if outcome.norm else _BLIND_RAISE
-    scale, norm = outcome.scale, outcome.norm / outcome.scale
-    louder = batch.run(min(limits.max, scale * factor))
-    if not louder.ok or math.isclose(louder.norm / louder.scale, norm, rel_tol=1e-3):
-        counters.faint_pause = counters.faint_backoff
+    scale = outcome.scale
+    while outcome.ok and _is_faint(outcome, limits.max):
+        factor = _power_of_two(_COMFORTABLE / outcome.norm) if outcome.norm else _BLIND_RAISE
+        outcome = batch.run(min(limits.max, outcome.scale * factor))
+    if not outcome.ok or not outcome.norm:  # No room above, or a true zero: ask less often.
+        counters.faint_pause = counters.faint_backoff - 1
         counters.faint_backoff = min(_LONGEST_PAUSE, 2 * counters.faint_backoff)
-        return louder if louder.ok else batch.run(scale)
+        return outcome if outcome.ok else batch.run(scale)
     counters.faint_backoff = 1
     counters.faint_in_a_row += 1
     # One faint loss among several must not raise the scale that the others overflow at.
     if counters.faint_in_a_row > 1 or not ledger.batches:
-        ledger.rescale(louder.scale, "gradients underflowed")
-    return louder
+        ledger.rescale(outcome.scale, "gradients underflowed")
+    return outcome
+
+
+def _is_faint(outcome: Outcome, ceiling: float) -> bool:
+    return outcome.norm < _FAINT and outcome.scale < ceiling
 
 
 def audit(batch: Batch, ledger: Ledger, scale: float) -> float:
@@ -64,11 +68,11 @@ def _audit(batch: Batch, ledger: Ledger, scale: float) -> float:
         if "memory" in str(yardstick.reference.error):  # The CPU allocator has no error class.
             raise MemoryError
         return scale
-    outcome = yardstick.trial(scale)
-    if not outcome.ok or yardstick.excess(outcome) <= 1 or not _repeats(yardstick, scale):
+    trial = yardstick.trial(scale)
+    if not trial.outcome.ok or yardstick.excess(trial) <= 1 or not _repeats(yardstick, scale):
         return scale
-    error = yardstick.relative_error(outcome)
-    del outcome
+    error = yardstick.relative_error(trial)
+    del trial
     if higher := _curing_scale(yardstick, ledger, scale):
         ledger.rescale(higher, "gradients underflowed")
         return higher
@@ -79,7 +83,7 @@ def _audit(batch: Batch, ledger: Ledger, scale: float) -> float:
 
 def _repeats(yardstick: Audit, scale: float) -> bool:
     """A sample that rounding has flipped is chance, and does not flip under another seed."""
-    if not yardstick.samples:
+    if not yardstick.draws:
         return True
     second = Audit(yardstick.batch, reseeded=True)
     return second.reference.ok and second.excess(second.trial(scale)) > 1
@@ -89,7 +93,9 @@ def _curing_scale(yardstick: Audit, ledger: Ledger, scale: float) -> float | Non
     limits = ledger.policy.loss_scale
     if not (ledger.scales and limits.dynamic):
         return None
-    highest = search.highest_scale(lambda each: yardstick.trial(each).ok, scale, 2 * limits.max)
+    highest = search.highest_scale(
+        lambda each: yardstick.trial(each).outcome.ok, scale, 2 * limits.max
+    )
     if highest is None or highest <= scale:
         return None
     higher = max(scale, highest / 2)  # The next batch may be a little larger.
@@ -100,12 +106,17 @@ def _promote(yardstick: Audit, ledger: Ledger, scale: float, what: str) -> float
     batch, engine = yardstick.batch, yardstick.batch.engine
     limits = ledger.policy.loss_scale
     # If one place's huge gradient has pushed the scale down, that place is the one to promote.
+    comfortable = _power_of_two(2.0**4 / (yardstick.typical_size() or 1))
     trial_scale = scale
-    if ledger.scales and limits.dynamic and (typical := yardstick.typical_size()):
-        trial_scale = max(scale, min(limits.init, _power_of_two(2.0**4 / typical)))
+    if ledger.scales and limits.dynamic:
+        trial_scale = max(scale, min(limits.init, comfortable))
 
     def cures(places: list[str]) -> bool:
-        trial = yardstick.trial(trial_scale, engine.placement_with(places))
+        placement = engine.placement_with(places)
+        trial = yardstick.trial(trial_scale, placement)
+        if trial.outcome.forward_ok and not trial.outcome.ok and ledger.scales:
+            # A cure may bring back a gradient that is too large for the present scale.
+            trial = yardstick.trial(min(trial_scale / 16, 16 * comfortable), placement)
         return yardstick.excess(trial) <= _CURED
 
     swallowed = repair.overflows(batch)  # An inf that a sigmoid or a division has hidden.

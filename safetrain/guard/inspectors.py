@@ -63,13 +63,19 @@ class Tracer(BatchMode):
     ) -> Any:
         name = locate.operator_name(func)
         in_backward = self.earlier is not None
-        if in_backward or name == "get" or torch_private.function_transforms_active():
+        unseen = in_backward or name == "get" or locate.called_by_fsdp()
+        if unseen or torch_private.function_transforms_active():
             return super().__torch_function__(func, types, args, kwargs)
         site = Site(locate.current_place(self.tree), name)
         found = [self._origin_of(each, site) for each in _floats((args, kwargs))]
         inherited = _worst([origin for origin in found if origin is not None])
-        self._note(inherited)
-        result = super().__torch_function__(func, types, args, kwargs)
+        try:
+            result = super().__torch_function__(func, types, args, kwargs)
+        except Exception:
+            self._note(inherited)
+            raise
+        if next(tensors_in(result), None) is not None:  # Not a question such as dim().
+            self._note(inherited)
         if "empty" not in name:
             for tensor in _floats(args[0] if name == "setitem" else result):
                 self._follow(tensor, site, inherited)

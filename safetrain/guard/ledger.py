@@ -30,7 +30,7 @@ class Counters:
     dropped: int = 0
     dropped_in_a_row: int = 0
     faint_in_a_row: int = 0  # Batches whose gradient needed a higher scale.
-    faint_pause: int = 0  # Batches to wait, after a higher scale has changed nothing.
+    faint_pause: int = 0  # Batches to wait, after a higher scale has been of no use.
     faint_backoff: int = 1
 
 
@@ -91,7 +91,7 @@ class Ledger:
         self.record("rescaled", text, Site("", magnitude=scale))
 
     def overflowed(self, sites: Sequence[Site], what: str | None = None) -> bool:
-        """Respond to places that 16 bits fail as ``on_overflow`` says. True if they are promoted."""
+        """Respond as ``on_overflow`` says to places that fail. True if they are promoted."""
         findings = [f"{self.describe(site)} {what or self._reached(site)}" for site in sites]
         override = self.override([site.place for site in sites])
         if self.policy.on_overflow == "raise":

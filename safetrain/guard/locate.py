@@ -46,7 +46,7 @@ def operator_name(func: Function) -> str:
 
 
 def current_place(tree: ModelTree) -> str:
-    """The innermost module that is running. The stack is read so that healthy passes pay nothing."""
+    """The innermost running module, read from the stack so that healthy passes pay nothing."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name in ("forward", "_call_impl"):
@@ -58,8 +58,22 @@ def current_place(tree: ModelTree) -> str:
 
 
 def is_dense_float(tensor: Tensor) -> bool:
+    """Whether a tensor has floating values that can be read here. FSDP frees some storages."""
     dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_meta
-    return dense and tensor.is_floating_point() and tensor.numel() > 0
+    if not (dense and tensor.is_floating_point() and tensor.numel() > 0):
+        return False
+    return torch_private.local_shard(tensor) is tensor and tensor.untyped_storage().size() > 0
+
+
+def called_by_fsdp() -> bool:
+    """Whether the intercepted call moves FSDP's buffers about, and is none of the model's."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("safetrain.guard", "safetrain.precision", "torch.overrides")):
+            return module.startswith("torch.distributed.")
+        frame = frame.f_back
+    return False
 
 
 def largest_finite(values: Any) -> float:

@@ -16,14 +16,18 @@ import json
 import re
 from collections.abc import Sequence
 
-from safetrain.guard import search
+import torch
+
+from safetrain.guard import samples, search
 from safetrain.guard.batch import Batch, Outcome, eagerly
 from safetrain.guard.inspectors import OverflowFinder, Tracer
 from safetrain.guard.ledger import Ledger
-from safetrain.guard.locate import Site
+from safetrain.guard.locate import Site, largest_finite
 from safetrain.guard.ranks import unvalidated
+from safetrain.guard.samples import Sampler
 
 _ROUNDS = 32  # Only an in-place overflow hides the next one, so two are usual.
+_LEAP = 4  # Times the largest error before it.
 _NAMES_NON_FINITE = re.compile(
     r"\bnan|\binf\b|infinit|finite|constraint|probabilit|between 0 and 1|converge|singular|"
     r"out of (range|bounds)",
@@ -78,10 +82,22 @@ def overflows(batch: Batch) -> list[Site]:
 
 
 def sites_of(batch: Batch, places: Sequence[str]) -> list[Site]:
-    """Each place with the operator that has its largest value or gradient in fp32."""
-    tracer = Tracer(batch)
-    batch.trial(1.0, batch.all_fp32(), tracer)
-    return _shared(batch, [tracer.peaks.get(place, Site(place)) for place in places])
+    """Each place with its operator to blame: one out of range, or else where the error leaps."""
+    fp32, limits = batch.all_fp32(), torch.finfo(batch.engine.setup.dtype)
+    tracer, wide, half = Tracer(batch), *(Sampler(batch, every_operator=True) for _ in range(2))
+    batch.trial(1.0, fp32, tracer)
+    batch.trial(None, fp32, wide)
+    batch.trial(None, None, half)
+    jumps = samples.jumps(samples.errors(half.samples, wide.samples, typical=False), limits.eps)
+    sites = []
+    for place in places:
+        site = tracer.peaks.get(place, Site(place))
+        own = [key for key in jumps if key[0] == place and jumps[key] > _LEAP]
+        if own and (site.in_backward or (site.magnitude or 0) <= limits.max):
+            key = max(own, key=jumps.__getitem__)
+            site = Site(place, key[1], largest_finite(wide.samples[key]))
+        sites.append(site)
+    return _shared(batch, sites)
 
 
 def _culprits(batch: Batch, ledger: Ledger, failed: Outcome) -> list[Site]:

@@ -25,13 +25,16 @@ def highest_scale(works: Callable[[float], bool], low: float, failing: float) ->
 
 
 def cheapest_first(engine: Engine) -> list[str]:
-    """The places still in 16 bits. Those without weights come first: they hold few matmuls."""
+    """The places still in 16 bits. Those with few weights come first, and inner before outer."""
 
-    def size(place: str) -> int:
+    def cost(place: str) -> tuple[int, float]:
         module = engine.tree.modules.get(place)
-        return 0 if module is None else sum(p.numel() for p in module.parameters(recurse=False))
+        if module is None:
+            return 0, math.inf
+        weights = sum(parameter.numel() for parameter in module.parameters(recurse=False))
+        return weights, sum(1 for _ in module.modules())
 
-    return sorted(engine.half_places(), key=size)
+    return sorted(engine.half_places(), key=cost)
 
 
 def smallest_cure(cures: Callable[[list[str]], bool], places: Sequence[str]) -> list[str]:

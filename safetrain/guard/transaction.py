@@ -9,7 +9,7 @@ from safetrain.precision import torch_private
 
 
 def settle(batch: Batch, ledger: Ledger) -> Outcome:
-    """The accepted outcome, or one that is not ``ok``. Then, or on an error, nothing has changed."""
+    """The accepted outcome. If it is not ``ok``, or on an error, nothing has changed."""
     try:
         outcome = _settle(batch, ledger)
         if outcome.ok:

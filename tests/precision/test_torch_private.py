@@ -1,4 +1,5 @@
 import torch
+from torch.overrides import BaseTorchFunctionMode
 
 from safetrain.precision import torch_private
 
@@ -50,3 +51,67 @@ def test_multiply_and_check_multiplies_and_finds_infinities():
     assert torch_private.multiply_and_check([finite], 0.5) == 0
     assert finite.tolist() == [1, 2]
     assert torch_private.multiply_and_check([finite, infinite], 1.0) == 1
+
+
+def test_the_mode_stack_can_be_read_popped_and_pushed():
+    with BaseTorchFunctionMode() as outer, BaseTorchFunctionMode() as inner:
+        assert torch_private.function_modes() == [outer, inner]
+        popped = torch_private.pop_function_mode()
+        assert popped is inner and torch_private.function_modes() == [outer]
+        torch_private.push_function_mode(popped)
+
+
+def test_a_mode_sees_inside_an_opened_function_and_nothing_that_is_hidden():
+    seen = []
+
+    class Recorder(BaseTorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    loss = torch.ones(1, requires_grad=True).sum()
+    with Recorder():
+        with torch_private.without_torch_function():
+            loss.neg()
+        torch_private.opened(torch.autograd.backward)(loss)
+    assert torch.ones_like in seen and not {torch.autograd.backward, torch.Tensor.neg} & set(seen)
+
+
+def test_schemas_tell_pure_operators_from_views_writes_and_questions():
+    names = "exp", "linalg_svd", "view", "add_", "numel", "no_such_operator"
+    assert list(filter(torch_private.is_pure_operator, names)) == ["exp", "linalg_svd"]
+
+
+def test_versions_views_and_autograd_nodes():
+    leaf = torch.ones(2, requires_grad=True)
+    old, number, new = leaf * 2, torch_private.next_node_number(), leaf * 3
+    assert torch_private.node_number(old.grad_fn) < number <= torch_private.node_number(new.grad_fn)
+    assert type(new.grad_fn.next_functions[0][0]) is torch_private.LeafNode
+    assert torch_private.version(new) == 0 and torch_private.version(new.add_(1)) == 1
+    assert torch_private.is_view(new[0]) and not torch_private.is_view(new)
+
+
+def test_fused_norms_products_and_copies():
+    source, target = torch.tensor([3.0, 4.0]), torch.zeros(2)
+    torch_private.copy_([target], [source])
+    torch_private.multiply_([target], 2)
+    assert [norm.item() for norm in torch_private.norms([source, target])] == [5, 10]
+    repeated = torch.sparse_coo_tensor([[0, 0]], source, check_invariants=True)
+    assert torch_private.sparse_values(repeated).tolist() == [3, 4]
+
+
+def test_a_modules_own_members_and_compiled_wrappers():
+    norm = torch.nn.BatchNorm1d(2)
+    assert list(torch_private.own_parameters(norm)) == ["weight", "bias"]
+    assert "running_mean" in torch_private.own_buffers(norm)
+    assert torch_private.children(torch.nn.Sequential(norm)) == {"0": norm}
+    assert torch_private.is_compiled_wrapper(torch.compile(norm, backend="eager"))
+    assert torch_private.compiler_loaded() and not torch_private.is_compiled_wrapper(norm)
+    former = torch_private.set_compiled_backward_autocast("off")
+    assert torch_private.set_compiled_backward_autocast(former) == "off"
+
+
+def test_a_distribution_says_whether_it_validates():
+    normal = torch.distributions.Normal
+    assert torch_private.validates(normal(0.0, 1.0))
+    assert not torch_private.validates(normal(0.0, 1.0, validate_args=False))

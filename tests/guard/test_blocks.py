@@ -1,0 +1,140 @@
+import math
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from safetrain import MixedPrecision
+from safetrain.errors import PrecisionError
+from tests.cases.more_models import Net
+from tests.guard.rigs import BEYOND_HALF, HostReads, Rig, relative_error
+
+
+def backward_of_loss(rig, gain=1.0, weight=1.0):
+    rig.optimizer.zero_grad()
+    with rig.precision.autocast():
+        loss = rig.loss(gain, weight)
+    return rig.precision.backward(loss)
+
+
+def test_a_loss_from_a_block_gets_true_gradients_while_the_scale_settles():
+    rig = Rig(loss_scale={"init": 2.0**30})
+    assert backward_of_loss(rig).isfinite() and rig.gradient_error() < 0.01
+    with HostReads() as reads:
+        backward_of_loss(rig)
+    assert reads.count == 1
+
+
+def test_an_overflow_in_a_block_costs_one_batch_and_is_repaired_for_the_next():
+    rig = Rig(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)))
+    assert backward_of_loss(rig, BEYOND_HALF).isnan() and not rig.precision.step()
+    assert rig.model[1].running_mean.eq(0).all() and rig.model[1].num_batches_tracked == 0
+    assert backward_of_loss(rig, BEYOND_HALF).isfinite() and rig.precision.promoted == ["0"]
+    assert rig.gradient_error(BEYOND_HALF) < 0.01 and rig.model[1].num_batches_tracked == 1
+
+
+def test_bad_data_in_a_block_promotes_nothing_and_keeps_the_scale():
+    rig = Rig()
+    backward_of_loss(rig, weight=0.1)
+    for _ in range(3):
+        assert backward_of_loss(rig, math.nan).isnan()
+    assert not rig.precision.promoted and rig.precision.loss_scale == 2.0**16
+
+
+def test_an_overflow_in_a_graph_from_outside_the_function_is_repaired_for_the_next_batch():
+    rig, applied = Rig(), []
+    for _ in range(2):
+        with rig.precision.autocast():
+            output = rig.model(BEYOND_HALF * rig.x)
+        rig.precision.backward(lambda output=output: output.square().mean())
+        applied.append(rig.precision.step())
+    assert applied == [False, True] and rig.precision.promoted == ["0"]
+
+
+def test_only_a_plain_backward_warns():
+    rig = Rig()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with rig.precision.autocast():
+            torch.autograd.grad(rig.loss(), rig.model[0].weight)
+        backward_of_loss(rig)
+    with pytest.warns(UserWarning, match=r"precision\.backward"), rig.precision.autocast():
+        rig.loss().backward()
+
+
+@pytest.mark.parametrize("no_gradients", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("block_first", [True, False])
+def test_evaluation_is_repaired_and_training_goes_on_after_it(no_gradients, block_first):
+    rig = Rig()
+    outer, inner = (rig.precision.autocast, no_gradients)[:: 1 if block_first else -1]
+    with outer(), inner():
+        outputs = [rig.model(BEYOND_HALF * rig.x) for _ in range(2)]
+    for output in outputs:
+        assert relative_error(output, rig.twin(BEYOND_HALF * rig.x).detach()) < 0.01
+    assert rig.precision.promoted == ["0"] and outputs[-1].dtype is torch.float16
+    rig.backward()
+    assert rig.gradient_error() < 0.01
+
+
+def add_in_place(m, x):
+    h = m.layer(x)
+    for _ in range(4):
+        h.add_(m.layer(x))
+    return h
+
+
+def assign_a_slice(m, x):
+    h = m.layer(x)
+    h[:, :2] += 8 * x[:, :2]
+    return h
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [add_in_place, assign_a_slice, lambda m, x: (m.layer(x) * 10).div(1e4).tanh()],
+)
+def test_evaluation_is_right_when_an_overflow_is_in_place_or_swallowed(forward):
+    torch.manual_seed(0)
+    model, x = Net(forward, layer=nn.Linear(4, 4)), 1.5e4 * torch.randn(16, 4)
+    precision = MixedPrecision(model)
+    with torch.no_grad():
+        expected = model(x)
+        with precision.autocast():
+            assert relative_error(model(x), expected) < 0.002
+    assert precision.promoted == ["_root_:self"]
+
+
+def test_a_generation_cache_is_written_once():
+    model = Net(lambda m, x, cache: cache.append(m.layer(x)) or cache[-1], layer=nn.Linear(4, 4))
+    precision, cache = MixedPrecision(model), []
+    with torch.no_grad(), precision.autocast():
+        model(torch.full((1, 4), BEYOND_HALF), cache)
+    assert len(cache) == 1 and cache[0].isfinite().all()
+
+
+def test_masks_and_bad_data_promote_nothing_in_evaluation():
+    rig = Rig()
+    with torch.no_grad(), rig.precision.autocast():
+        assert rig.model(math.nan * rig.x).isnan().all()
+        scores = rig.model(rig.x).masked_fill(rig.y > 0, -math.inf) * 2 + 1
+        assert scores.softmax(0).sum().item() == pytest.approx(1)
+    assert not rig.precision.events
+
+
+def test_evaluation_obeys_on_overflow():
+    skipping, raising = Rig(on_overflow="skip"), Rig(on_overflow="raise")
+    with torch.no_grad():
+        with skipping.precision.autocast():
+            assert not skipping.model(BEYOND_HALF * skipping.x).isfinite().any()
+        with pytest.raises(PrecisionError, match=r"0 \(linear\)"), raising.precision.autocast():
+            raising.model(BEYOND_HALF * raising.x)
+    assert [event.module for event in skipping.events("overflow")] == ["0"]
+
+
+def test_ranges_are_each_modules_largest_output():
+    rig = Rig()
+    with rig.precision.record_ranges() as ranges, torch.no_grad(), rig.precision.autocast():
+        rig.model(100 * rig.x)
+        rig.model(rig.x)
+    assert ranges.largest()["0"] == pytest.approx(rig.twin[0](100 * rig.x).abs().max().item(), 2e-3)

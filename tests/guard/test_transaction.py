@@ -1,0 +1,152 @@
+import copy
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from safetrain import MixedPrecision
+from tests.cases.judge import flat_gradient
+from tests.cases.more_models import Net
+from tests.guard.rigs import BEYOND_HALF, HostReads, Rig, relative_error
+
+
+def seed_everything(seed):
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+def draw():
+    return torch.rand(()).item(), random.random(), np.random.rand()
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
+def test_a_healthy_step_makes_one_host_read(dtype):
+    rig = Rig(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)), dtype=dtype)
+    rig.step(weight=0.1)
+    with HostReads() as reads:
+        assert rig.step(weight=0.1)
+    assert reads.count == 1
+
+
+def test_every_random_stream_advances_once_through_a_repair():
+    rig = Rig()
+    seed_everything(1)
+    draw()
+    expected = draw()
+    seed_everything(1)
+    rig.precision.backward(lambda: sum(draw()) * rig.loss(BEYOND_HALF))
+    assert rig.precision.promoted and draw() == expected
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda m: m.codes.data.add_(1),
+        lambda m: m.codes.add_(1),
+        lambda m: setattr(m, "codes", nn.Parameter(m.codes + 1, requires_grad=False)),
+    ],
+)
+def test_a_parameter_that_forward_updates_moves_once_and_not_for_a_bad_batch(update):
+    def forward(m, x):
+        update(m)
+        return m.head(F.normalize(m.first(x)))
+
+    codes = nn.Parameter(torch.zeros(2), requires_grad=False)
+    rig = Rig(Net(forward, first=nn.Linear(4, 4), head=nn.Linear(4, 1), codes=codes))
+    assert rig.step(BEYOND_HALF) and not rig.step(math.nan)
+    assert rig.model.codes.tolist() == [1, 1]
+
+
+def test_a_backward_call_inside_the_function_counts_once():
+    rig = Rig()
+
+    def loss():
+        rig.loss(BEYOND_HALF).backward()
+        return rig.loss(BEYOND_HALF)
+
+    rig.precision.backward(loss)
+    assert rig.gradient_error(BEYOND_HALF, weight=2) < 0.01
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_an_unregistered_layer_inside_a_checkpoint_gets_its_true_gradient(reentrant):
+    rig, stranger = Rig(), nn.Linear(1, 1)
+    twin = copy.deepcopy(stranger)
+    twin(rig.twin(rig.x)).square().mean().backward()
+    rig.precision.backward(
+        lambda: checkpoint(stranger, rig.model(rig.x), use_reentrant=reentrant).square().mean()
+    )
+    assert relative_error(flat_gradient(stranger), flat_gradient(twin)) < 0.01
+
+
+def test_gradients_accumulate_into_the_tensors_that_were_there():
+    rig = Rig()
+    rig.backward()
+    held = [parameter.grad for parameter in rig.model.parameters()]
+    rig.precision.backward(rig.loss)
+    assert all(p.grad is g for p, g in zip(rig.model.parameters(), held, strict=True))
+    assert rig.gradient_error(weight=2) < 0.01
+
+
+class Gain(nn.Module):
+    """Multiplies by a factor that a test can change, in steps that fp16 has to take."""
+
+    factor = 1.0
+
+    def __init__(self, in_place):
+        super().__init__()
+        self.in_place = in_place
+
+    def forward(self, x):
+        root = math.sqrt(self.factor)
+        return F.normalize(x.clone().mul_(root).mul_(root) if self.in_place else x * root * root)
+
+
+def random_network(rng):
+    choices = [
+        lambda: nn.Sequential(nn.Linear(8, 8), rng.choice([nn.GELU, nn.Tanh, nn.SiLU])()),
+        lambda: nn.Sequential(nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8)),
+        lambda: Net(lambda m, x: x + m.body(x), body=nn.Linear(8, 8)),
+        lambda: Net(lambda m, x: checkpoint(m.body, x, use_reentrant=False), body=nn.Linear(8, 8)),
+        lambda: nn.Sequential(nn.Unflatten(1, (2, 4)), nn.Conv1d(2, 2, 1), nn.Flatten()),
+        lambda: nn.GRUCell(8, 8),
+        lambda: nn.LayerNorm(8),
+        lambda: nn.Dropout(0.1),
+    ]
+    layers = [rng.choice(choices)() for _ in range(rng.randint(2, 6))]
+    position = rng.randint(0, len(layers))
+    layers[position:position] = [nn.Linear(8, 8), Gain(in_place=rng.random() < 0.5)]
+    return nn.Sequential(*layers, nn.Linear(8, 2)), position + 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_random_network_follows_fp32_through_an_overflow_and_a_nan(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    model, position = random_network(rng)
+    twin = copy.deepcopy(model)
+    precision = MixedPrecision(model)
+    factors = [1.0, 1.0, 1e8, math.nan]
+    rng.shuffle(factors)
+    for index, factor in enumerate(factors):  # Gradients accumulate over all four.
+        x, y = torch.randn(32, 8), torch.randn(32, 2)
+        model[position].factor = twin[position].factor = factor
+        torch.manual_seed(index)
+        if not math.isnan(factor):
+            F.mse_loss(twin(x), y).backward()
+        expected_state = torch.get_rng_state()
+        torch.manual_seed(index)
+        loss = precision.backward(lambda x=x, y=y: F.mse_loss(model(x), y))
+        assert loss.isnan() == math.isnan(factor)
+        assert torch.equal(torch.get_rng_state(), expected_state)
+    assert precision.promoted == [str(position)]
+    assert relative_error(flat_gradient(model), flat_gradient(twin)) < 0.02
+    torch.testing.assert_close(
+        dict(model.named_buffers()), dict(twin.named_buffers()), atol=2e-3, rtol=0
+    )

@@ -1,0 +1,91 @@
+"""Run by torchrun: a user's own loop on two ranks, against one rank with the doubled batch."""
+
+import copy
+import math
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributions import Normal
+from torch.nn.parallel import DistributedDataParallel
+
+from safetrain import MixedPrecision
+
+# For each update, what is wrong with its two micro-batches, on rank 1 only.
+FAULTS = [
+    (None, None),
+    (None, "overflow"),
+    ("nan", None),
+    ("large gradient", None),
+    (None, "rounded angles"),
+]
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.angle = nn.Linear(4, 8), nn.Linear(1, 8, bias=False).requires_grad_(False)
+        self.head = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
+
+    def forward(self, x, time):
+        return self.head(F.layer_norm(self.first(x), (8,)) / 4 + self.angle(time).sin())
+
+
+def loss(model, index, rank, fault):
+    generator = torch.Generator().manual_seed(2 * index + rank)
+    x, time, y = (torch.randn(16, width, generator=generator) for width in (4, 1, 1))
+    fault = fault if rank == 1 else None
+    x = x * {"overflow": 1e6, "nan": math.nan}.get(fault, 1)
+    time = time * (1e4 if fault == "rounded angles" else 1)
+    weight = 100 if fault == "large gradient" else 1
+    return -weight * Normal(model(x, time), 1.0).log_prob(y).mean()  # A NaN raises here.
+
+
+def wrap(model, engine):
+    if engine == "fsdp":
+        fully_shard(model.head)
+        return fully_shard(model)
+    return DistributedDataParallel(model, gradient_as_bucket_view=engine == "ddp with views")
+
+
+def weights(model):
+    whole = (p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters())
+    return torch.cat([p.detach().flatten() for p in whole])
+
+
+def check(engine):
+    torch.manual_seed(0)
+    plain = Model()
+    start, model = weights(plain), wrap(copy.deepcopy(plain), engine)
+    optimizer, plain_optimizer = (torch.optim.SGD(m.parameters(), 0.01) for m in (model, plain))
+    precision = MixedPrecision(model, optimizer, audit_every=1)
+    for update, faults in enumerate(FAULTS):
+        optimizer.zero_grad()
+        plain_optimizer.zero_grad()
+        for part, fault in enumerate(faults):
+            index = 2 * update + part
+            if engine != "fsdp":
+                model.require_backward_grad_sync = part == 1  # What no_sync() sets.
+            result = precision.backward(lambda: loss(model, index, dist.get_rank(), fault))  # noqa: B023
+            assert result.isnan() == (fault == "nan")
+            if fault != "nan":
+                (sum(loss(plain, index, rank, fault) for rank in (0, 1)) / 2).backward()
+        assert precision.step()
+        plain_optimizer.step()
+        moved, expected = weights(model) - start, weights(plain) - start
+        assert (moved - expected).norm() < 0.01 * expected.norm(), f"{engine}, update {update}"
+    mine, everyones = (precision.promoted, precision.loss_scale, moved.tolist()), [None, None]
+    dist.all_gather_object(everyones, mine)
+    assert everyones[0] == everyones[1] and precision.promoted == ["first", "angle"], mine[:2]
+    assert precision.summary()["dropped_steps"] == 1
+    print(f"{engine} holds on rank {dist.get_rank()}\n", end="")
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    for name in sys.argv[1:]:
+        check(name)
+    dist.destroy_process_group()

@@ -1,0 +1,57 @@
+"""The guard on a GPU. The kernels, the scaler and the optimizers have CUDA tests of their own."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from tests.cases import judge
+from tests.cases.controls import CONTROLS
+from tests.cases.models import CASES
+from tests.guard.rigs import BEYOND_HALF, Rig
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.mark.parametrize("name", CASES | CONTROLS)
+def test_a_case_follows_fp32(name):
+    def build():
+        case = (CASES | CONTROLS)[name]()
+        return dataclasses.replace(
+            case, model=case.model.cuda(), batch=[t.cuda() for t in case.batch]
+        )
+
+    run = judge.follows_fp32(build, "safetrain")
+    assert name in CASES or not run.promoted
+
+
+def test_a_repair_advances_the_devices_random_stream_once():
+    rig = Rig(device="cuda")
+    torch.manual_seed(1)
+    expected = [torch.rand(8, device="cuda") for _ in range(2)][1]
+    torch.manual_seed(1)
+    rig.precision.backward(lambda: torch.rand(8, device="cuda").mean() * rig.loss(BEYOND_HALF))
+    assert rig.precision.promoted == ["0"] and torch.equal(torch.rand(8, device="cuda"), expected)
+
+
+def test_a_healthy_step_synchronises_once():
+    rig = Rig(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)), device="cuda")
+    rig.step(weight=0.1)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchroniz") as caught:
+            rig.step(weight=0.1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(caught) == 1
+
+
+def test_a_nan_probability_does_not_trip_a_device_assert():
+    rig = Rig(device="cuda")
+    target = torch.ones_like(rig.y)
+    loss = rig.precision.backward(
+        lambda: nn.BCELoss()(rig.model(math.nan * rig.x).sigmoid(), target)
+    )
+    assert loss.isnan() and rig.step()
