@@ -140,7 +140,9 @@ class Environment:
 
 
 def _make(settings: EnvSettings) -> gym.Env[Any, Any]:
-    options = settings.kwargs | ({"render_mode": "rgb_array"} if settings.pixels else {})
+    options = (
+        {**settings.kwargs, "render_mode": "rgb_array"} if settings.pixels else settings.kwargs
+    )
     try:
         env = gym.make(settings.id, max_episode_steps=settings.time_limit, **options)
     except (gym.error.Error, ImportError, TypeError, ValueError) as error:

@@ -117,6 +117,6 @@ def _chart(
             for x, y in points
         ]
         draw.line(pixels, colour, width=2)
-        for x, y in pixels:
-            draw.ellipse((x - 2, y - 2, x + 2, y + 2), colour)
+        for across, down in pixels:
+            draw.ellipse((across - 2, down - 2, across + 2, down + 2), colour)
     return image

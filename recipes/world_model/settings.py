@@ -138,9 +138,8 @@ class DreamerConfig(WorldModelConfig):
         least, capacity = self.env.copies * self.replay.length, self.replay.capacity
         enough = f"at least env.copies times replay.length, {least}"
         _require(capacity >= least, "replay.capacity", capacity, enough)
-        steps, strategy, name = self.trainer.max_steps, self.trainer.strategy, self.optimizer.name
+        steps, name = self.trainer.max_steps, self.optimizer.name
         _require(steps is not None, "trainer.max_steps", steps, "set, since play has no epochs")
-        _require(strategy == "ddp", "trainer.strategy", strategy, "ddp, since each rank acts alone")
         _require(name != "sgd", "optimizer.name", name, "adam or adamw for Dreamer")
 
 
