@@ -10,12 +10,12 @@ data:
   candidates: 4
   shuffle_channels: true
 trainer:
-  max_steps: 1000
+  max_steps: 800
   batch_size: 8
   eval_every: 500
   checkpoint_every: 500
   monitor: psnr
 optimizer:
-  lr: 2.0e-3
+  lr: 1.0e-3
 scheduler:
   name: one_cycle

@@ -10,7 +10,7 @@ data:
   candidates: 4
   shuffle_channels: true
 trainer:
-  max_steps: 1000
+  max_steps: 800
   batch_size: 8
   eval_every: 500
   checkpoint_every: 500

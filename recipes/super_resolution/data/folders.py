@@ -65,7 +65,7 @@ def find_pairs(folder: Path | None, split: Split, scale: int) -> list[Pair]:
     """The checked pictures of ``data.<split>``; the built-in photographs if it is not set."""
     if folder is None:
         photographs = Path(str(files("skimage"))) / "data"
-        return [_checked_pair(photographs / name, None, scale) for name in _BUILT_IN[split]]
+        return [Pair(check_image(photographs / name), None, scale) for name in _BUILT_IN[split]]
     if not folder.is_dir():
         raise ConfigError(f"data.{split}={folder} is not a folder")
     high_folder = _high_folder(folder, split)
@@ -78,7 +78,7 @@ def find_pairs(folder: Path | None, split: Split, scale: int) -> list[Pair]:
     low_folder = _low_folder(high_folder, scale)
     lows = _match(highs, low_folder, scale) if low_folder else {}
     progress = tqdm(highs, f"checking data.{split}", leave=False, delay=2, disable=None)
-    return [_checked_pair(high, lows.get(high), scale) for high in progress]
+    return [_checked_pair(high, lows.get(high), split, scale) for high in progress]
 
 
 def _high_folder(root: Path, split: Split) -> Path:
@@ -122,10 +122,11 @@ def _stem(path: Path) -> str:
     return unicodedata.normalize("NFC", path.stem)
 
 
-def _checked_pair(high: Path, low: Path | None, scale: int) -> Pair:
+def _checked_pair(high: Path, low: Path | None, split: Split, scale: int) -> Pair:
     pair = Pair(check_image(high), check_image(low) if low else None, scale)
-    if min(pair.high.size) < 3 * scale:  # Scoring shaves `scale` pixels from every edge.
-        raise ConfigError(f"{high} is under {3 * scale} pixels high or wide; remove it")
+    least = scale if split == "train" else 3 * scale  # Scoring shaves `scale` from every edge.
+    if min(pair.high.size) < least:
+        raise ConfigError(f"{high} is under {least} pixels high or wide; remove it")
     if pair.low:
         # Long side first, since a rotation is known only once the picture is decoded.
         pair.check_sizes(sorted(pair.low.size, reverse=True), sorted(pair.high.size, reverse=True))

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,12 +18,15 @@ from safetrain.errors import ConfigError
 
 MAX_PIXELS = 80_000_000
 
-_SUFFIXES = frozenset(
-    {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".gif"}
-    | {".ppm", ".pgm", ".pnm"}
-)
+# Pillow opens more, but some of those formats hand the file to another program.
+_FORMATS = {"PNG", "JPEG", "BMP", "TIFF", "WEBP", "AVIF", "GIF", "PPM", "JPEG2000", "TGA"}
+_SUFFIXES = {
+    suffix: name for suffix, name in Image.registered_extensions().items() if name in _FORMATS
+}
+# Pictures that a user would miss if they were passed over like a stray file.
+_UNREADABLE_SUFFIXES = {".heic", ".heif", ".jxl", ".exr", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
 # Pillow's decoders raise all of these on damaged files.
-_DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, IndexError)
+_DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error)
 
 logger = logging.getLogger("safetrain")
 
@@ -39,15 +43,13 @@ class ImageFile:
 def list_images(folder: Path) -> list[Path]:
     """The pictures directly in ``folder``, without hidden files such as macOS's ``._x.png``."""
     try:
-        return sorted(
-            path
-            for path in folder.iterdir()
-            if path.suffix.lower() in _SUFFIXES
-            and not path.name.startswith(".")
-            and not path.is_dir()
-        )
+        paths = sorted(p for p in folder.iterdir() if not p.name.startswith(".") and not p.is_dir())
     except OSError as error:
         raise ConfigError(f"cannot list the folder {folder}: {error.strerror}") from error
+    if unreadable := [path for path in paths if path.suffix.lower() in _UNREADABLE_SUFFIXES]:
+        message = "leaving out %d files such as %s; convert them to PNG or JPEG to use them"
+        logger.warning(message, len(unreadable), unreadable[0])
+    return [path for path in paths if path.suffix.lower() in _SUFFIXES]
 
 
 def check_image(path: Path) -> ImageFile:
@@ -66,8 +68,9 @@ def read_image(path: Path, use_profile: bool = True) -> Image.Image:
     """The picture in mode RGB, or RGBA if it has transparency."""
     with _opened(path) as image:
         image.load()
-        profile = image.info.get("icc_profile") if use_profile else None
-        ImageOps.exif_transpose(image, in_place=True)
+        # Lab values are colours already, and Pillow converts them itself.
+        profile = image.info.get("icc_profile") if use_profile and image.mode != "LAB" else None
+        _turn_upright(image, path)
         picture = _to_8_bits(image)
         alpha = picture.convert("RGBA").getchannel("A") if picture.has_transparency_data else None
         picture = _to_srgb(picture, profile, path) if profile else _without_alpha(picture, "RGB")
@@ -93,7 +96,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         # Given a path, Pillow maps an uncompressed TIFF into memory and garbles a rotated one.
         with path.open("rb") as file:
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-                image = Image.open(file)
+                image = Image.open(file, formats=list(_SUFFIXES.values()))
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -102,6 +105,13 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     except _DECODING_ERRORS as error:
         cause = "not a known image format" if isinstance(error, UnidentifiedImageError) else error
         raise ConfigError(f"cannot read {path} ({cause}); replace or remove it") from error
+
+
+def _turn_upright(image: Image.Image, path: Path) -> None:
+    try:
+        ImageOps.exif_transpose(image, in_place=True)
+    except (*_DECODING_ERRORS, TypeError) as error:
+        logger.warning("%s has damaged EXIF data (%s); it may come out rotated", path, error)
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:

@@ -69,7 +69,7 @@ def test_a_faulty_folder_is_refused_by_name(tmp_path, name, size, message):
     save_pair(tmp_path / "HR/a.png", tmp_path / "LR_bicubic/X2/ax2.png")
     save(tmp_path / name, photo(*size))
     with pytest.raises(ConfigError, match=message):
-        find_pairs(tmp_path, "train", 2)
+        find_pairs(tmp_path, "eval", 2)
 
 
 def test_a_pair_of_which_one_is_turned_is_named_on_loading(tmp_path):

@@ -84,18 +84,23 @@ def test_a_colour_profile_is_converted_to_srgb_and_alpha_survives(tmp_path):
     assert largest_difference(read_image(path), np.dstack([clean, ALPHA])) <= 1
 
 
-def test_a_broken_profile_is_reported_and_left_out(tmp_path, caplog):
-    path = save(tmp_path / "a.png", RGB, icc_profile=b"not a profile")
+@pytest.mark.parametrize(
+    ("key", "message"), [("icc_profile", "an unusable colour profile"), ("exif", "damaged EXIF")]
+)
+def test_broken_metadata_is_reported_and_left_out(tmp_path, caplog, key, message):
+    path = save(tmp_path / "a.png", RGB, **{key: b"not what it should be"})
     assert largest_difference(read_image(path), RGB) == 0
-    assert "a.png has an unusable colour profile" in caplog.text
+    assert f"a.png has {message}" in caplog.text
 
 
-def test_stray_files_are_not_pictures(tmp_path):
+def test_stray_files_are_passed_over_and_unreadable_formats_reported(tmp_path, caplog):
     picture = save(tmp_path / "x.png", RGB)
-    for name in ("Thumbs.db", "._x.png", ".DS_Store", "notes.txt"):
+    for name in ("Thumbs.db", "._x.png", ".DS_Store", "notes.txt", "phone.HEIC"):
         (tmp_path / name).write_bytes(b"\0")
     (tmp_path / "folder.png").mkdir()
     assert list_images(tmp_path) == [picture]
+    [warning] = caplog.messages
+    assert "phone.HEIC" in warning
 
 
 @pytest.mark.parametrize("suffix", [".png", ".jpg", ".bmp", ".webp", ".gif"])

@@ -1,7 +1,10 @@
 import json
+import re
+import runpy
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -139,3 +142,41 @@ def test_a_missing_or_empty_folder_is_refused_in_one_line(tmp_path, capsys, key)
         arguments = ["recipe=edsr", f"{key}={tmp_path / name}", f"output_dir={tmp_path / 'run'}"]
         assert main(arguments) != 0
         assert f"{key}={tmp_path / name} {cause}" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_an_exported_file_is_fp16_and_scores_the_same(tmp_path, run, data):
+    command(tmp_path, "task=export", f"checkpoint={run}")
+    exported = tmp_path / "model-fp16.safetensors"
+    assert {t.dtype for t in safetensors.torch.load_file(exported).values()} == {torch.float16}
+    weights = ["recipe=edsr", *TINY, *data, f"weights={exported}"]
+    half = command(tmp_path / "half", "task=eval", *weights)
+    full = command(tmp_path / "full", "task=eval", f"checkpoint={run}", "precision=fp32")
+    assert half["metrics"]["psnr"] == pytest.approx(full["metrics"]["psnr"], abs=0.02)
+
+
+def test_weights_that_outgrow_fp16_are_diagnosed_and_still_predict(tmp_path, run, capsys):
+    state = weights_of(run)
+    for key, gain in (("0.weight", 2**13), ("0.bias", 2**13), ("2.weight", 2**-13)):
+        state[f"body.1.body.{key}"] *= gain
+    torch.save(state, tmp_path / "large.pt")
+    large = ["recipe=edsr", *TINY, f"weights={tmp_path / 'large.pt'}"]
+    picture = f"input={save(tmp_path / 'a.png', photo())}"
+    assert main(["task=diagnose", *large, picture, f"output_dir={tmp_path / 'diagnosis'}"]) == 0
+    assert "first overflow in fp16 is in body.1.body.0" in capsys.readouterr().out
+    command(tmp_path / "half", "task=predict", *large, picture)
+    command(tmp_path / "full", "task=predict", f"checkpoint={run}", picture, "precision=fp32")
+    half, full = (np.array(Image.open(tmp_path / name / "a.png")) for name in ("half", "full"))
+    assert largest_difference(half, full) <= 1
+
+
+def test_the_overflow_example_shows_the_fault_and_the_cure(tmp_path, data, capsys):
+    command(tmp_path, "recipe=edsr", *data, "trainer.max_steps=3", "precision=fp32")
+    example = runpy.run_path(Path(__file__).parents[3] / "scripts/examples/edsr_overflow.py")
+    photos = photo_folder(tmp_path / "photos")
+    example["main"]([str(photos), "--weights", str(tmp_path / "model.safetensors")])
+    printed = capsys.readouterr().out
+    assert "overflowing, .half(): NaN" in printed
+    assert "overflowing, left in fp32: ['body.2.body.0', 'body.2.body.2']" in printed
+    assert "healthy, left in fp32: []" in printed
+    scores = [float(score) for score in re.findall(r"(\S+) dB", printed)]
+    assert scores == pytest.approx([scores[0]] * 4, abs=0.02)

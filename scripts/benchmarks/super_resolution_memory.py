@@ -1,0 +1,59 @@
+"""Measures the working memory of tiled prediction at 2 and 20 megapixels. Linux only.
+
+    python scripts/benchmarks/super_resolution_memory.py [RECIPE] [--megapixels 2 20]
+
+Each size runs the real command in a process of its own. Working memory is that process's peak
+resident size less the input and output pictures, which Pillow keeps at four bytes a pixel.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SAFETRAIN = [sys.executable, "-m", "safetrain"]
+SCALE = 2
+# In another process, because a child's peak starts from its parent's.
+WRITE_PICTURE = """
+import sys
+from PIL import Image
+from skimage import data
+Image.fromarray(data.coffee()).resize((int(sys.argv[2]), int(sys.argv[3]))).save(sys.argv[1])
+"""
+
+
+def peak_bytes(command: list[str]) -> int:
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"failed: {' '.join(command)}")
+    return usage.ru_maxrss * 1024
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("recipe", nargs="?", default="edsr")
+    parser.add_argument("--megapixels", type=float, nargs="+", default=[2, 20])
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        run, picture = Path(folder, "run"), Path(folder, "picture.jpg")
+        # Without gradients, depth costs time but next to no memory.
+        train = [f"recipe={arguments.recipe}", "model.blocks=1", "trainer.max_steps=10"]
+        train.append(f"output_dir={run}")
+        subprocess.run([*SAFETRAIN, *train], check=True, stdout=subprocess.DEVNULL)
+        print("input MP   peak MiB   pictures MiB   working MiB")
+        for megapixels in arguments.megapixels:
+            height = round((megapixels * 1e6 / 1.5) ** 0.5)
+            width = height * 3 // 2
+            write = [sys.executable, "-c", WRITE_PICTURE, str(picture), str(width), str(height)]
+            subprocess.run(write, check=True)
+            predict = ["task=predict", f"checkpoint={run}", f"input={picture}"]
+            peak = peak_bytes([*SAFETRAIN, *predict, f"output_dir={folder}/{megapixels}"]) / 2**20
+            pictures = 4 * width * height * (1 + SCALE**2) / 2**20
+            print(f"{megapixels:8g} {peak:10.0f} {pictures:14.0f} {peak - pictures:13.0f}")
+
+
+if __name__ == "__main__":
+    main()
