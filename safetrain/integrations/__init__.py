@@ -1,0 +1,1 @@
+"""Adapters to other libraries. Each needs its library installed, and nothing imports them."""
