@@ -29,7 +29,7 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     args = (query, key, value, attn_mask, dropout_p, is_causal)
-    options = {"scale": scale, "enable_gqa": enable_gqa}
+    options: Kwargs = {"scale": scale, "enable_gqa": enable_gqa}
     if not torch_private.uses_cpu_flash_attention(*args, **options):
         return recomputed(_unfused, args, options, query.dtype)
     if attn_mask is not None and attn_mask.dtype is torch.bool:

@@ -26,7 +26,7 @@ _native = {("cpu", dtype): _cpu_has(dtype) for dtype in HALF}
 
 # On operands of up to this many elements, even torch's slow kernel costs less than the Python
 # that widens them. Not so in bf16, which pays for setting up oneDNN's emulation.
-tiny_sizes = {torch.float16: 1024, torch.bfloat16: 0}
+tiny_sizes = {torch.float16: 1024, torch.bfloat16: -1}
 
 
 def has_native(device_type: str, dtype: torch.dtype) -> bool:
@@ -39,7 +39,7 @@ def forced(*, native: bool, device_type: str = "cpu") -> Iterator[None]:
     """Use native or widened kernels whatever the hardware and sizes, for tests and benchmarks."""
     native_before, sizes_before = dict(_native), dict(tiny_sizes)
     _native.update({(device_type, dtype): native for dtype in HALF})
-    tiny_sizes.update(dict.fromkeys(HALF, 0))
+    tiny_sizes.update(dict.fromkeys(HALF, -1))
     try:
         yield
     finally:

@@ -105,7 +105,7 @@ def _factor_gradients(
         if b_dim <= 2:  # One product over all rows, not one for each batch and then a sum.
             grad_b = _rows(_in_rows(a)).t().mm(_rows(grad))
         else:
-            grad_b = torch.atleast_2d(a.float()).mT.matmul(grad)
+            grad_b = (a.float().unsqueeze(1) if a_dim == 1 else a.float().mT).matmul(grad)
         grad_b = grad_b.squeeze(-1) if b_dim == 1 else grad_b
     return grad_a, grad_b
 

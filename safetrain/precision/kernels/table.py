@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from safetrain.precision.casting import Args, Function, Kwargs, tensors_in
-from safetrain.precision.kernels import attention, convolutions, counts, products
+from safetrain.precision.kernels import attention, cells, convolutions, counts, products
 from safetrain.precision.kernels.hardware import has_native, tiny_sizes
 from safetrain.precision.kernels.recomputed import call_widened, recomputed
 from safetrain.precision.kernels.traced import traced
@@ -56,10 +56,7 @@ _FAMILIES: list[tuple[Kernel, list[Function]]] = [
         Kernel(recomputed, counts.recurrent_layer),
         [torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu],
     ),
-    (
-        Kernel(recomputed, counts.recurrent_cell),
-        [torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell],
-    ),
+    (Kernel(cells.cell, counts.recurrent_cell), list(cells.GATES)),
 ]
 
 MATMULS: dict[Function, Kernel] = {func: kernel for kernel, funcs in _FAMILIES for func in funcs}
@@ -77,7 +74,8 @@ def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
     size = _largest_dense(args + tuple(kwargs.values()) if kwargs else args)
     if size is None or function_transforms_active():  # Only torch's own formulas cover these.
         return call_widened(func, args, kwargs, dtype)
-    if 0 < size <= tiny_sizes[dtype] and kernel.widened is not recomputed:
+    # A function that is recomputed may hide its large operands in a list.
+    if size <= tiny_sizes[dtype] and kernel.widened is not recomputed:
         return func(*args, **kwargs)
     return kernel.widened(func, args, kwargs, dtype)
 

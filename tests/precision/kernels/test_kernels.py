@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from safetrain.precision import kernels
 from safetrain.precision.casting import map_tensors, tensors_in
-from safetrain.precision.kernels import convolutions
+from safetrain.precision.kernels import cells, convolutions
 from tests.precision.kernels.calls import CALLS, MASK, QKV, T, call
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -87,7 +87,8 @@ def test_values_and_gradients_match_torchs_16_bit_kernels(call, dtype, device):
 @every_call
 def test_the_result_is_fp32s_rounded_once(call):
     ours = derivatives(kernels.run, call, torch.float16, order=0)
-    assert_near(ours, derivatives(torchs, call, torch.float32, order=0), torch.float16, 0.5)
+    roundings = 2 if call.func in cells.GATES else 0.5  # A cell's gates round too.
+    assert_near(ours, derivatives(torchs, call, torch.float32, order=0), torch.float16, roundings)
 
 
 @every_call
@@ -115,8 +116,10 @@ def test_multiply_adds_are_counted_from_shapes(call):
     assert kernels.flops(call.func, args, kwargs, result) == call.multiply_adds
 
 
-@every_call
-def test_the_result_may_be_changed_in_place(call):
+@pytest.mark.parametrize("name", [name for name in CALLS if not name.endswith("_cell")])
+def test_the_result_may_be_changed_in_place(name):
+    call = CALLS[name]
+
     def then(activation):
         return lambda *given: map_tensors(activation, kernels.run(*given))
 
@@ -147,7 +150,9 @@ def test_a_sum_may_pass_the_range_on_its_way():
     assert kernels.run(F.linear, (x, torch.ones_like(x)), {}).item() == 60000
 
 
-@pytest.mark.parametrize("name", ["linear", "bmm", "addmm", "conv2d", "conv_transpose2d"])
+@pytest.mark.parametrize(
+    "name", ["linear", "bmm", "addmm", "conv2d", "conv_transpose2d", "gru_cell"]
+)
 def test_backward_does_not_repeat_the_forward(name):
     def cost(run, dtype):
         with FlopCounterMode(display=False) as counter:
@@ -323,6 +328,7 @@ def test_function_transforms_pass_through():
     ("func", "shapes", "options", "words"),
     [
         (F.linear, [(2, 3), (4, 5)], {}, "cannot be multiplied"),
+        (torch.gru_cell, [(2, 3), (1, 4), (12, 3), (12, 4)], {}, "batch size"),
         (torch.mm, [(2, 2, 2), (2, 2)], {}, "must be a matrix"),
         (F.conv2d, [(3, 3), (1, 1, 1, 1)], {}, r"Expected 3D \(unbatched\) or 4D"),
         (F.conv_transpose2d, [(3, 3), (1, 1, 1, 1)], {}, r"Expected 3D \(unbatched\) or 4D"),

@@ -1,0 +1,119 @@
+"""The four models that the benchmarks train, each with a batch. Calling one gives its loss."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from safetrain.recipes.super_resolution.models.edsr import EDSR
+from safetrain.recipes.world_model.rssm import RSSM
+from safetrain.recipes.world_model.settings import ModelSettings
+
+# "tiny" leaves so little arithmetic that only the host's overhead counts.
+Size = Literal["full", "tiny"]
+
+
+@dataclass
+class Workload:
+    model: nn.Module
+    batch: tuple[Tensor, ...]
+
+
+class Supervised(nn.Module):
+    def __init__(self, network: nn.Module, criterion: Callable[[Tensor, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.network, self.criterion = network, criterion
+
+    def forward(self, x: Tensor, target: Tensor) -> Tensor:
+        return self.criterion(self.network(x), target)
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.body = nn.Sequential(
+            *_conv_norm(inputs, outputs, 3, stride),
+            nn.ReLU(inplace=True),
+            *_conv_norm(outputs, outputs, 3, 1),
+        )
+        self.skip = nn.Sequential(*(_conv_norm(inputs, outputs, 1, stride) if stride > 1 else ()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(self.body(x) + self.skip(x))
+
+
+class Dynamics(nn.Module):
+    """The RSSM's share of a Dreamer update: filter a sequence, and match prior to posterior."""
+
+    def __init__(self, embedding: int, actions: int, sizes: ModelSettings) -> None:
+        super().__init__()
+        self.rssm = RSSM(embedding, actions, sizes)
+        self.decoder = nn.Linear(self.rssm.feature_size, embedding)
+
+    def forward(self, embeddings: Tensor, actions: Tensor, is_first: Tensor) -> Tensor:
+        start = self.rssm.initial(embeddings.shape[1], embeddings.device)
+        states, logits = self.rssm.observe(start, embeddings, actions, is_first)
+        dynamics, representation = self.rssm.divergences(states, logits)
+        error = F.mse_loss(self.decoder(states.features), embeddings)
+        return error + (dynamics + 0.1 * representation).mean()
+
+
+def edsr(size: Size, depth: int) -> Workload:
+    width, patches, side = (64, 4, 48) if size == "full" else (3, 1, 2)
+    model = Supervised(EDSR(scale=2, width=width, blocks=8 * depth), F.l1_loss)
+    return Workload(model, tuple(torch.rand(patches, 3, n * side, n * side) for n in (1, 2)))
+
+
+def transformer(size: Size, depth: int) -> Workload:
+    width, heads, sequences, tokens, words = (
+        (384, 6, 8, 128, 1000) if size == "full" else (4, 1, 1, 2, 4)
+    )
+    layers = [
+        nn.TransformerEncoderLayer(
+            width, heads, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True
+        )
+        for _ in range(3 * depth)
+    ]
+    head = [nn.LayerNorm(width), nn.Linear(width, words), nn.Flatten(0, 1)]
+    model = Supervised(nn.Sequential(nn.Embedding(words, width), *layers, *head), F.cross_entropy)
+    text = torch.randint(words, (sequences, tokens))
+    return Workload(model, (text, text.roll(-1, 1).flatten()))
+
+
+def resnet(size: Size, depth: int) -> Workload:
+    width, images, side = (32, 32, 32) if size == "full" else (1, 2, 4)
+    widths = [width] + [width * factor for factor in (1, 2, 4) for _ in range(2 * depth)]
+    blocks = map(BasicBlock, widths, widths[1:])
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10)]
+    network = nn.Sequential(*_conv_norm(3, width, 3, 1), nn.ReLU(), *blocks, *head)
+    batch = torch.randn(images, 3, side, side), torch.randint(10, (images,))
+    return Workload(Supervised(network, F.cross_entropy), batch)
+
+
+def rssm(size: Size, depth: int) -> Workload:
+    """Its depth is the length of its sequences."""
+    width, classes, sequences = (256, 16, 16) if size == "full" else (4, 2, 1)
+    # One block makes the cell an nn.GRUCell. torch.amp cannot run the recipe's block GRU.
+    sizes = ModelSettings(recurrent=width, blocks=1, latents=classes, classes=classes, units=width)
+    steps = (32 if size == "full" else 4) * depth
+    batch = torch.randn(steps, sequences, width), torch.randn(steps, sequences, 4)
+    return Workload(Dynamics(width, 4, sizes), (*batch, torch.rand(steps, sequences) < 0.02))
+
+
+WORKLOADS = {build.__name__: build for build in (edsr, transformer, resnet, rssm)}
+
+
+def build(name: str, size: Size = "full", depth: int = 1, device: str = "cpu") -> Workload:
+    """The same weights and batch at every call."""
+    torch.manual_seed(0)
+    workload = WORKLOADS[name](size, depth)
+    return Workload(workload.model.to(device), tuple(x.to(device) for x in workload.batch))
+
+
+def _conv_norm(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.Module]:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return [conv, nn.BatchNorm2d(outputs)]
