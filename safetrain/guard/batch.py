@@ -47,11 +47,15 @@ class BatchMode(PrecisionMode):
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch.engine.setup)
-        self.snapshot = batch.snapshot
+        self.tree, self.snapshot = batch.engine.tree, batch.snapshot
         self.earlier: EarlierGradients | None = None  # Set while backward runs.
 
+    def reads_alarms(self) -> bool:
+        return True
+
     def before_edit(self, parameter: Tensor) -> None:
-        self.snapshot.save_parameter(parameter)
+        if id(parameter) in self.tree.parameters:  # Not one that FSDP has gathered.
+            self.snapshot.save_parameter(parameter)
 
     def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
         if accumulates:
@@ -83,7 +87,8 @@ class Batch:
         self.alarms: list[Tensor] = []  # From a forward pass that ran elsewhere.
         self.keeps_state = False  # If so, that forward pass is not undone between passes.
         self.passes = 0
-        self._dirty = False
+        self._reach: str | None = None
+        self._dirty = self._has_outer_graph = False
 
     def run(self, scale: float, placement: Placement | None = None) -> Outcome:
         """A pass that may be accepted."""
@@ -106,7 +111,26 @@ class Batch:
         return outcome
 
     def all_fp32(self) -> Placement:
+        """With a graph from outside, only by scope: its checkpoints must repeat what they did."""
+        if self._has_outer_graph and not self.engine.placement.places:
+            return Placement.by_scope_alone(self.engine.tree, self.engine.setup)
         return self.engine.placement_with(self.engine.half_places())
+
+    def reach(self, outcome: Outcome) -> str:
+        """Which optimizers the loss feeds. Each such loss is audited on its own schedule."""
+        optimizers = self.engine.optimizers
+        if self._reach is None and len(optimizers) > 1:
+            fed = (
+                any(
+                    id(p) in outcome.gradients
+                    for group in each.param_groups
+                    for p in group["params"]
+                )
+                for each in optimizers
+            )
+            counts = self.ranks.sum(list(map(float, fed)))
+            self._reach = ",".join(str(index) for index, count in enumerate(counts) if count)
+        return self._reach or "all"
 
     def undo(self) -> None:
         if self._dirty:
@@ -157,6 +181,7 @@ class Batch:
 
     def _backward(self, mode: BatchMode, loss: Tensor, outcome: Outcome, first_node: int) -> None:
         graph = gradients.survey([loss], first_node)
+        self._has_outer_graph = graph.has_older_nodes
         retain = graph.has_older_nodes if self.retain_graph is None else self.retain_graph
         earlier = mode.earlier = EarlierGradients(
             outcome.scale if outcome.includes_earlier else None,

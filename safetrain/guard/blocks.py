@@ -65,6 +65,9 @@ class BlockMode(PrecisionMode):
         self.blocks.promoted_alone = True
         return True
 
+    def reads_alarms(self) -> bool:
+        return torch.is_grad_enabled()
+
     def on_matmul(self, result: Any) -> None:
         # A hook on the 1st, 2nd, 4th, ... result is cheap, and some lie on the way to any loss.
         self._matmuls += 1

@@ -25,7 +25,7 @@ def survey(roots: Iterable[Tensor], first_node_number: int = 0) -> Graph:
     seen = {None, *nodes}
     older = False
     for node in nodes:
-        if type(node) is torch_private.LeafNode:
+        if isinstance(node, torch_private.LeafNode):
             leaves.append(node.variable)
             continue
         older = older or torch_private.node_number(node) < first_node_number

@@ -22,7 +22,6 @@ class OverflowFinder(BatchMode):
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
-        self.tree = batch.engine.tree
         self.sites: dict[str, Site] = {}
 
     def __torch_function__(
@@ -52,7 +51,6 @@ class Tracer(BatchMode):
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
-        self.tree = batch.engine.tree
         self.peaks: dict[str, Site] = {}
         self.forward_origin: Origin | None = None  # Of the latest non-finite value, NaN first.
         self.backward_origin: Origin | None = None

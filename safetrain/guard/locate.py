@@ -26,6 +26,7 @@ _CANNOT_OVERFLOW = {
     rules.backward,
     rules.grad,
 }
+_QUESTIONS = {"get", "size", "dim", "numel", "len"}  # Frequent, and they compute nothing.
 _OVERWRITING = {"setitem", "copy_", "index_copy_", "fill_", "zero_"}  # Safe to repeat.
 _IN_PLACE = {"iadd", "isub", "imul", "idiv", "itruediv", "ipow", "setitem"}
 
@@ -108,13 +109,15 @@ def checked_call(
     that only passes on a ``-inf`` mask or a NaN from elsewhere.
     """
     rule = mode.rules.get(func, _untouched)
+    name = operator_name(func)
+    if name in _QUESTIONS:
+        return rule(mode, func, args, kwargs)
     if (
         rule in _CANNOT_OVERFLOW
         or not torch.is_autocast_enabled(mode.device)
         or torch_private.function_transforms_active()
     ):
         return rule(mode, func, args, kwargs)
-    name = operator_name(func)
     in_place = name in _IN_PLACE or (name.endswith("_") and name != "requires_grad_")
     target = args[0] if in_place and args and isinstance(args[0], Tensor) else None
     if in_place and (target is None or target.dtype not in HALF):

@@ -43,7 +43,8 @@ def recover(batch: Batch, ledger: Ledger, failed: Outcome) -> Outcome:
             ledger.rescale(half, "gradients overflowed")
             return retry
     reference = batch.trial(1.0, batch.all_fp32()) if batch.engine.mixed else failed
-    if not reference.ok:
+    # An error in fp32 alone comes from a kernel that needs 16 bits, and says nothing of the data.
+    if not reference.ok and (failed.raised or not reference.raised):
         return _drop_bad_batch(batch, ledger, failed, reference)
     del reference
     outcome = failed
@@ -62,7 +63,7 @@ def recover(batch: Batch, ledger: Ledger, failed: Outcome) -> Outcome:
             return outcome
         if (outcome := batch.run(scale)).ok:
             return outcome
-    return _run_in_fp32(batch, ledger)
+    return _run_in_fp32(batch, ledger, outcome)
 
 
 def working_scale(batch: Batch, ledger: Ledger, failed: Outcome) -> float | None:
@@ -109,14 +110,13 @@ def _culprits(batch: Batch, ledger: Ledger, failed: Outcome) -> list[Site]:
         placement = engine.placement_with(places)
         return batch.trial(scale if needs_backward else None, placement).ok
 
-    # An eager pass that succeeds as it is leaves nothing to find.
     needs_backward = failed.forward_ok or batch.trial(None).ok
-    if not engine.half_places() or cures([]):
+    if cures([]) or not cures(engine.half_places()):
         return []
     return sites_of(batch, search.smallest_cure(cures, search.cheapest_first(engine)))
 
 
-def _run_in_fp32(batch: Batch, ledger: Ledger) -> Outcome:
+def _run_in_fp32(batch: Batch, ledger: Ledger, failed: Outcome) -> Outcome:
     """The last resort, for a fault that does not repeat or appears only when compiled."""
     with eagerly():
         outcome = batch.run(1.0, batch.all_fp32())
@@ -124,10 +124,10 @@ def _run_in_fp32(batch: Batch, ledger: Ledger) -> Outcome:
         ledger.record("fp32_replay", "no one place could be blamed, so this batch ran in fp32")
         return outcome
     batch.undo()
-    if outcome.error is not None:
-        raise outcome.error
-    ledger.drop("its loss or gradient is not finite, and a replay behaves differently each time")
-    return outcome
+    if failed.error is not None:
+        raise failed.error
+    ledger.drop("its loss or gradient is not finite, and no replay has shown why")
+    return failed
 
 
 def _drop_bad_batch(batch: Batch, ledger: Ledger, failed: Outcome, reference: Outcome) -> Outcome:

@@ -28,19 +28,19 @@ class Sampler(BatchMode):
         super().__init__(batch)
         self.dropout = False
         self.samples: Samples = {}
-        self._tree = batch.engine.tree if every_operator else None
+        self._every_operator = every_operator
         self._calls: Counter[tuple[str, str]] = Counter()
 
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
-        wanted = self.earlier is None and (self._tree is not None or func in _LANDMARKS)
+        wanted = self.earlier is None and (self._every_operator or func in _LANDMARKS)
         tensor = next(tensors_in(result), None) if wanted else None
         if tensor is None or torch_private.function_transforms_active():
             return result
         if locate.is_dense_float(tensor) and not locate.called_by_fsdp():
-            place = locate.current_place(self._tree) if self._tree else ""
+            place = locate.current_place(self.tree) if self._every_operator else ""
             call = place, locate.operator_name(func)
             values = tensor.detach().flatten()
             stride = max(1, len(values) // _SIZE) | 1  # Odd, so as to visit every channel.
@@ -56,9 +56,10 @@ def errors(samples: Samples, reference: Samples, *, typical: bool) -> dict[Key, 
         actual = samples.get(key)
         if actual is None or actual.shape != expected.shape:
             continue
+        actual, expected = actual.cpu().double(), expected.cpu().double()
         difference = (actual - expected).abs().nan_to_num(1e15, 1e15).where(actual != expected, 0)
-        size = expected.nan_to_num(0, 0, 0).double().square().mean().sqrt()
-        error = difference.median() if typical else difference.double().square().mean().sqrt()
+        size = expected.nan_to_num(0, 0, 0).square().mean().sqrt()
+        error = difference.median() if typical else difference.square().mean().sqrt()
         found[key] = float(error / size) if size else 0.0
     return found
 

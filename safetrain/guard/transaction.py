@@ -21,7 +21,7 @@ def settle(batch: Batch, ledger: Ledger) -> Outcome:
 
 def accept(batch: Batch, ledger: Ledger, outcome: Outcome) -> None:
     batch.accept(outcome)
-    ledger.batches[_reach(batch, outcome)] += 1
+    ledger.batches[batch.reach(outcome)] += 1
     ledger.counters.dropped_in_a_row = 0
     ledger.count(outcome.tally)
     if ledger.scales and outcome.scale >= ledger.scale:
@@ -39,7 +39,7 @@ def _settle(batch: Batch, ledger: Ledger) -> Outcome:
         return outcome
     repaired = batch.passes > 2  # More than one halving of the scale, which may harm the rest.
     outcome = finite_errors.raise_faint_scale(batch, ledger, outcome)
-    every, number = ledger.policy.audit_every, ledger.batches[_reach(batch, outcome)]
+    every, number = ledger.policy.audit_every, ledger.batches[batch.reach(outcome)]
     if every and (repaired or number % every == 0):
         scale = outcome.scale
         del outcome  # The audit needs the memory.
@@ -59,15 +59,3 @@ def _needs_census(batch: Batch, ledger: Ledger, outcome: Outcome) -> bool:
     """Compiled code is not tallied, so one eager pass counts it, at first and after a promotion."""
     untallied = not (ledger.tally.total or outcome.tally.total) and torch_private.compiler_loaded()
     return (batch.passes > 1 or not ledger.batches) and batch.ranks.any(untallied)
-
-
-def _reach(batch: Batch, outcome: Outcome) -> str:
-    """Which optimizers a loss feeds. Each such loss is audited on its own schedule."""
-    optimizers = batch.engine.optimizers
-    if len(optimizers) < 2:
-        return "all"
-    reached = [
-        float(any(id(p) in outcome.gradients for g in optimizer.param_groups for p in g["params"]))
-        for optimizer in optimizers
-    ]
-    return ",".join(str(index) for index, flag in enumerate(batch.ranks.sum(reached)) if flag)

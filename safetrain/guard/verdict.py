@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ def read(scalars: Sequence[Tensor], buffers: Buffers, gradients: Sequence[Tensor
     """``scalars`` must be finite, and so must the gradients and every buffer that was before."""
     now, before = buffers.floating()
     before = [torch.zeros(()) if each is None else each for each in before]
-    groups = [now, before, gradients]
+    groups: list[Sequence[Any]] = [now, before, gradients]
     sizes = [*scalars, *(norm for group in groups if group for norm in torch_private.norms(group))]
     values = iter(to_host(sizes))
     scalar_values, now_norms, before_norms, norms = (

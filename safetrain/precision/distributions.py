@@ -26,15 +26,16 @@ _BOOKKEEPING = {"batch_shape", "event_shape", "param_shape", "arg_constraints", 
 @functools.cache
 def install() -> None:
     """Wrap the distribution classes that exist, and those that are defined later."""
-    pending, seen = [Distribution], set()
+    pending: list[type] = [Distribution]
+    seen: set[type] = set()
     while pending:
         for subclass in set(pending.pop().__subclasses__()) - seen:
             seen.add(subclass)
             pending.append(subclass)
             _wrap_class(subclass)
 
-    def __init_subclass__(cls: type, **options: Any) -> None:
-        super(Distribution, cls).__init_subclass__(**options)  # type: ignore[arg-type]
+    def __init_subclass__(cls: Any, **options: Any) -> None:
+        super(Distribution, cls).__init_subclass__(**options)
         _wrap_class(cls)
 
     setattr(Distribution, "__init_subclass__", classmethod(__init_subclass__))  # noqa: B010

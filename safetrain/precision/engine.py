@@ -51,12 +51,10 @@ class Engine:
         device = self.device.type
         self.setup.device = device if torch.amp.is_autocast_available(device) else "cpu"
         self.weights.track(tree.parameters if self.copies_weights else {})
-        small = [
-            parameter
-            for parameter in tree.parameters.values()
-            if parameter.dtype in HALF and (parameter.requires_grad or not self.mixed)
-        ]
-        make_masters(small, self.optimizers)
+        small = [parameter for parameter in tree.parameters.values() if parameter.dtype in HALF]
+        trained = [parameter for parameter in small if parameter.requires_grad or not self.mixed]
+        make_masters(trained, self.optimizers)
+        self.setup.half_parameters = len(small) > len(trained)
         tree.widen_buffers()
 
     def promote(self, new_places: Iterable[str]) -> None:

@@ -40,6 +40,7 @@ class Setup:
     rules: dict[Function, Rule]
     weights: WeightCopy
     fp32_distributions: bool
+    half_parameters: bool = False  # Whether some frozen ones are stored in 16 bits.
 
     def __post_init__(self) -> None:
         self.rules_by_name = {rule.__name__: rule for rule in set(self.rules.values())}
@@ -87,6 +88,10 @@ class PrecisionMode(TorchFunctionMode):
     # What a pass may want to know of the code that it runs.
 
     inspects = False  # True if it has to see every call, those inside distributions too.
+
+    def reads_alarms(self) -> bool:
+        """Whether a verdict will follow. If not, a NaN must fail as it does in plain PyTorch."""
+        return False
 
     def on_matmul(self, result: Any) -> None:
         """A matmul has run in 16 bits."""

@@ -63,9 +63,11 @@ TABLE = {
     # In place and untouched; listed so that a write to a parameter can be undone for a replay.
     "editing": "copy_ add_ sub_ mul_ div_ clamp_ fill_ zero_ __iadd__ __isub__ __imul__ __idiv__",
     "masking_in_place": "masked_fill_",
+    # Untouched, except that an fp32 place does not follow its frozen weights down to 16 bits.
+    "conversion": "to type_as",
     # Pure by their schemas, but they copy a dtype, may return their input, or write to it.
     "untouched": """
-        clone type_as data grad chalf empty_like zeros_like ones_like full_like randint_like
+        clone data grad chalf empty_like zeros_like ones_like full_like randint_like
         new_empty new_empty_strided new_full new_ones new_zeros resize resize_as sum_to_size
         atleast_1d atleast_2d atleast_3d broadcast_tensors meshgrid unsafe_chunk unsafe_split
         unsafe_split_with_sizes to_dense to_sparse to_mkldnn embedding embedding_bag

@@ -83,6 +83,13 @@ class Placement:
         self._users = 0
         self._lock = threading.Lock()
 
+    @classmethod
+    def by_scope_alone(cls, tree: ModelTree, setup: Setup) -> Placement:
+        """Everything in fp32, because the pass starts so and nothing switches back."""
+        placement = cls(tree, setup, ())
+        placement.starts_in_fp32 = True
+        return placement
+
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """The wrappers are on the model only while a pass runs, so that it stays ordinary."""

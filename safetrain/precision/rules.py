@@ -160,7 +160,8 @@ def accumulating(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs
 
 
 def probabilities(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if args and args[0].dtype in CASTABLE and _is_on(mode.device) and not _is_compiling():
+    guarded = not _is_compiling() and _is_on(mode.device) and mode.reads_alarms()
+    if guarded and args and args[0].dtype in CASTABLE:
         mode.alarms.append(args[0].detach().sum(dtype=torch.float32))
         args = (args[0].nan_to_num(0.5, 0.5, 0.5), *args[1:])
     return wide(mode, func, args, kwargs)
@@ -173,6 +174,15 @@ def drawing(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> 
         return func(*args, **kwargs)
     # The result stays in fp32 too: rounding would make a uniform draw reach 1.
     return func(*args, **{**kwargs, "dtype": torch.float32})
+
+
+def conversion(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """``x.to(self.weight.dtype)`` means fp32 where the weights are read as fp32."""
+    result = func(*args, **kwargs)
+    narrowed = result.dtype in HALF and args[0].dtype is torch.float32
+    if narrowed and mode.setup.half_parameters and _is_on(mode.device) and in_fp32():
+        return args[0].to(result.device, copy=True)
+    return result
 
 
 def method(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:

@@ -47,7 +47,7 @@ cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_
 # ---- Function modes and operator schemas
 
 
-def without_torch_function() -> torch._C.DisableTorchFunction:
+def without_torch_function() -> Any:
     """Hide a block's calls from every function mode."""
     return torch._C.DisableTorchFunction()
 
@@ -120,7 +120,7 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
-LeafNode: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+LeafNode: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

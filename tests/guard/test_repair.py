@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributions import Categorical, Normal
+from torch.utils.checkpoint import checkpoint
 
 import safetrain
 from safetrain.errors import DivergenceError, PrecisionError
@@ -200,3 +201,33 @@ def test_frequent_events_do_not_flood_the_log(caplog):
             rig.precision.step()
     assert len(caplog.records) < 20
     assert len(rig.precision.events) == 1000 and rig.precision.event_count == 1200
+
+
+def test_a_frozen_half_layer_that_casts_its_input_can_be_promoted():
+    def forward(m, x):
+        return m.head(nn.functional.normalize(m.base(x.to(m.base.weight.dtype))))
+
+    rig = Rig(Net(forward, base=nn.Linear(4, 4).requires_grad_(False), head=nn.Linear(4, 1)))
+    rig.model.base.half()
+    rig.backward(BEYOND_HALF)
+    assert rig.gradient_error(BEYOND_HALF) < 0.01 and rig.model.base.weight.dtype is torch.float16
+
+
+def test_a_model_with_a_kernel_that_needs_16_bits_is_still_repaired():
+    def forward(m, x):
+        h = m.second(nn.functional.normalize(m.first(x)))
+        assert h.dtype is torch.float16
+        return h
+
+    rig = Rig(Net(forward, first=nn.Linear(4, 4), second=nn.Linear(4, 1)))
+    assert rig.step(weight=100) and rig.step(BEYOND_HALF) and not rig.step(math.nan)
+    assert rig.precision.promoted == ["first"]
+
+
+def test_a_checkpointed_graph_from_outside_survives_a_repair():
+    rig, generator = Rig(), nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    precision = safetrain.MixedPrecision([generator, rig.model])
+    with precision.autocast():
+        fake = checkpoint(generator, rig.x, use_reentrant=False)
+    loss = precision.backward(lambda: rig.model(BEYOND_HALF * fake).square().mean())
+    assert loss.isfinite() and precision.promoted == ["1.0"]

@@ -69,7 +69,7 @@ def check(engine):
             index = 2 * update + part
             if engine != "fsdp":
                 model.require_backward_grad_sync = part == 1  # What no_sync() sets.
-            result = precision.backward(lambda: loss(model, index, dist.get_rank(), fault))  # noqa: B023
+            result = precision.backward(lambda: loss(model, index, dist.get_rank(), fault))
             assert result.isnan() == (fault == "nan")
             if fault != "nan":
                 (sum(loss(plain, index, rank, fault) for rank in (0, 1)) / 2).backward()

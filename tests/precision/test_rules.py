@@ -26,10 +26,11 @@ EXPRESSIONS = {
         "h * h", "h + 1e-8", "h * 1e5", "h.clamp(min=1e-6)", "h.masked_fill(x > 0, -1e9)", "h + x",
         "h ** 2", "2 ** h", "1 / h", "h.exp()", "h.sum()", "h.mean(dim=0)", "h.var(0)", "h.norm()",
         "h.softmax(-1)", "F.log_softmax(h, -1)", "h.cumsum(0)", "F.normalize(h)", "F.softplus(h)",
-        "F.layer_norm(h, (8,), x[0])", "F.group_norm(h, 2)", "F.avg_pool1d(h, 2)", "F.logsigmoid(h)",
-        "F.mse_loss(h, x)", "torch.fft.rfft(h).real", "torch.linalg.svdvals(h)", "torch.cdist(h, h + 1)",
+        "F.layer_norm(h, (8,), x[0])", "F.group_norm(h, 2)", "F.avg_pool1d(h, 2)",
+        "F.mse_loss(h, x)", "torch.fft.rfft(h).real", "torch.linalg.svdvals(h)",
+        "F.logsigmoid(h)", "torch.cdist(h, h + 1)", "F.prelu(h, x[0])",
         "torch.special.erfc(h)", "F.interpolate(h[None, None], scale_factor=2.0, mode='bicubic')",
-        "torch.cat([h, x])", "torch.lerp(h, x, 0.5)", "torch.where(x > 0, h, x)", "F.prelu(h, x[0])",
+        "torch.cat([h, x])", "torch.lerp(h, x, 0.5)", "torch.where(x > 0, h, x)",
         "x.clone().index_add_(0, torch.arange(4), h)", "torch.exp(h, out=torch.empty(4, 8))",
         "torch.sparse.mm(x.to_sparse(), h.T)", "F.binary_cross_entropy(h.sigmoid(), x.sigmoid())",
     ],
@@ -135,8 +136,8 @@ def test_a_nan_never_reaches_a_kernel_that_asserts_and_still_drops_the_batch():
         return model(choice.expand(-1, 2).float()).mean()
 
     assert precision.backward(loss).isnan()
-    with precision.autocast():
-        assert torch.multinomial(x, 1).shape == (2, 1)
+    with pytest.raises(RuntimeError, match="nan"), torch.no_grad(), precision.autocast():
+        torch.multinomial(x, 1)  # Nothing would notice a made-up sample here.
 
 
 def test_function_transforms_run_under_the_table():
