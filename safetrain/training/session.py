@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from safetrain.errors import ConfigError
-from safetrain.training import console, metrics, random_streams
+from safetrain.training import console, metrics, random_streams, run_folder
 from safetrain.training.data.evaluation import EvaluationData
 from safetrain.training.pictures import Pictures
 from safetrain.training.ranks import Ranks
@@ -50,7 +50,9 @@ class Session(abc.ABC):
 
     def _build_model(self, weights: Path | None) -> None:
         if weights is not None and not weights.is_file():
-            remedy = "; for a run folder, use checkpoint= or resume=" if weights.is_dir() else ""
+            remedy = (
+                f"; give its {run_folder.WEIGHTS}, or use checkpoint=" if weights.is_dir() else ""
+            )
             raise ConfigError(f"weights={weights} is not a file{remedy}")
         random_streams.seed_plainly(self.config.seed)
         model = self.trainer.build_model()
@@ -80,16 +82,17 @@ class Session(abc.ABC):
             rank, _ = self._share
             random_streams.reseed(self.config.seed, "evaluate", rank, device=trainer.device)
             values = self.strategy.with_parameters(guarded)
+        self.precision.share_promotions()
         return metrics.mean_over_ranks([(metrics.scalars(values, "evaluate"), 1)], self.ranks)
 
     def mean_over_eval_data(self, eval_step: Callable[[Any], Mapping[str, Any]]) -> dict[str, Any]:
         """``eval_step``'s metrics over all samples, whichever rank had them."""
         parts = []
-        with self.precision.suspended():
+        with self.precision.suspended():  # A dataset's own arithmetic stays in fp32.
             batches = self.eval_data.batches(*self._share)
         with contextlib.closing(batches):
             while True:
-                with self.precision.suspended():  # A dataset's own arithmetic stays in fp32.
+                with self.precision.suspended():
                     batch, count = next(batches, (None, 0))
                 if not count:
                     break

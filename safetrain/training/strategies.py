@@ -175,6 +175,10 @@ class SharedPrecision(MixedPrecision):
         """Plain fp32 for a block inside ``autocast()``."""
         return self._engine.suspended()
 
+    def share_promotions(self) -> None:
+        """Give every rank what any promoted while it evaluated alone, as a checkpoint needs."""
+        self._blocks.share_promotions()
+
     def accumulate(self, fn_or_loss: Any, *, last: bool, **options: Any) -> Any:
         """``backward``, leaving it to the caller to finish the average."""
         engine, loss = self._strategy.engine, fn_or_loss

@@ -7,7 +7,7 @@ from safetrain.report import write_report
 from safetrain.training import run_folder
 
 if TYPE_CHECKING:
-    from safetrain.training.loop import TrainingSession
+    from safetrain.training.training_session import TrainingSession
 
 logger = logging.getLogger("safetrain")
 

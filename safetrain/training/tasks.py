@@ -77,11 +77,8 @@ class TaskSession(Session):
         if source is not None and source.is_file():
             weights.load(trainer.model, weights.read(source), source)
         elif source is not None:
-            saved = state.read_part(source, "model")
-            weights.load(trainer.model, saved["weights"], source)
-            policy = dataclasses.replace(
-                policy, fp32_modules=[*policy.fp32_modules, *saved["promoted"]]
-            )
+            promoted = state.load_model(source, trainer.model)
+            policy = dataclasses.replace(policy, fp32_modules=[*policy.fp32_modules, *promoted])
         self.strategy = Strategy(trainer.model.eval(), trainer.device, self.ranks)
         trainer.precision = self.precision = SharedPrecision(self.strategy, {}, policy)
 

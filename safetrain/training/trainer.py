@@ -17,9 +17,9 @@ from safetrain.training.config.conversion import from_data
 from safetrain.training.config.loading import plain_data
 from safetrain.training.config.schema import Config
 from safetrain.training.loggers import Logger, build_loggers
-from safetrain.training.loop import TrainingSession
 from safetrain.training.ranks import Ranks, choose_device
 from safetrain.training.session import Session
+from safetrain.training.training_session import TrainingSession
 
 
 class Trainer:
@@ -124,7 +124,8 @@ class Trainer:
 
     def task_diagnose(self) -> Mapping[str, Any] | None:
         """Measure each module's headroom in fp16, and find the first overflow."""
-        return tasks.diagnose(self)
+        tasks.diagnose(self)
+        return None
 
     def task_export(self) -> Mapping[str, Any] | None:
         """Save the model in fp16 wherever that is safe."""

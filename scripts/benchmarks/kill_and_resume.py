@@ -93,6 +93,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     options = parser.parse_args()
     logging.basicConfig(handlers=[logging.NullHandler()])  # The runs' own logs would be noise.
+    torch.optim.SGD([torch.zeros(1)])  # Its slow imports then happen once, and not in each fork.
     random.seed(0)
     with tempfile.TemporaryDirectory() as scratch:
         reference, folder = Path(scratch, "reference"), Path(scratch, "killed")

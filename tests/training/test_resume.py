@@ -180,7 +180,7 @@ def flip_a_bit(path):
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
-        ("model.pt", flip_a_bit),
+        ("model.safetensors", flip_a_bit),
         ("updates.pt", lambda path: os.truncate(path, 100)),
         ("ranks.pt", Path.unlink),
         ("manifest.json", lambda path: os.truncate(path, 0)),
@@ -253,7 +253,7 @@ def test_a_non_finite_state_is_never_saved(tmp_path):
             if self.step == 3:
                 self.model[0].bias.data[0] = math.inf
 
-    with pytest.raises(DivergenceError, match=r"0\.bias is not finite.* of step 2, is saved"):
+    with pytest.raises(DivergenceError, match=r"0\.bias is not finite.* saved in .*step-00000002"):
         fit(Breaks, tmp_path, "trainer.checkpoint_every=2")
     assert toy.saved_steps(tmp_path) == [2]
     assert not (tmp_path / "model.safetensors").exists()
@@ -298,6 +298,23 @@ def test_a_full_disk_harms_no_earlier_checkpoint(tmp_path):
     assert store.find_damage(checkpoint(tmp_path, 2)) is None
     resume(Toy, tmp_path)
     assert [row["step"] for row in rows(tmp_path, "train")] == [1, 2, 3, 4, 5]
+
+
+def test_an_error_in_evaluation_loses_no_step(run, tmp_path):
+    class Fails(Toy):
+        def evaluate(self):
+            raise KeyError("typo")
+
+    with pytest.raises(KeyError):
+        fit(Fails, tmp_path, *SAVING, "trainer.checkpoint_every=0")
+    assert (toy.summary(tmp_path)["status"], toy.saved_steps(tmp_path)) == ("failed", [4])
+    resume(Toy, tmp_path)
+    torch.testing.assert_close(toy.weights(tmp_path), toy.weights(run), rtol=0, atol=0)
+
+
+def test_a_resume_cannot_go_back(run):
+    with pytest.raises(ConfigError, match="allow 5 steps, and the run is at step 12"):
+        resume(Toy, run, "trainer.max_steps=5")
 
 
 def test_a_new_run_refuses_a_folder_that_holds_one(run):

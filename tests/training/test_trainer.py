@@ -133,7 +133,7 @@ def test_events_do_not_flood_the_record(tmp_path):
 def test_divergence_stops_with_the_last_good_state_saved(tmp_path):
     good = batches(3)
     data = [*good, *[poisoned(good[0])] * 9]
-    with pytest.raises(DivergenceError, match="of step 3, is saved"):
+    with pytest.raises(DivergenceError, match=r"last good state is saved in .*step-00000003"):
         fit(on(data), tmp_path / "bad", "trainer.max_steps=9", "precision.max_bad_steps=4")
     assert toy.summary(tmp_path / "bad")["status"] == "diverged"
     assert (tmp_path / "bad" / "report.html").exists()

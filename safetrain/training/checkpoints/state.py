@@ -7,27 +7,38 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
-from safetrain.training import random_streams
+from safetrain.errors import ConfigError
+from safetrain.training import random_streams, run_folder
 from safetrain.training.checkpoints import compatibility, encoding, shards, weights
 from safetrain.training.optimizers import parameters_of
 from safetrain.training.progress import Progress
 
 if TYPE_CHECKING:
-    from safetrain.training.loop import TrainingSession
     from safetrain.training.trainer import Trainer
+    from safetrain.training.training_session import TrainingSession
 
 logger = logging.getLogger("safetrain")
 
 
-def shared_parts(session: "TrainingSession") -> dict[str, Any]:
-    """The state that all ranks have in common, by file name. A task reads only ``model``."""
+def save(session: "TrainingSession") -> None:
+    """Write the checkpoint of the present step. Every rank must call this."""
+    entries = session.trainer.model.state_dict()
+    # Whole weights get a file of their own, which any program, or weights=FILE, can load.
+    whole = session.strategy.mesh is None
+    tensors = {name: item for name, item in entries.items() if whole and weights.is_storable(item)}
+    others = {name: item for name, item in entries.items() if name not in tensors}
+    shared = _shared_parts(session, others)
+    session.store.save(session.trainer.step, tensors, shared, own_part(session))
+
+
+def _shared_parts(session: "TrainingSession", model_entries: dict[str, Any]) -> dict[str, Any]:
+    """The state that all ranks have in common, by file name."""
     trainer = session.trainer
     return {
-        "model": {
-            "weights": trainer.model.state_dict(),
-            "promoted": list(trainer.precision.promoted),
-        },
+        "model": {"entries": model_entries, "promoted": list(trainer.precision.promoted)},
         "updates": {**session.updates.state_dict(), "parameters": _outside_the_model(trainer)},
         "run": {
             "step": trainer.step,
@@ -84,7 +95,15 @@ def read_run(checkpoint: Path, trainer: "Trainer") -> dict[str, Any]:
     return run
 
 
-def read_part(checkpoint: Path, name: str, mesh: Any = None) -> dict[str, Any]:
+def load_model(checkpoint: Path, model: nn.Module, mesh: DeviceMesh | None = None) -> list[str]:
+    """Load a checkpoint's weights, and return the places that the run had promoted to fp32."""
+    part, file = _read_part(checkpoint, "model", mesh), checkpoint / run_folder.WEIGHTS
+    tensors = weights.read(file) if file.exists() else {}
+    weights.load(model, {**tensors, **part["entries"]}, checkpoint)
+    return part["promoted"]
+
+
+def _read_part(checkpoint: Path, name: str, mesh: DeviceMesh | None) -> dict[str, Any]:
     """A part that may have shards: whole, or sharded anew on ``mesh``."""
     return shards.fill(encoding.read(checkpoint / f"{name}.pt"), checkpoint, mesh)
 
@@ -92,8 +111,13 @@ def read_part(checkpoint: Path, name: str, mesh: Any = None) -> dict[str, Any]:
 def restore(session: "TrainingSession", checkpoint: Path, run: Mapping[str, Any]) -> None:
     """Put a freshly built session into the state of ``checkpoint``."""
     trainer, mesh = session.trainer, session.strategy.mesh
-    weights.load(trainer.model, read_part(checkpoint, "model", mesh)["weights"], checkpoint)
-    updates = read_part(checkpoint, "updates", mesh)
+    if (trainer.total_steps or run["step"]) < run["step"]:
+        raise ConfigError(
+            f"trainer.max_steps and trainer.max_epochs allow {trainer.total_steps} steps, and the "
+            f"run is at step {run['step']}; a resume cannot go back"
+        )
+    load_model(checkpoint, trainer.model, mesh)
+    updates = _read_part(checkpoint, "updates", mesh)
     for parameter, saved in zip(_outside_the_model(trainer), updates["parameters"], strict=True):
         parameter.detach().copy_(saved)
     session.updates.load_state_dict(updates, same_length=run["total_steps"] == trainer.total_steps)

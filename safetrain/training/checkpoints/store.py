@@ -11,7 +11,7 @@ from typing import Any
 
 from safetrain.errors import RunFolderError
 from safetrain.training import run_folder
-from safetrain.training.checkpoints import encoding
+from safetrain.training.checkpoints import encoding, weights
 from safetrain.training.checkpoints.shards import ShardWriter
 from safetrain.training.ranks import Ranks
 
@@ -37,8 +37,10 @@ class CheckpointStore:
         matches = (_NAME.fullmatch(path.name) for path in self._folder.glob("step-*"))
         return sorted(int(match[1]) for match in matches if match)
 
-    def save(self, step: int, shared: Mapping[str, Any], own: Any) -> None:
-        """Save the ``shared`` parts, a file each, and each rank's ``own``. All ranks call this."""
+    def save(
+        self, step: int, tensors: Mapping[str, Any], shared: Mapping[str, Any], own: Any
+    ) -> None:
+        """Save the weights, the ``shared`` parts and each rank's ``own``. All ranks call this."""
         shards = ShardWriter()
         parts = {
             name: encoding.encode(part, name, shards.stand_in) for name, part in shared.items()
@@ -48,7 +50,7 @@ class CheckpointStore:
             self._ranks.on_main(lambda: self._begin(step))
             with run_folder.writing(self.path(step)):
                 shards.write(self._partial)
-            self._ranks.on_main(lambda: self._commit(step, parts))
+            self._ranks.on_main(lambda: self._commit(step, tensors, parts))
         finally:
             if self._ranks.is_main:
                 shutil.rmtree(self._partial, ignore_errors=True)
@@ -58,9 +60,11 @@ class CheckpointStore:
         with run_folder.writing(self.path(step)):
             self._partial.mkdir(parents=True)
 
-    def _commit(self, step: int, parts: Mapping[str, Any]) -> None:
+    def _commit(self, step: int, tensors: Mapping[str, Any], parts: Mapping[str, Any]) -> None:
         partial = self._partial
         with run_folder.writing(self.path(step)):
+            if tensors:
+                weights.write(tensors, partial / run_folder.WEIGHTS)
             for name, part in parts.items():
                 encoding.write(part, partial / f"{name}.pt")
             files = sorted(path for path in partial.rglob("*") if path.is_file())
@@ -84,7 +88,7 @@ class CheckpointStore:
 
     def newest_intact(self) -> Path | None:
         """The newest checkpoint that matches its checksums; None if the run has saved none."""
-        faults = []
+        faults: list[str] = []
         for path in map(self.path, reversed(self.steps())):
             if (fault := find_damage(path)) is None:
                 for message in faults:

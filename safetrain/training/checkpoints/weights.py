@@ -1,6 +1,8 @@
 """Files that hold a model's weights alone: ``model.safetensors``, and ``weights=FILE``."""
 
+import os
 import pickle
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,24 +18,39 @@ from safetrain.training.checkpoints import shards
 from safetrain.training.ranks import Ranks
 
 
+def is_storable(value: Any) -> bool:
+    """Whether safetensors can hold a state dict's entry. A checkpoint keeps the others too."""
+    dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+    return dense and not value.is_quantized and value.dtype != torch.complex128
+
+
 def save(model: nn.Module, path: Path, ranks: Ranks) -> None:
     """Write the model's tensors, gathered from FSDP's shards. Every rank must call this."""
     tensors = {}
     for name, value in model.state_dict().items():
-        if isinstance(value, torch.Tensor):
+        if is_storable(value):
             value = shards.whole(value)
-            if ranks.is_main:  # Copied, because safetensors refuses tied or strided weights.
-                tensors[name] = value.to("cpu", copy=True).contiguous()
-    ranks.on_main(lambda: _write(tensors, path))
+            if ranks.is_main:
+                tensors[name] = value.cpu()
+
+    def replace() -> None:
+        with run_folder.replacing(path) as partial:
+            write(tensors, partial)
+
+    ranks.on_main(replace)
 
 
-def _write(tensors: dict[str, torch.Tensor], path: Path) -> None:
+def write(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
+    """Write a safetensors file. A full disk raises ``OSError``, as for any other file."""
+    # Copied, because safetensors refuses tied or strided weights.
+    copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     metadata = {"format": "pt", "format_version": str(run_folder.FORMAT_VERSION)}
-    with run_folder.replacing(path) as partial:
-        try:
-            safetensors.torch.save_file(tensors, partial, metadata)
-        except safetensors.SafetensorError as error:
-            raise OSError(str(error)) from None
+    try:
+        safetensors.torch.save_file(copies, path, metadata)
+    except safetensors.SafetensorError as error:
+        if code := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
+        raise
 
 
 def read(path: Path) -> Mapping[str, Any]:
@@ -61,6 +78,7 @@ def read(path: Path) -> Mapping[str, Any]:
 def load(model: nn.Module, state: Mapping[str, Any], source: Path) -> None:
     """Load strictly, and say in one line what does not fit."""
     own = model.state_dict()
+    state = {name: value for name, value in own.items() if not is_storable(value)} | dict(state)
     faults = [f"it lacks {name}" for name in own if name not in state]
     faults += [f"the model has no {name}" for name in state if name not in own]
     for name, tensor in own.items():

@@ -190,8 +190,8 @@ def _convert_scalar(kind: Any, value: Any) -> Any:
 def _choices(hint: Any) -> dict[str, Any]:
     if typing.get_origin(hint) is Literal:
         return {str(choice).lower(): choice for choice in typing.get_args(hint)}
-    if isinstance(hint, enum.EnumMeta):
-        return {name.lower(): member for name, member in hint.__members__.items()}
+    if isinstance(hint, type) and issubclass(hint, enum.Enum):
+        return {member.name.lower(): member for member in hint}
     return {}
 
 

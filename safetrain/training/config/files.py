@@ -1,6 +1,7 @@
 """YAML files as people save them, and the catalogue of config groups that they form."""
 
 import codecs
+import importlib.resources
 import io
 import re
 from collections.abc import Iterable
@@ -11,10 +12,9 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from safetrain import configs
 from safetrain.errors import ConfigError
 
-_BUILT_IN = Path(configs.__file__).parent
+_BUILT_IN = Path(str(importlib.resources.files("safetrain.configs")))
 _SUFFIXES = (".yaml", ".yml")
 _GLOBAL_GROUPS = ("recipe", "preset")
 _GLOBAL_HEADER = "# @package _global_\n"

@@ -29,7 +29,7 @@ def as_loader(data: Any, hook: str, *, batch_size: int, workers: int, shuffle: b
         # Workers would each yield every sample, unless the dataset divides them itself.
         return DataLoader(data, batch_size)
     if isinstance(data, Dataset) or hasattr(data, "__getitems__") or _is_bare_dataset(data):
-        if len(data) == 0:  # type: ignore[arg-type]
+        if len(data) == 0:
             raise ConfigError(f"{hook}() returned an empty dataset")
         pin = torch.cuda.is_initialized()
         return DataLoader(data, batch_size, shuffle, num_workers=workers, pin_memory=pin)

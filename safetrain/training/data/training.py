@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -175,10 +175,10 @@ def _prepare_samplers(loader: Any, seed: int, epoch: int) -> None:
             sampler.generator.manual_seed(random_streams.derive_seeds(seed, "order", epoch)[0])
 
 
-def _after(batches: Iterable[Sized], used: int) -> Iterator[list[Any]]:
+def _after(batches: Iterable[Sequence[Any]], used: int) -> Iterator[list[Any]]:
     for batch in batches:
         if used < len(batch):
-            yield list(batch)[used:]  # type: ignore[call-overload]
+            yield list(batch)[used:]
         used = max(0, used - len(batch))
 
 
