@@ -21,8 +21,8 @@ class Axis:
             low, high = math.log(low, base), math.log(high, base)
             room = max(0.04 * (high - low), 1 - (high - low) / 2)
             return Axis(low - room, high + room, base)
-        size = max(abs(low), abs(high), 1e-100) if low or high else 20.0
-        room = 0.05 * (high - low if high - low > 1e-9 * size else size)
+        size = max(abs(low), abs(high), 1e-100) if low or high else 1.0
+        room = 0.05 * (high - low) if high - low > 1e-4 * size else size / 2
         return Axis(low - room, high + room)
 
     def share(self, value: float) -> float:

@@ -1,5 +1,6 @@
 """Line charts as inline SVG, coloured by the page's style sheet."""
 
+import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,9 +9,10 @@ from safetrain.html import Markup, element, number
 from safetrain.report.axes import Axis
 from safetrain.report.series import Bucket, Series
 
-_HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 190, 46, 8, 8, 20
+_HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 200, 54, 14, 14, 20
+_ROW_WIDTH, _CARD_MARGINS = 1170, 44
 _MOST_DOTS = 30  # More points than this are drawn as a bare line.
-_LOG_RATIO = 100  # Positive values that span more than this get a logarithmic axis.
+_LOG_RATIO = 10  # A positive curve that peaks this far above its median gets a logarithmic axis.
 
 
 class Mark(NamedTuple):
@@ -27,12 +29,16 @@ def chart(
     last_step: int,
     *,
     remark: str = "",
-    width: int = 350,
+    columns: int = 1,
     base: int | None = None,
     limit: Mark | None = None,
     moments: Sequence[Mark] = (),
 ) -> Markup:
-    """A card with curves against the step. Where they are thinned, a band shows the extremes."""
+    """A card with curves against the step. Where they are thinned, a band shows the extremes.
+
+    ``columns`` is how many such cards share a row, so that text has one size in all of them.
+    """
+    width = _ROW_WIDTH // columns - _CARD_MARGINS
     caption = element("figcaption", element("b", title), element("span", remark))
     buckets = [bucket for series in curves.values() for bucket in series.buckets]
     if not buckets:
@@ -43,10 +49,11 @@ def chart(
     parts = [*frame.grid(), *map(frame.moment, moments), limit and frame.limit(limit)]
     for index, series in enumerate(curves.values()):
         parts.append(element("g", *frame.curve(series.buckets), class_=f"c{index}"))
-    picture = element("svg", *parts, viewBox=f"0 0 {width} {_HEIGHT}", role="img", aria_label=title)
+    size = {"viewBox": f"0 0 {width} {_HEIGHT}", "style": f"min-width:{width * 2 // 3}px"}
+    picture = element("svg", *parts, **size, role="img", aria_label=title)
     names = [element("code", name, class_=f"c{index}") for index, name in enumerate(curves) if name]
     legend = element("div", *names, class_="legend") if names else None
-    return element("figure", caption, picture, legend, class_="card")
+    return element("figure", caption, element("div", picture, class_="plot"), legend, class_="card")
 
 
 def _value_axis(values: list[float], base: int | None) -> Axis:
@@ -54,7 +61,8 @@ def _value_axis(values: list[float], base: int | None) -> Axis:
     if base and positive:
         return Axis.around(min(positive), max(positive), base)
     low, high = min(values), max(values)
-    return Axis.around(low, high, 10 if low > 0 and high > _LOG_RATIO * low else None)
+    skewed = low > 0 and high > _LOG_RATIO * statistics.median(values)
+    return Axis.around(low, high, 10 if skewed else None)
 
 
 @dataclass

@@ -13,7 +13,6 @@ from safetrain.report.records import Run, as_number, mapping
 from safetrain.report.series import Series
 
 FP16_LARGEST = 65504.0
-_WIDE = 1130
 _MOST_CHARTS, _MOST_CURVES, _LAYERS_SHOWN, _MOST_LAYERS, _EVENTS_SHOWN = 60, 5, 10, 2000, 12
 _PICTURE_BYTES = 20 * 2**20
 _PICTURE_TYPES = {".png": "png", ".gif": "gif", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
@@ -48,19 +47,31 @@ def _status(run: Run) -> str:
 def _headlines(run: Run) -> Markup:
     latest = {name: series.latest for name, series in run.curves.get("eval", {}).items()}
     metrics = mapping(run.summary.get("metrics")) or latest
-    figures = [(name, as_number(value)) for name, value in metrics.items()]
-    return html.tiles((name, _shown(value)) for name, value in figures if value is not None)
+    numbers = {name: as_number(value) for name, value in metrics.items()}
+    figures = [(name, _shown(value)) for name, value in numbers.items() if value is not None]
+    precision = mapping(run.summary.get("precision"))
+    if isinstance(share := precision.get("half_fraction"), float):
+        figures += [
+            ("16-bit arithmetic", f"{share:.1%}"),
+            ("promotions", number(len(_promoted(run)))),
+            ("replayed steps", number(precision.get("replayed_steps", 0))),
+            ("dropped steps", number(precision.get("dropped_steps", 0))),
+        ]
+    return html.tiles(figures)
 
 
 def _curves(run: Run, kind: str) -> Markup | None:
     curves = run.curves[kind]
     names = sorted((name for name in curves if name != "loss_scale"), key=lambda n: n != "loss")
+    columns = 2 if len(names) == 4 else min(3, len(names))
     charts = [
-        chart(name, {"": curves[name]}, run.last_step, remark=_remark(curves[name]))
+        chart(
+            name, {"": curves[name]}, run.last_step, remark=_remark(curves[name]), columns=columns
+        )
         for name in names[:_MOST_CHARTS]
     ]
     note = f"The first {len(charts)} of {len(names):,} curves." if names[_MOST_CHARTS:] else None
-    grid = element("div", *charts, class_="grid")
+    grid = element("div", *charts, class_="grid" if columns == 3 else "grid roomy")
     return html.section(_TITLES.get(kind, kind.capitalize()), grid, note=note) if charts else None
 
 
@@ -74,7 +85,10 @@ def _shown(value: float) -> str:
 
 
 def _precision(run: Run) -> Markup | None:
-    parts = [*_precision_tiles(mapping(run.summary.get("precision")))]
+    parts = []
+    if promoted := _promoted(run):
+        setting = element("code", f"precision.fp32_modules=[{','.join(promoted)}]")
+        parts.append(element("p", "To start with the promoted modules in fp32: ", setting))
     if scale := run.curves.get("train", {}).get("loss_scale"):
         moments = [Mark(e["step"], str(e.get("message", "")), _colour(e)) for e in run.events]
         drawing = chart(
@@ -82,7 +96,6 @@ def _precision(run: Run) -> Markup | None:
             {"": scale},
             run.last_step,
             remark=("dashed lines are events · " if moments else "") + _remark(scale),
-            width=_WIDE,
             base=2,
             moments=moments,
         )
@@ -94,19 +107,9 @@ def _precision(run: Run) -> Markup | None:
     return html.section("Precision", *parts, *_events(run.events), note=note)
 
 
-def _precision_tiles(summary: dict[str, Any]) -> Iterator[Markup]:
-    share, promoted = as_number(summary.get("half_fraction", "")), summary.get("promoted")
-    figures = {
-        "16-bit arithmetic": None if share is None else f"{share:.1%}",
-        "replayed steps": summary.get("replayed_steps"),
-        "dropped steps": summary.get("dropped_steps"),
-        "promoted modules": len(promoted) if isinstance(promoted, list) else None,
-    }
-    if known := [(label, value) for label, value in figures.items() if value is not None]:
-        yield html.tiles(known)
-    if isinstance(promoted, list) and promoted:
-        setting = f"precision.fp32_modules=[{','.join(map(str, promoted))}]"
-        yield element("p", "To start with these in fp32: ", element("code", setting))
+def _promoted(run: Run) -> list[str]:
+    names = mapping(run.summary.get("precision")).get("promoted")
+    return [str(name) for name in names] if isinstance(names, list) else []
 
 
 def _events(events: list[dict[str, Any]]) -> Iterator[Markup]:
@@ -142,7 +145,7 @@ def _headroom(run: Run) -> Markup | None:
     tightest = sorted(layers, key=lambda layer: -layer[1].peak)
     limit = Mark(FP16_LARGEST, "fp16's limit", "bad")
     curves = dict(tightest[:_MOST_CURVES])
-    drawing = chart("largest activations", curves, run.last_step, width=_WIDE, base=10, limit=limit)
+    drawing = chart("largest activations", curves, run.last_step, base=10, limit=limit)
     parts = [element("div", drawing, class_="grid roomy"), _layers(tightest[:_LAYERS_SHOWN])]
     if len(layers) > _LAYERS_SHOWN:
         shown = layers[:_MOST_LAYERS]
