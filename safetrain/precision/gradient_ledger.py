@@ -69,19 +69,25 @@ class GradientLedger:
         """Move to ``scale``. Gradients that are still accumulating keep the one they have."""
         for entry in self._entries.values():
             entry.spent = entry.stepped
+        if idle := {param for param, entry in self._entries.items() if entry.spent and entry.hook}:
+            for param in idle - self._watched():  # Or a discarded model would stay in memory.
+                self._replace(param, None)
         if scale != self.scale:
-            for optimizer in list(self._optimizers):
-                for param in self.watch(optimizer):
-                    self._entries.setdefault(param, _Entry(self.scale))
+            for param in self._watched():
+                self._entries.setdefault(param, _Entry(self.scale))
             self.scale = scale
 
     def begin_backward(self) -> None:
+        """A scaled backward pass is starting."""
         for param, entry in list(self._entries.items()):
             entry.spent = entry.stepped
             if param.grad is None:
                 self._replace(param, None)
             elif entry.hook is None and param.requires_grad:
                 entry.hook = param.register_hook(functools.partial(self._catch_up, param))
+
+    def _watched(self) -> set[Tensor]:
+        return {param for optimizer in list(self._optimizers) for param in self.watch(optimizer)}
 
     def _catch_up(self, param: Tensor, _incoming: Tensor) -> None:
         if param.grad is not None:

@@ -4,6 +4,7 @@ import copy
 import math
 import pickle
 import random
+import weakref
 
 import pytest
 import torch
@@ -386,6 +387,15 @@ def test_a_closure_that_turns_nan_leaves_weights_and_state_as_they_were(kind, go
         return rig.weights()
 
     assert torch.equal(train(interrupted=True), train(interrupted=False))
+
+
+def test_a_scaler_lets_go_of_a_model_that_is_no_longer_trained():
+    first, second = Rig(), Rig()
+    first.step()
+    second.scaler, weight = first.scaler, weakref.ref(first.model.weight)
+    del first
+    second.step()
+    assert weight() is None
 
 
 def test_torchs_adam_on_fp16_parameters_gets_a_warning():
