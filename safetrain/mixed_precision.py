@@ -6,7 +6,8 @@ import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch.optim import Optimizer
 from safetrain.errors import ConfigError
 from safetrain.guard import ranges, transaction
 from safetrain.guard.batch import Batch
-from safetrain.guard.blocks import Blocks
+from safetrain.guard.blocks import Autocast, Blocks
 from safetrain.guard.events import Event
 from safetrain.guard.ledger import Ledger
 from safetrain.guard.ranks import Ranks
@@ -24,7 +25,6 @@ from safetrain.optim import raise_eps
 from safetrain.precision.casting import map_tensors
 from safetrain.precision.engine import Engine
 from safetrain.precision.policy import Policy, updated
-from safetrain.precision.scope import in_fp32, scope
 from safetrain.precision.tree import Modules
 
 Optimizers = Optimizer | Iterable[Optimizer] | Mapping[str, Optimizer]
@@ -72,7 +72,7 @@ class MixedPrecision:
                 raise_eps(optimizer, self.policy.adam_eps)
             # A hook, so that calling optimizer.step() directly counts too.
             optimizer.register_step_post_hook(
-                functools.partial(_count, self._ledger.updates, index)
+                functools.partial(_after_step, weakref.ref(self._ledger), index)
             )
 
     def backward(
@@ -92,6 +92,7 @@ class MixedPrecision:
         if inputs is not None and not isinstance(inputs, Tensor):
             inputs = list(inputs)
         engine, blocks = self._engine, self._blocks
+        within = engine.active_mode()
         self._dropped = True  # Until it is accepted: an error must not be followed by a step.
         with engine.suspended(), blocks.expecting_gradients():
             if replayable:
@@ -109,7 +110,7 @@ class MixedPrecision:
                 )
                 self._dropped = not outcome.ok
             finally:
-                blocks.after_batch(dropped=self._dropped)
+                blocks.after_batch(within, dropped=self._dropped)
             return self._result(function, outcome.result)
 
     def step(self, *optimizers: Optimizer, closure: Callable[[], Any] | None = None) -> bool:
@@ -133,19 +134,9 @@ class MixedPrecision:
                 optimizer.step()
             return bool(ready)
 
-    @contextlib.contextmanager
-    def autocast(self) -> Iterator[None]:
+    def autocast(self) -> Autocast:
         """Run a block or a decorated function in 16 bits, once; guarded under ``no_grad``."""
-        engine = self._engine
-        mode = engine.active_mode()
-        if mode is None:
-            engine.copies_weights = not self._ranks.sharded
-            with self._blocks.block():
-                yield
-        else:
-            engine.weights.invalidate()
-            with scope(mode.device, mode.dtype, enabled=engine.mixed, fp32=in_fp32()):
-                yield
+        return Autocast(self._blocks)
 
     def half_weights(self) -> dict[str, Tensor]:
         """A current snapshot of the 16-bit copy, by parameter name."""
@@ -260,8 +251,10 @@ def _has_gradient(optimizer: Optimizer) -> bool:
     return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
 
 
-def _count(updates: list[int], index: int, *hook_arguments: Any) -> None:
-    updates[index] += 1
+def _after_step(reference: weakref.ref[Ledger], index: int, *hook_arguments: Any) -> None:
+    if (ledger := reference()) is not None:
+        ledger.updates[index] += 1
+        ledger.engine.weights.invalidate()  # A fused optimizer may not bump a weight's version.
 
 
 def _blank(tensor: Tensor) -> Tensor:

@@ -86,6 +86,7 @@ class Batch:
         self.snapshot = Snapshot(engine.tree, engine.device)
         self.alarms: list[Tensor] = []  # From a forward pass that ran elsewhere.
         self.keeps_state = False  # If so, that forward pass is not undone between passes.
+        self.tallies = True
         self.passes = 0
         self._reach: str | None = None
         self._dirty = self._has_outer_graph = False
@@ -93,7 +94,9 @@ class Batch:
     def run(self, scale: float, placement: Placement | None = None) -> Outcome:
         """A pass that may be accepted."""
         carries = self.ranks.reduces_in_place or not self.engine.mixed  # fp32 keeps plain bits so.
-        return self._pass(BatchMode(self), placement, scale, carries=carries)
+        mode = BatchMode(self)
+        mode.tallies = self.tallies or self.passes > 0
+        return self._pass(mode, placement, scale, carries=carries)
 
     def trial(
         self,

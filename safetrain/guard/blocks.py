@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from safetrain.guard import locate, repair, transaction, verdict
 from safetrain.guard.batch import Batch, Outcome, eagerly
@@ -23,8 +25,9 @@ from safetrain.guard.ledger import Ledger
 from safetrain.guard.locate import Site
 from safetrain.guard.ranks import Ranks
 from safetrain.guard.snapshot import Buffers
-from safetrain.precision.casting import Args, Function, Kwargs, tensors_in
+from safetrain.precision.casting import Args, Function, Kwargs
 from safetrain.precision.mode import PrecisionMode
+from safetrain.precision.scope import in_fp32, scope
 
 _FIRST_WATCH, _LONGEST_WATCH = 8, 512  # In batches.
 _REMEMBERED_BLOCKS = 4
@@ -40,14 +43,14 @@ class BlockMode(PrecisionMode):
     def __init__(self, blocks: Blocks, stack: contextlib.ExitStack) -> None:
         super().__init__(blocks.engine.setup)
         self.blocks, self.stack = blocks, stack
-        self.watching = blocks.watch_left > 0
+        self.tallies = blocks.ledger.tallies
         self._matmuls = 0
         self._reported: set[str] = set()
 
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if torch.compiler.is_dynamo_compiling() or (torch.is_grad_enabled() and not self.watching):
+        if is_dynamo_compiling() or (torch.is_grad_enabled() and not self.blocks.watch_left):
             return super().__torch_function__(func, types, args, kwargs)
         return locate.checked_call(self, func, args, kwargs or {}, self._on_overflow)
 
@@ -70,15 +73,36 @@ class BlockMode(PrecisionMode):
 
     def on_matmul(self, result: Any) -> None:
         # A hook on the 1st, 2nd, 4th, ... result is cheap, and some lie on the way to any loss.
-        self._matmuls += 1
-        if self._matmuls.bit_count() == 1 and self.blocks.ledger.scales:
-            for tensor in tensors_in(result):
-                if tensor.requires_grad:
-                    tensor.register_hook(self.blocks.warn_if_unscaled)
+        tensor = result if isinstance(result, Tensor) else result[0]
+        if tensor.requires_grad and self.blocks.ledger.scales:
+            self._matmuls += 1
+            if self._matmuls.bit_count() == 1:
+                tensor.register_hook(self.blocks.warn_if_unscaled)
 
     def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
         with contextlib.nullcontext() if accumulates else self.blocks.expecting_gradients():
             return run()
+
+
+class Autocast(contextlib.ContextDecorator):
+    """What ``precision.autocast()`` returns. One object may be entered again, also while open."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks = blocks
+        self._open = threading.local()
+
+    def __enter__(self) -> None:
+        engine = self._blocks.engine
+        if (mode := engine.active_mode()) is None:
+            context: contextlib.AbstractContextManager[None] = self._blocks.block()
+        else:
+            engine.weights.invalidate()
+            context = scope(mode.device, mode.dtype, enabled=engine.mixed, fp32=in_fp32())
+        context.__enter__()
+        vars(self._open).setdefault("contexts", []).append(context)
+
+    def __exit__(self, *exception: Any) -> None:
+        self._open.contexts.pop().__exit__(*exception)
 
 
 class Blocks:
@@ -96,12 +120,13 @@ class Blocks:
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
         engine = self.engine
+        engine.copies_weights = not self.ranks.sharded
         engine.refresh()
         with contextlib.ExitStack() as stack:
             mode = BlockMode(self, stack)
             if torch.is_grad_enabled():
                 self._recent.append((Buffers(engine.tree), mode.alarms))
-            if engine.mixed and (mode.watching or not torch.is_grad_enabled()):
+            if engine.mixed and (self.watch_left or not torch.is_grad_enabled()):
                 stack.enter_context(eagerly())
             stack.enter_context(engine.placed(mode, engine.placement))
             try:
@@ -134,7 +159,7 @@ class Blocks:
         if not self._expecting:
             warnings.warn(_PLAIN_BACKWARD, stacklevel=1)
 
-    def after_batch(self, *, dropped: bool) -> None:
+    def after_batch(self, within: PrecisionMode | None, *, dropped: bool) -> None:
         """A dropped batch may have been spoilt by a graph from a block, buffers and all."""
         if dropped and self._recent:
             self._watch()
@@ -144,6 +169,9 @@ class Blocks:
         elif self.watch_left:
             self.watch_left -= 1
         self._recent.clear()
+        if within is not None:  # The block goes on, into the next batch.
+            within.alarms.clear()
+            self._recent.append((Buffers(self.engine.tree), within.alarms))
 
     def backward(self, batch: Batch) -> Outcome:
         """Differentiate a loss that cannot be computed again."""

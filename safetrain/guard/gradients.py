@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,18 +22,17 @@ def survey(roots: Iterable[Tensor], first_node_number: int = 0) -> Graph:
     """The leaves that ``roots`` reach, and whether a node on the way predates the given number."""
     leaves = [root for root in roots if root.is_leaf and root.requires_grad]
     nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen = {None, *nodes}
-    older = False
+    seen: set[Any] = {None, *nodes}
     for node in nodes:
-        if isinstance(node, torch_private.LeafNode):
-            leaves.append(node.variable)
-            continue
-        older = older or torch_private.node_number(node) < first_node_number
         for following, _ in node.next_functions:
             if following not in seen:
                 seen.add(following)
-                nodes.append(following)
-    return Graph(leaves, older)
+                if type(following) is torch_private.LeafNode:
+                    leaves.append(following.variable)
+                else:
+                    nodes.append(following)
+    oldest = min(map(torch_private.node_number, nodes), default=first_node_number)
+    return Graph(leaves, oldest < first_node_number)
 
 
 class EarlierGradients:
@@ -78,9 +77,12 @@ def stored(gradient: Tensor) -> Tensor:
 
 def commit(gradients: Gradients, scale: float, *, include_earlier: bool) -> None:
     """Unscale an accepted pass's gradients and add them to ``.grad``."""
-    if gradients and scale != 1:
-        torch_private.multiply_([stored(each) for _, each in gradients.values()], 1 / scale)
-    for leaf, gradient in gradients.values():
+    pairs = list(gradients.values())
+    if pairs and scale != 1:
+        if not include_earlier:  # DDP's gradients share a bucket, and never overlap.
+            pairs = list(_unshared(pairs))
+        torch_private.multiply_([stored(gradient) for _, gradient in pairs], 1 / scale)
+    for leaf, gradient in pairs:
         earlier = leaf.grad
         if earlier is None:
             leaf.grad = gradient
@@ -90,3 +92,13 @@ def commit(gradients: Gradients, scale: float, *, include_earlier: bool) -> None
             earlier.copy_(gradient)
         else:
             earlier.add_(gradient)
+
+
+def _unshared(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Autograd may give two leaves views of one tensor, which would then be unscaled twice."""
+    storages = set()
+    for leaf, gradient in pairs:
+        storage = stored(gradient).untyped_storage().data_ptr()
+        shared = storage in storages and type(gradient) is Tensor  # FSDP's are as DDP's.
+        storages.add(storage)
+        yield leaf, gradient.clone() if shared else gradient

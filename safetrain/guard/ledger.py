@@ -56,6 +56,12 @@ class Ledger:
         """The number of the update that is being computed, from 1."""
         return 1 + (max(self.updates) if self.updates else self.batches.total())
 
+    @property
+    def tallies(self) -> bool:
+        """Whether to count this batch's arithmetic. A prime period meets each of the losses."""
+        batches = self.batches.total()
+        return batches < 17 or batches % 17 == 0 or not self.tally.total
+
     def record(self, kind: str, text: str, site: Site | None = None) -> Event:
         site = site or Site("")
         module = places.pattern_for(self.engine.tree, site.place) if site.place else None

@@ -148,7 +148,7 @@ def _drop_bad_batch(batch: Batch, ledger: Ledger, failed: Outcome, reference: Ou
     # A rank with a clean batch sees only the NaN gradients that the reduction brought it.
     own = [] if origin is None else [dataclasses.replace(origin.site, operator=origin.description)]
     found = _shared(batch, own)
-    site, cause = None, "the loss, a gradient or a buffer is not finite"
+    site, cause = None, "the loss, a buffer or a gradient's norm is not finite"
     if found:
         cause = f"in {ledger.describe(Site(found[0].place))}, {found[0].operator}"
         site = origin.site if origin else Site(found[0].place)

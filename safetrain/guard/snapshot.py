@@ -69,14 +69,14 @@ class Buffers:
             if tensor is not None:
                 _put_back(tensor, self._copies[id(tensor)])
 
-    def floating(self) -> tuple[list[Tensor], list[Tensor | None]]:
+    def floating(self) -> tuple[list[Tensor], list[Tensor]]:
         """The floating buffers as they are now, and each as it was."""
         now, before = [], []
         for owner, name, tensor in self._slots:
             value = owner[name] if name in owner else None  # noqa: SIM401 - TorchScript has no get
             if value is not None and value.is_floating_point() and value.layout is torch.strided:
                 now.append(value.detach())
-                before.append(self._copies.get(id(tensor)))
+                before.append(value.new_empty(0) if tensor is None else self._copies[id(tensor)])
         return now, before
 
 
@@ -86,6 +86,8 @@ class Snapshot:
     def __init__(self, tree: ModelTree, device: torch.device) -> None:
         self.random = RandomStreams(device)
         self.buffers = Buffers(tree)
+        # A cached buffer often has its length, or a parameter its "initialised", in an attribute.
+        self._attributes = [(each, each.copy()) for each in map(vars, tree.modules.values())]
         self._parameter_slots = tree.parameter_slots
         self._parameters: dict[int, tuple[Tensor, Tensor]] = {}
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
@@ -102,6 +104,10 @@ class Snapshot:
     def restore(self) -> None:
         self.random.restore()
         self.buffers.restore()
+        for attributes, saved in self._attributes:
+            if not torch_private.was_lazy(saved):
+                attributes.clear()
+                attributes.update(saved)
         _rebind(self._parameter_slots)
         for parameter, value in self._parameters.values():
             _put_back(parameter, value)

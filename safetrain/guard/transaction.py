@@ -30,6 +30,7 @@ def accept(batch: Batch, ledger: Ledger, outcome: Outcome) -> None:
 
 def _settle(batch: Batch, ledger: Ledger) -> Outcome:
     scale, events = ledger.scale, ledger.log.counts.total()
+    batch.tallies = ledger.tallies
     outcome = batch.run(scale)
     if not outcome.ok:
         outcome = repair.recover(batch, ledger, outcome)

@@ -15,14 +15,13 @@ from safetrain.precision import torch_private
 
 class Verdict(NamedTuple):
     forward_finite: bool  # The loss, the alarms and the buffers.
-    gradients_finite: bool
+    gradients_finite: bool  # Their squares too, or an optimizer's state would not be.
     squared_norm: float  # Of the gradients, as scaled.
 
 
 def read(scalars: Sequence[Tensor], buffers: Buffers, gradients: Sequence[Tensor]) -> Verdict:
     """``scalars`` must be finite, and so must the gradients and every buffer that was before."""
     now, before = buffers.floating()
-    before = [torch.zeros(()) if each is None else each for each in before]
     groups: list[Sequence[Any]] = [now, before, gradients]
     sizes = [*scalars, *(norm for group in groups if group for norm in torch_private.norms(group))]
     values = iter(to_host(sizes))
@@ -30,12 +29,12 @@ def read(scalars: Sequence[Tensor], buffers: Buffers, gradients: Sequence[Tensor
         [next(values) for _ in group] for group in (scalars, *groups)
     )
     spoilt = any(
-        math.isfinite(old) and not _finite(tensor, new)
-        for tensor, new, old in zip(now, now_norms, before_norms, strict=True)
+        math.isfinite(old_norm) and _is_spoilt(new, new_norm, old)
+        for new, new_norm, old, old_norm in zip(now, now_norms, before, before_norms, strict=True)
     )
     return Verdict(
         forward_finite=all(map(math.isfinite, scalar_values)) and not spoilt,
-        gradients_finite=all(map(_finite, gradients, norms)),
+        gradients_finite=all(map(math.isfinite, norms)),
         squared_norm=sum(norm * norm for norm in norms),
     )
 
@@ -51,6 +50,8 @@ def to_host(scalars: Sequence[Tensor]) -> list[float]:
     return torch.stack(list(scalars)).tolist()
 
 
-def _finite(tensor: Tensor, norm: float) -> bool:
-    """A norm can overflow although every element is finite, so an inf gets a second look."""
-    return math.isfinite(norm) or (math.isinf(norm) and bool(tensor.isfinite().all()))
+def _is_spoilt(buffer: Tensor, norm: float, before: Tensor) -> bool:
+    if not math.isinf(norm):
+        return math.isnan(norm)
+    # A buffer of a new shape is a cache, perhaps of a mask. And the norm alone may have overflowed.
+    return buffer.shape == before.shape and not bool(buffer.isfinite().all())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 HALF = (torch.float16, torch.bfloat16)
 # float64 is left alone everywhere: whoever asked for it meant it.
 CASTABLE = (*HALF, torch.float32)
+_CONSTANTS = frozenset({int, float, bool, str, type(None)})
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -27,20 +28,23 @@ def map_call(
     convert: Callable[[Tensor], Tensor], args: Args, kwargs: Kwargs
 ) -> tuple[Args, Kwargs]:
     """An operator's arguments with every tensor converted, also those in lists and tuples."""
-    args = tuple([_map_operand(convert, value) for value in args])
     if kwargs:
-        kwargs = {name: _map_operand(convert, value) for name, value in kwargs.items()}
-    return args, kwargs
+        kwargs = dict(zip(kwargs, _map_operands(convert, kwargs.values()), strict=True))
+    return tuple(_map_operands(convert, args)), kwargs
 
 
-def _map_operand(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return convert(value)
-    if type(value) is list:
-        return [_map_operand(convert, item) for item in value]
-    if type(value) is tuple:
-        return tuple([_map_operand(convert, item) for item in value])
-    return value
+def _map_operands(convert: Callable[[Tensor], Tensor], values: Iterable[Any]) -> list[Any]:
+    # On the path of most operators, so types are compared before the slower isinstance is asked.
+    mapped = []
+    for value in values:
+        kind = type(value)
+        if kind in _CONSTANTS:
+            mapped.append(value)
+        elif kind is tuple or kind is list:
+            mapped.append(kind(_map_operands(convert, value)))
+        else:
+            mapped.append(convert(value) if isinstance(value, Tensor) else value)
+    return mapped
 
 
 def map_tuples(convert: Callable[[Tensor], Tensor], value: Any) -> Any:

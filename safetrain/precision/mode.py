@@ -58,7 +58,7 @@ class PrecisionMode(TorchFunctionMode):
         super().__init__()
         self.setup = setup
         self.device, self.dtype, self.rules = setup.device, setup.dtype, setup.rules
-        self.tally = Tally()
+        self.tally, self.tallies = Tally(), True
         # Ids of promoted parameters: a layer may be promoted whose parent calls F.linear for it.
         self.fp32_parameters: frozenset[int] = frozenset()
         # Device scalars that are not finite if a NaN was kept from a kernel that would assert.
@@ -83,7 +83,7 @@ class PrecisionMode(TorchFunctionMode):
             return tensor
         if type(tensor) is nn.Parameter and not is_dynamo_compiling():
             return self.setup.weights.read(tensor)
-        return tensor.to(self.dtype)
+        return tensor.half() if self.dtype is torch.float16 else tensor.bfloat16()  # Beats to().
 
     # What a pass may want to know of the code that it runs.
 
@@ -94,7 +94,7 @@ class PrecisionMode(TorchFunctionMode):
         return False
 
     def on_matmul(self, result: Any) -> None:
-        """A matmul has run in 16 bits."""
+        """A matmul has run."""
 
     def before_edit(self, parameter: Tensor) -> None:
         """Forward code may be about to write to a parameter, as a codebook's update does."""

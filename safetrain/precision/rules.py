@@ -54,11 +54,11 @@ def matmul(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> A
             return kernels.run(func, args, kwargs)
     with torch_private.without_autocast():
         result = kernels.run(func, args, kwargs)
-    count = kernels.flops(func, args, kwargs, result)
-    mode.tally.total += count
-    if (result if isinstance(result, Tensor) else result[0]).dtype is mode.dtype:
-        mode.tally.half += count
-        mode.on_matmul(result)
+    if mode.tallies:
+        count = kernels.flops(func, args, kwargs, result)
+        mode.tally.total += count
+        mode.tally.half += count * (next(tensors_in(result)).dtype is mode.dtype)
+    mode.on_matmul(result)
     return result
 
 
@@ -172,8 +172,10 @@ def drawing(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> 
     dtype = kwargs.get("dtype") or like
     if dtype not in HALF or kwargs.get("out") is not None or kwargs.get("requires_grad"):
         return func(*args, **kwargs)
-    # The result stays in fp32 too: rounding would make a uniform draw reach 1.
-    return func(*args, **{**kwargs, "dtype": torch.float32})
+    drawn = func(*args, **{**kwargs, "dtype": torch.float32})
+    if func is torch.rand or func is torch.rand_like:  # Rounding must not make it reach 1.
+        drawn = drawn.clamp(max=1 - torch.finfo(dtype).eps / 2)
+    return drawn.to(dtype)
 
 
 def conversion(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -197,7 +199,10 @@ def drawing_in_place(mode: PrecisionMode, func: Function, args: Args, kwargs: Kw
     target = args[0]
     if target.dtype not in HALF:
         return func(*args, **kwargs)
-    return target.copy_(func(torch.empty_like(target, dtype=torch.float32), *args[1:], **kwargs))
+    drawn = func(torch.empty_like(target, dtype=torch.float32), *args[1:], **kwargs)
+    if func is Tensor.exponential_:  # Gumbel noise takes its logarithm.
+        drawn = drawn.clamp(min=torch.finfo(target.dtype).tiny)
+    return target.copy_(drawn)
 
 
 def writing(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -267,7 +272,11 @@ def _plainly(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) ->
 
 def _reconciled(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """The arguments in fp32 if their floating dtypes differ, else as they are."""
-    dtypes = {tensor.dtype for tensor in tensors_in((args, kwargs)) if tensor.dtype in CASTABLE}
+    dtypes = set()
+    for value in (*args, *kwargs.values()):
+        for each in value if type(value) in (list, tuple) else (value,):
+            if isinstance(each, Tensor) and each.dtype in CASTABLE:
+                dtypes.add(each.dtype)
     return map_call(widen, args, kwargs) if len(dtypes) > 1 else (args, kwargs)
 
 

@@ -1,5 +1,6 @@
 """Every use of a private torch API. Each has a test that fails when torch changes it."""
 
+import operator
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -116,10 +117,7 @@ def next_node_number() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
-def node_number(node: Any) -> int:
-    return node._sequence_nr()
-
-
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 LeafNode: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
@@ -159,6 +157,11 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def was_lazy(attributes: dict[str, Any]) -> bool:
+    """Whether these are the attributes of a lazy module before its first call."""
+    return "_initialize_hook" in attributes
 
 
 def is_compiled_wrapper(module: nn.Module) -> bool:

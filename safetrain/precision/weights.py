@@ -44,12 +44,15 @@ class WeightCopy:
         if key not in self._masters or torch_private.function_transforms_active():
             return master.to(self.dtype)
         version = torch_private.version(master)
-        copy, copied_version = self._current.get(key, (master, -1))
-        linked = master.requires_grad and torch.is_grad_enabled()
-        if copied_version != version or linked != copy.requires_grad or copy.is_inference():
-            # `.data` has its own version counter, so graphs that saved the buffer stay valid.
-            copy = self._buffer(master).data.copy_(master)
-            self._current[key] = copy, version
+        if key in self._current:
+            copy, copied_version = self._current[key]
+            linked = master.requires_grad and torch.is_grad_enabled()
+            usable = copy.requires_grad == linked and not copy.is_inference()
+            if usable and copied_version == version:
+                return copy
+        # `.data` has its own version counter, so graphs that saved the buffer stay valid.
+        copy = self._buffer(master).data.copy_(master)
+        self._current[key] = copy, version
         return copy
 
     def snapshot(self, masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -63,9 +66,9 @@ class WeightCopy:
         buffer = self._buffers.get(id(master))
         if (
             buffer is None
-            or buffer.shape != master.shape
+            or not buffer.is_same_size(master)
             or buffer.stride() != master.stride()
-            or buffer.device != master.device
+            or buffer.get_device() != master.get_device()
         ):
             with torch.inference_mode(False):
                 buffer = self._buffers[id(master)] = torch.empty_like(master, dtype=self.dtype)

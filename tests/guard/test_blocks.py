@@ -138,3 +138,15 @@ def test_ranges_are_each_modules_largest_output():
         rig.model(100 * rig.x)
         rig.model(rig.x)
     assert ranges.largest()["0"] == pytest.approx(rig.twin[0](100 * rig.x).abs().max().item(), 2e-3)
+
+
+def test_one_block_round_a_whole_loop_is_repaired_too():
+    rig = Rig(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)))
+    block, applied = rig.precision.autocast(), []
+    with block, block:
+        for gain in (1, BEYOND_HALF, BEYOND_HALF, BEYOND_HALF):
+            rig.optimizer.zero_grad()
+            rig.precision.backward(rig.loss(gain))
+            applied.append(rig.precision.step())
+    assert applied == [True, False, True, True] and rig.model[1].num_batches_tracked == 3
+    assert rig.model[1].running_var.isfinite().all()

@@ -150,3 +150,35 @@ def test_a_random_network_follows_fp32_through_an_overflow_and_a_nan(seed):
     torch.testing.assert_close(
         dict(model.named_buffers()), dict(twin.named_buffers()), atol=2e-3, rtol=0
     )
+
+
+def test_a_cache_and_the_attribute_that_describes_it_stay_in_step():
+    def forward(m, x):
+        if m.length < len(x):
+            m.length, m.mask = len(x), torch.full((len(x), len(x)), -math.inf).triu(1)
+        m.calls += 1
+        return m.layer((x @ x.T + m.mask).softmax(-1) @ x)
+
+    model = Net(forward, layer=nn.Linear(4, 1), length=0, calls=0)
+    model.register_buffer("mask", None)
+    rig = Rig(model)
+    assert rig.step() and rig.step() and model.calls == 2 and model.mask.shape == (16, 16)
+
+
+def test_lazy_modules_initialise_once():
+    model = nn.Sequential(nn.LazyLinear(8), nn.LayerNorm(8), nn.LazyLinear(1))
+    precision = MixedPrecision(model)
+    assert precision.backward(lambda: model(BEYOND_HALF * torch.randn(4, 3)).mean()).isfinite()
+    assert model[0].in_features == 3 and precision.promoted == ["0"]
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+def test_leaves_that_share_a_gradients_memory_are_unscaled_once(sparse):
+    first, second = (nn.Embedding(2, 2, sparse=sparse) for _ in range(2))
+    index, gain = torch.arange(2), torch.full((4,), 3.0)
+
+    def read(table):
+        return (table(index) if sparse else table.weight).view(-1)
+
+    MixedPrecision([first, second]).backward(lambda: ((read(first) + read(second)) * gain).sum())
+    assert flat_gradient(first).tolist() == flat_gradient(second).tolist() == [3] * 4

@@ -103,6 +103,8 @@ def test_fused_norms_products_and_copies():
 def test_a_modules_own_members_and_compiled_wrappers():
     norm = torch.nn.BatchNorm1d(2)
     assert list(torch_private.own_parameters(norm)) == ["weight", "bias"]
+    assert torch_private.was_lazy(vars(torch.nn.LazyLinear(1)))
+    assert not torch_private.was_lazy(vars(norm))
     assert "running_mean" in torch_private.own_buffers(norm)
     assert torch_private.children(torch.nn.Sequential(norm)) == {"0": norm}
     assert torch_private.is_compiled_wrapper(torch.compile(norm, backend="eager"))
