@@ -35,7 +35,8 @@ class Progress:
     def note_evaluation(self, step: int, metrics: dict[str, Any], config: TrainerConfig) -> None:
         """Keep an evaluation's metrics, and see whether they are the best yet."""
         self.evaluated_at, self.metrics = step, metrics
-        monitor = config.monitor or "loss"
+        wanted = config.monitor or "loss"
+        monitor = next((name for name in metrics if name.lower() == wanted.lower()), wanted)
         if monitor != self.monitor:
             self.monitor, self.best_step, self.best_value = monitor, None, None
         value = self.monitored
@@ -56,7 +57,7 @@ class Progress:
 
     def monitor_fault(self, config: TrainerConfig) -> str | None:
         """A message, if ``trainer.monitor`` is not among the latest evaluation's metrics."""
-        if config.monitor is None or config.monitor in self.metrics:
+        if config.monitor is None or self.monitor in self.metrics:
             return None
         given = ", ".join(self.metrics) or "no metric"
         return f"trainer.monitor is {config.monitor}, but evaluation gives {given}"
@@ -69,7 +70,7 @@ class Progress:
         if level <= self.headroom_warnings:
             return
         self.headroom_warnings = level
-        name = next(name for name in sizes if sizes[name] == size) or "the model"
+        name = next(name for name in sizes if sizes[name] == size)
         relation, verb = ("above", "would") if size > _FP16_MAX else ("near", "may soon")
         logger.warning(
             f"step {step}: {name} reached {size:,.0f} in evaluation, {relation} fp16's 65,504, so "

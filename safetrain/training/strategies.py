@@ -252,7 +252,7 @@ def _in_buckets(tensors: Iterable[torch.Tensor], collective: Callable[[torch.Ten
 def _buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     kinds = collections.defaultdict(list)
     for tensor in tensors:
-        if tensor.numel():
+        if tensor.numel() and tensor.layout is torch.strided:
             kinds[tensor.dtype, tensor.device].append(tensor)
     for same in kinds.values():
         ends = itertools.accumulate(tensor.nbytes for tensor in same)

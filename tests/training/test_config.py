@@ -127,6 +127,7 @@ AS_PEOPLE_WRITE = {
     "BOM before the header": ("# @package _global_\n" + CLEAN).encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
     "Windows-1252": CLEAN.encode("cp1252"),
+    "pasted from a web page": CLEAN.replace(" ", "\N{NO-BREAK SPACE}").encode(),
     "exponent": CLEAN.replace("0.0001", "1e-4").encode(),
     "quoted": CLEAN.replace("0.0001", "'1E-4'").replace("true", '"Yes"').encode(),
     "spelling": CLEAN.replace("bf16", "torch.BFloat16").encode(),

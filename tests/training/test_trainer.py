@@ -67,11 +67,12 @@ def test_fp32_gives_the_bits_of_a_plain_loop(tmp_path):
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_16_bits_learn_what_fp32_learns(tmp_path, dtype):
-    settings = ("trainer.max_steps=40", "dropout=0", "trainer.eval_every=1")
+    settings = ("trainer.max_steps=40", "dropout=0", "trainer.eval_every=20")
     half = toy.make(Toy, tmp_path / "half", f"precision={dtype}", *settings).fit()
     full = toy.make(Toy, tmp_path / "full", "precision=fp32", *settings).fit()
     assert half["metrics"]["loss"] == pytest.approx(full["metrics"]["loss"], rel=0.05)
-    assert half["metrics"]["loss"] < 0.6 * rows(tmp_path / "half", "eval")[0]["loss"]
+    start = toy.make(Toy, tmp_path / "start", "trainer.max_steps=1", "dropout=0").fit()
+    assert half["metrics"]["loss"] < 0.6 * start["metrics"]["loss"]
     assert half["precision"]["half_fraction"] == 1.0
     assert half == toy.summary(tmp_path / "half")
 
@@ -82,6 +83,7 @@ def test_the_run_folder_has_its_files_and_fp32_weights(tmp_path):
     expected = {"config.yaml", "metrics.jsonl", "model.safetensors", "summary.json", "report.html"}
     assert files == {*expected, "checkpoints"}
     torch.testing.assert_close(toy.weights(tmp_path), dict(trainer.model.state_dict()))
+    assert len({(tmp_path / name).stat().st_mode for name in expected}) == 1
     assert [row["step"] for row in rows(tmp_path, "train")] == [3, 4]
     assert set(rows(tmp_path, "train")[0]) == {"step", "kind", "loss", "mae", "loss_scale", "lr"}
 
@@ -355,7 +357,7 @@ def test_a_misspelt_monitor_stops_the_run_without_losing_it(tmp_path):
     with pytest.raises(ConfigError, match=r"trainer.monitor is mea, but .* gives loss, mae"):
         fit(Toy, tmp_path, "trainer.monitor=mea", "trainer.eval_every=2")
     assert toy.saved_steps(tmp_path) == [2]
-    toy.resume(Toy, tmp_path, "trainer.monitor=mae")
+    toy.resume(Toy, tmp_path, "trainer.monitor=MAE")
     assert toy.summary(tmp_path)["best"]["metric"] == "mae"
 
 

@@ -45,8 +45,11 @@ def write(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
     # Copied, because safetensors refuses tied or strided weights.
     copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     metadata = {"format": "pt", "format_version": str(run_folder.FORMAT_VERSION)}
+    path.touch()
+    usual_mode = path.stat().st_mode  # safetensors would make the file private to its owner.
     try:
         safetensors.torch.save_file(copies, path, metadata)
+        path.chmod(usual_mode)
     except safetensors.SafetensorError as error:
         if code := re.search(r"os error (\d+)", str(error)):
             raise OSError(int(code[1]), os.strerror(int(code[1]))) from None

@@ -32,7 +32,8 @@ def read_text(path: Path) -> str:
         text = content.decode(encoding)
     except UnicodeDecodeError:
         text = content.decode("cp1252", errors="replace")
-    return re.sub(r"\r\n?", "\n", text)
+    # Text pasted from a web page has no-break spaces, which look like YAML's own.
+    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def read_yaml(path: Path) -> DictConfig:
@@ -86,11 +87,16 @@ class Catalogue:
         match = re.search(r"^# *(?!@)(\w.*)", read_text(self.files[name]), re.MULTILINE)
         return match[1] if match else ""
 
+    def own_settings(self, name: str) -> DictConfig:
+        """One file's settings, without those that its defaults list would bring in."""
+        settings = read_yaml(self.files[name])
+        settings.pop("defaults", None)
+        return settings
+
     def settings(self, group: str, option: str) -> Any:
         """One file's own settings, placed where they belong in the whole config."""
         name = f"{group}/{option}"
-        settings = read_yaml(self.files[name])
-        settings.pop("defaults", None)
+        settings = self.own_settings(name)
         return settings if self._text(name).startswith(_GLOBAL_HEADER) else {group: settings}
 
     def copy_to(self, folder: Path) -> None:

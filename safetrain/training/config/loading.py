@@ -114,6 +114,8 @@ def _saved_config(values: dict[str, Any], recipe: str | None) -> DictConfig:
 
 
 def _compose(catalogue: Catalogue, choices: Mapping[str, str], recipe: str | None) -> DictConfig:
+    if choices.keys() <= _SHORTHANDS.keys():  # The caller merges those, and Hydra is slow.
+        return catalogue.own_settings("config")
     with tempfile.TemporaryDirectory() as folder, _own_hydra():
         catalogue.copy_to(Path(folder))
         with hydra.initialize_config_dir(folder, version_base="1.3"):
