@@ -29,6 +29,7 @@ def tree_of(model: nn.Module) -> ModelTree:
     return tree
 
 
+@torch.no_grad()
 def frozen_copy(tree: ModelTree, fp32_places: Collection[str]) -> nn.Module:
     """A copy in eval mode, with fp32 buffers, and fp16 parameters except in ``fp32_places``.
 

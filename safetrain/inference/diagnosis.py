@@ -116,10 +116,7 @@ class Diagnosis:
             ("Least headroom", _times(least)),
             ("Error of model.half()", error),
         ]
-        rows = [
-            (*_cells(each), html.range_bar(FP16_MAX / (each.headroom or math.nan), FP16_MAX))
-            for each in self.modules
-        ]
+        rows = [(*_cells(each), _bar(each)) for each in self.modules]
         table = html.table([*_COLUMNS, "range used"], rows, numeric=range(1, len(_COLUMNS)))
         return html.page(
             f"{self.model} in fp16",
@@ -133,6 +130,10 @@ class Diagnosis:
 def _cells(module: ModuleRange) -> tuple[str, ...]:
     sizes = (html.number(module.activation), html.number(module.weight))
     return module.name, *sizes, _times(module.headroom), f"{module.underflow:.1%}"
+
+
+def _bar(module: ModuleRange) -> html.Markup:
+    return html.range_bar(max(module.activation or 0.0, module.weight or 0.0), FP16_MAX)
 
 
 def _times(headroom: float) -> str:

@@ -14,13 +14,12 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from safetrain.errors import ConfigError
+from safetrain.guard.ranges import is_mask
 from safetrain.guard.snapshot import RandomStreams
-from safetrain.inference import magnitudes
 from safetrain.precision.casting import Args, Kwargs, map_tensors, widen
 
 Outputs = list[list[Tensor]]  # For each example, the tensors that the model returned.
-# What a NaN or a 16-bit tensor can make a model raise.
-_SYMPTOMS = (RuntimeError, ValueError, ArithmeticError, AssertionError, IndexError, TypeError)
+_OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 
 
 class Examples:
@@ -44,9 +43,9 @@ class Examples:
         outputs: Outputs = []
         try:
             self._run(run, outputs)
-        except _SYMPTOMS as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
+        except _OUT_OF_MEMORY:
+            raise
+        except Exception as error:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             raise ConfigError(
                 f"the model fails on example {len(outputs)} in fp32 ({cause}); each example must "
@@ -59,9 +58,9 @@ class Examples:
         outputs: Outputs = []
         try:
             self._run(run, outputs)
-        except _SYMPTOMS as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
+        except _OUT_OF_MEMORY:
+            raise
+        except Exception:  # The same calls have worked in fp32.
             return math.inf
         return _relative_error(outputs, reference)
 
@@ -124,7 +123,7 @@ def _relative_distance(pairs: list[tuple[Tensor, Tensor]]) -> float:
     distances, sizes = [], []
     for found, expected in pairs:
         dtype = torch.promote_types(expected.dtype, torch.float64)
-        compared = expected.isfinite() & ~magnitudes.is_mask(expected.real)
+        compared = expected.isfinite() & ~is_mask(expected.real)
         distances.append(float((found[compared].to(dtype) - expected[compared]).norm()))
         sizes.append(float(expected[compared].to(dtype).norm()))
     distance, size = math.hypot(*distances), math.hypot(*sizes)

@@ -36,7 +36,13 @@ from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.places import Placement
 from safetrain.precision.policy import Policy
+from safetrain.precision.scope import in_fp32, scope
 from safetrain.precision.tree import ROOT
+
+# Their gates turn an operand that has become inf into a result that is finite and wrong.
+_SATURATING = {
+    getattr(torch, layer + form) for layer in ("lstm", "gru", "rnn_tanh") for form in ("", "_cell")
+}
 
 
 class CheckedMode(PrecisionMode):
@@ -57,6 +63,11 @@ class CheckedMode(PrecisionMode):
                 self.note(operator, magnitude)
             return self.repairs
 
+        if func in _SATURATING and not in_fp32():
+            magnitude = locate.largest_finite(args[:2])  # The input and the state.
+            if magnitude > magnitudes.FP16_MAX and on_overflow(func.__name__, magnitude):
+                with scope(self.device, self.dtype, fp32=True):
+                    return super().__torch_function__(func, types, args, kwargs)
         return locate.checked_call(self, func, args, kwargs or {}, on_overflow)
 
     def note(self, operator: str, magnitude: float) -> None:
@@ -106,6 +117,8 @@ class Guard:
 
     def call(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         """``function``'s result in fp32, which holds whatever a repair has produced."""
+        if torch.compiler.is_dynamo_compiling():  # The checks need to see each operator run.
+            return torch.compiler.disable(self.call)(function, *args, **kwargs)
         with self._lock:
             if self.engine.active_mode() is not None:
                 return function(*args, **kwargs)
@@ -155,7 +168,7 @@ class _GuardedForward:
         return self.replaced or type(self.module).forward.__get__(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.guard.engine.active_mode() is not None:
+        if not torch.compiler.is_dynamo_compiling() and self.guard.engine.active_mode():
             return self.__wrapped__(*args, **kwargs)
         return self.guard.call(self._placed, *args, **kwargs)
 
@@ -175,7 +188,7 @@ def _is_spoilt(values: Any) -> bool:
 
     def look(tensor: Tensor) -> Tensor:
         if locate.is_dense_float(tensor):
-            tops.append(tensor.detach().amax())
+            tops.append(tensor.detach().amax().float())
         return tensor
 
     map_tensors(look, values)

@@ -49,6 +49,9 @@ class HalfModel(nn.Module):
     def extra_repr(self) -> str:
         return f"fp32_modules={self.fp32_modules}, error={self.error:.2g}"
 
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]  # type: ignore[index]
+
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)

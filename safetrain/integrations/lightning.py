@@ -255,7 +255,7 @@ class FabricPrecision(_Plugin):
     def convert_output(self, data: Any) -> Any:
         return map_tensors(widen, data)
 
-    def backward(self, tensor: Any, model: nn.Module | None, **kwargs: Any) -> None:  # type: ignore[override]
+    def backward(self, tensor: Any, model: nn.Module | None, **kwargs: Any) -> None:
         self.result = self.mixed.backward(tensor, **kwargs)
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> bool:

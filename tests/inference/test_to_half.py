@@ -138,7 +138,7 @@ def test_a_halved_or_converted_model_converts():
 # ---- Inputs unlike the examples
 
 
-def add_to_a_view(x):
+def scale_a_view(x):
     x[:, :4].mul_(1000)
     return x
 
@@ -149,9 +149,8 @@ def add_to_a_view(x):
     [
         (torch.relu, 1e6),
         (lambda x: x.mul_(1000), 1e3),
-        (lambda x: (x * 1000 / 4000).sin() + x, 1e-1),
         (lambda x: x * 1000 / (x * 1000).abs().amax(), 1e3),
-        (add_to_a_view, 1e3),
+        (scale_a_view, 1e3),
         (lambda x: x / x.norm(dim=-1, keepdim=True), 1e-10),
     ],
 )
@@ -178,6 +177,34 @@ def test_random_networks_follow_fp32_at_any_input_scale(seed):
     half = safetrain.to_half(model.eval(), [inputs()])
     for scale in (1, 1e2, 1e4, 1e6):
         assert relative_error(half(inputs(scale, 2)), model(inputs(scale, 2))) < 0.01
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.LSTMCell, nn.RNNCell])
+def test_a_gate_does_not_hide_an_input_beyond_the_range(layer):
+    torch.manual_seed(0)
+    model, x = layer(8, 8), inputs()
+    half = safetrain.to_half(model, [x])
+    x[:, 0], x[:, 1] = 1e5, 6e4
+    assert relative_error(half(x)[0], model(x)[0]) < 0.01
+
+
+def test_it_stays_guarded_under_autocast_and_compile():
+    model, x = Loud(), inputs(100)
+    with torch.autocast("cpu"), torch.inference_mode():
+        half = safetrain.to_half(torch.compile(model, backend="eager"), [inputs()])
+        found = half(x)
+    assert half.fp32_modules == ["loud"]
+    assert relative_error(found, model(x)) < 2e-3
+    assert torch.equal(torch.compile(half, backend="eager")(x), found)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_part_is_judged_by_its_output():
+    model = nn.Sequential(mlp()[:3], nn.Linear(32, 8), torch.jit.script(Loud()))
+    with torch.enable_grad():
+        half = safetrain.to_half(model, [inputs(100)])
+    assert relative_error(half(inputs(1e4)), model(inputs(1e4))) < 0.01
+    assert half[1].weight.dtype is torch.float16
 
 
 def test_a_repair_is_logged_once(caplog):

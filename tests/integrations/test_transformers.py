@@ -10,6 +10,8 @@ import transformers
 import safetrain
 from tests.inference.models import relative_error
 
+pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+
 TOKENS = torch.randint(2, 50, (2, 10), generator=torch.Generator().manual_seed(0))
 PADDING = (torch.arange(10) >= torch.tensor([[0], [3]])).long()
 BATCH = {"input_ids": TOKENS, "attention_mask": PADDING, "labels": TOKENS}
