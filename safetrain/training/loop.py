@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetrain.errors import ConfigError, DivergenceError, Interrupted, RunFolderError
 from safetrain.training import console, metrics, run_folder, summary
-from safetrain.training.checkpoints import encoding, state, weights
+from safetrain.training.checkpoints import state, weights
 from safetrain.training.signals import StopRequest
 
 if TYPE_CHECKING:
@@ -58,8 +58,7 @@ class Loop:
                 if self._trainer.step == first:
                     self._flush()
                     self._bar.refresh()
-                    # State that cannot be saved is found now, and not hours later.
-                    encoding.encode(state.own_part(self._session), "state")
+                    state.require_saveable(self._session)
                 self._after_step(stop)
 
     @property

@@ -60,6 +60,23 @@ class Stream(IterableDataset):
         return iter(Points(20, noise=0.1))
 
 
+class Counting(IterableDataset):
+    """A stream of samples that knows its own position."""
+
+    position = 0
+
+    def __iter__(self):
+        while True:
+            self.position += 1
+            yield torch.randn(4), torch.tensor([math.sin(self.position)])
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
 class Replay:
     """Data that manages itself, as an agent's replay buffer does."""
 
@@ -119,6 +136,7 @@ KINDS = {
     "generator": with_data(lambda: ((torch.randn(4, 4), torch.rand(4, 1)) for _ in range(5))),
     "iterable dataset": with_data(Stream),
     "own sampler": with_data(weighted_loader),
+    "stream with state": with_data(Counting),
     "own state": with_data(Replay),
     "promotions": Loud,
     "two optimizers": TwoLosses,

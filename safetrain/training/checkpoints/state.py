@@ -31,7 +31,7 @@ def save(session: "TrainingSession") -> None:
     tensors = {name: item for name, item in entries.items() if whole and weights.is_storable(item)}
     others = {name: item for name, item in entries.items() if name not in tensors}
     shared = _shared_parts(session, others)
-    session.store.save(session.trainer.step, tensors, shared, own_part(session))
+    session.store.save(session.trainer.step, tensors, shared, _own_part(session))
 
 
 def _shared_parts(session: "TrainingSession", model_entries: dict[str, Any]) -> dict[str, Any]:
@@ -52,7 +52,13 @@ def _shared_parts(session: "TrainingSession", model_entries: dict[str, Any]) -> 
     }
 
 
-def own_part(session: "TrainingSession") -> dict[str, Any]:
+def require_saveable(session: "TrainingSession") -> None:
+    """Find state that a checkpoint cannot hold now, and not hours into the run."""
+    parts = _shared_parts(session, session.trainer.model.state_dict()) | _own_part(session)
+    encoding.encode(parts, "state", tensor=lambda *_: None)
+
+
+def _own_part(session: "TrainingSession") -> dict[str, Any]:
     """The state that is this rank's alone."""
     return {
         "random": random_streams.capture(session.trainer.device),

@@ -27,7 +27,7 @@ def as_loader(data: Any, hook: str, *, batch_size: int, workers: int, shuffle: b
     """A dataset in a DataLoader; an iterable of batches as it is."""
     if isinstance(data, IterableDataset):
         # Workers would each yield every sample, unless the dataset divides them itself.
-        return DataLoader(data, batch_size)
+        return DataLoader(data, batch_size, generator=torch.Generator())
     if isinstance(data, Dataset) or hasattr(data, "__getitems__") or _is_bare_dataset(data):
         if len(data) == 0:
             raise ConfigError(f"{hook}() returned an empty dataset")

@@ -36,8 +36,10 @@ class TrainingData:
         self._build, self._config, self._ranks, self._device = build, config, ranks, device
         self._with_parameters = with_parameters
         source = build()
-        self._manages_itself = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
-        self._source = source if self._manages_itself else self._as_loader(source)
+        has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+        self._stateful = source if has_state else None
+        self._source = self._as_loader(source)
+        self._manages_itself = has_state and not loaders.is_indexed(self._source)
 
     def _as_loader(self, source: Any) -> Any:
         size, workers = self._config.trainer.batch_size, self._config.trainer.workers
@@ -64,13 +66,13 @@ class TrainingData:
             return None
 
     def own_state(self) -> Any:
-        """The state of an iterable that manages itself, which differs from rank to rank."""
-        return self._source.state_dict() if self._manages_itself else None
+        """The state that the data keeps itself, which differs from rank to rank."""
+        return None if self._stateful is None else self._stateful.state_dict()
 
     def load_own_state(self, state: Any) -> None:
         """Put back what ``own_state`` returned."""
-        if self._manages_itself:
-            self._source.load_state_dict(state)
+        if self._stateful is not None:
+            self._stateful.load_state_dict(state)
 
     def batches(self) -> Generator[Any, None, None]:
         """The batches from ``position`` on. Close the generator to stop the loader's workers."""
@@ -104,7 +106,7 @@ class TrainingData:
     def _own_epoch(self, _epoch: int, used: int) -> Iterator[tuple[Any, int]]:
         numbered = enumerate(self._source, used + 1)
         # An agent runs the model to make its next batch. A loader does not.
-        call = operator.call if isinstance(self._source, DataLoader) else self._with_parameters
+        call = operator.call if isinstance(self._stateful, DataLoader) else self._with_parameters
         for number, batch in iter(lambda: call(lambda: next(numbered, None)), None):
             yield batch, number
 
