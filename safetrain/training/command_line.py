@@ -1,7 +1,6 @@
 """The command line, for ``python -m safetrain`` and for ``MyTrainer.main()``."""
 
 import argparse
-import importlib.metadata
 import os
 import signal
 import sys
@@ -58,16 +57,13 @@ class _Command:
         parser.add_argument("-m", "--multirun", action="store_true")
         parser.add_argument("-cd", "--config-dir", action="append", default=[], type=Path)
         parser.add_argument("--show-config", action="store_true")
-        parser.add_argument("--version", action="store_true")
         self._options = parser.parse_intermixed_args(arguments)
         self._folders = [folder.expanduser().absolute() for folder in self._options.config_dir]
         self._class, self._is_base = cls, is_base
 
     def run(self) -> int:
         options = self._options
-        if options.version:
-            print(f"safetrain {importlib.metadata.version('safetrain')}")
-        elif options.help:
+        if options.help:
             self._print_help()
         elif options.show_config:
             print(OmegaConf.to_yaml(to_data(self._trainer(options.overrides).config)), end="")

@@ -17,8 +17,7 @@ options:
   -h, --help          this text; after recipe=NAME, with that recipe's keys and values
   -m, --multirun      run every combination of KEY=A,B
   --config-dir DIR    also read DIR/recipe/*.yaml, DIR/model/*.yaml and so on
-  --show-config       print the complete config, and stop
-  --version"""
+  --show-config       print the complete config, and stop"""
 
 
 def compose(

@@ -61,6 +61,7 @@ class TrainingSession(Session):
                 self._resume(resume)
             self.store = CheckpointStore(trainer.output_dir, self.ranks)
             self.ranks.on_main(self._prepare_folder)
+            self._floor_adam_eps()
             self._exits.callback(self.journal.close)
             self.journal.open(trainer.output_dir, trainer.step, self.precision, self._loggers)
             return Loop(self).run()
@@ -130,8 +131,11 @@ class TrainingSession(Session):
         trainer.optimizers = by_name(trainer.build_optimizers(), Optimizer, "build_optimizers")
         if not trainer.optimizers:
             raise ConfigError("build_optimizers() returned no optimizer")
-        if policy.adam_eps == "auto" and policy.dtype == "fp16":
-            for optimizer in trainer.optimizers.values():
-                raise_eps(optimizer, _AUTO_ADAM_EPS, level=logging.INFO)
         self.precision = strategies.SharedPrecision(self.strategy, trainer.optimizers, policy)
         trainer.precision = self.precision
+
+    def _floor_adam_eps(self) -> None:
+        policy = self.config.precision
+        if policy.adam_eps == "auto" and policy.dtype == "fp16":
+            for optimizer in self.trainer.optimizers.values():
+                raise_eps(optimizer, _AUTO_ADAM_EPS, level=logging.INFO)

@@ -55,15 +55,19 @@ def test_help_lists_the_recipes_and_the_precision_keys(capsys):
         ([*TOY, "precision.fp32_modules=[absent]"], "absent"),
         ([*TOY, "trainer.loggers=[absent.Mine]"], "there is no absent"),
         ([*TOY, "weights=absent.pt"], "absent.pt is not a file"),
+        (["recipe=edsr", "data.train=absent"], "absent is not a folder"),
         ([*TOY, "task=evl"], "did you mean eval?"),
         ([*TOY, "task=eval"], "needs checkpoint=RUN_DIR or weights=FILE"),
         (["-m", *TOY, "trainer.max_steps=1,-1"], "trainer.max_steps is -1"),
     ],
 )
-def test_an_error_is_one_line_and_leaves_nothing_behind(tmp_path, capsys, arguments, message):
+def test_an_error_is_one_line_and_leaves_nothing_behind(
+    tmp_path, capsys, caplog, arguments, message
+):
     assert main(arguments) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ") and message in line
+    assert not caplog.messages
     assert not list(tmp_path.iterdir())
 
 
