@@ -51,4 +51,4 @@ class TwoHot(Distribution):
         # A NaN target must give a NaN loss, not an index that is out of range.
         below = position.nan_to_num().long().clamp(max=last - 1)
         lower, upper = self.logits.gather(-1, torch.cat([below, below + 1], -1)).chunk(2, -1)
-        return torch.lerp(lower, upper, position - below).squeeze(-1)
+        return (lower + (position - below) * (upper - lower)).squeeze(-1)

@@ -25,9 +25,9 @@ class Line(NamedTuple):
 def return_curve(
     training: Sequence[Sequence[float]], evaluation: Sequence[Sequence[float]]
 ) -> Image.Image:
-    """Returns against environment steps."""
+    """Returns against the number of actions that the agent had taken."""
     lines = [Line("training episodes", GREY, training), Line("evaluation", BLUE, evaluation)]
-    return _chart("return by environment step", lines, (720, 400))
+    return _chart("return by actions taken", lines, (720, 400))
 
 
 def open_loop_pictures(result: OpenLoop) -> list[Image.Image | list[Image.Image]]:
