@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -75,6 +76,7 @@ def peak_memory(contender: Plain) -> int:
         before = torch.cuda.memory_allocated(contender.device)
         contender.step()
         return resident + torch.cuda.max_memory_allocated(contender.device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it logs every start and stop.
     with torch.autograd.profiler.profile(use_kineto=True, profile_memory=True) as profile:
         contender.step()
     assert profile is not None and profile.kineto_results is not None

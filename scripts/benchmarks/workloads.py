@@ -46,12 +46,20 @@ class BasicBlock(nn.Module):
         return F.relu(self.body(x) + self.skip(x))
 
 
+class ToFloat(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.float()
+
+
 class Dynamics(nn.Module):
     """The RSSM's share of a Dreamer update: filter a sequence, and match prior to posterior."""
 
     def __init__(self, embedding: int, actions: int, sizes: ModelSettings) -> None:
         super().__init__()
         self.rssm = RSSM(embedding, actions, sizes)
+        # Without these casts the latents fail their simplex check under torch.amp.
+        self.rssm.prior.append(ToFloat())
+        self.rssm.posterior.append(ToFloat())
         self.decoder = nn.Linear(self.rssm.feature_size, embedding)
 
     def forward(self, embeddings: Tensor, actions: Tensor, is_first: Tensor) -> Tensor:
