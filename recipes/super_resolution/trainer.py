@@ -103,6 +103,7 @@ class SuperResolutionTrainer(safetrain.Trainer):
             with self.precision.autocast():
                 result = tiling.upscale(self.model, read_image(source), tile.size, tile.margin, bar)
             predict.save_png(result, output)
+            del result  # Or it would stay in memory beside the next one.
         return {"pictures": len(outputs)}
 
     def _eval_pairs(self) -> list[Pair]:

@@ -15,6 +15,8 @@ from pathlib import Path
 
 SAFETRAIN = [sys.executable, "-m", "safetrain"]
 SCALE = 2
+# The network's own memory depends on the tile alone, and a small one hides growth least.
+SMALL = ["model.blocks=1", "model.width=16"]
 # In another process, because a child's peak starts from its parent's.
 WRITE_PICTURE = """
 import sys
@@ -39,9 +41,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         run, picture = Path(folder, "run"), Path(folder, "picture.jpg")
-        # Without gradients, depth costs time but next to no memory.
-        train = [f"recipe={arguments.recipe}", "model.blocks=1", "trainer.max_steps=10"]
-        train.append(f"output_dir={run}")
+        train = [f"recipe={arguments.recipe}", *SMALL, "trainer.max_steps=10", f"output_dir={run}"]
         subprocess.run([*SAFETRAIN, *train], check=True, stdout=subprocess.DEVNULL)
         print("input MP   peak MiB   pictures MiB   working MiB")
         for megapixels in arguments.megapixels:

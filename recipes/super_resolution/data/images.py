@@ -129,8 +129,10 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
 
 
 def _without_alpha(image: Image.Image, mode: str) -> Image.Image:
-    # Pillow warns about a palette's transparency unless it passes through RGBA.
-    return (image.convert("RGBA") if image.has_transparency_data else image).convert(mode)
+    if image.has_transparency_data:
+        # Pillow warns about a palette's transparency unless it passes through RGBA.
+        return image.convert("RGBA").convert(mode)
+    return image if image.mode == mode else image.convert(mode)  # Converting always copies.
 
 
 def _to_srgb(image: Image.Image, profile: bytes, path: Path) -> Image.Image:
