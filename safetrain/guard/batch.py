@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from safetrain.errors import ConfigError, SafetrainError
-from safetrain.guard import gradients, verdict
+from safetrain.guard import gradients, strangers, verdict
 from safetrain.guard.gradients import EarlierGradients, Gradients
 from safetrain.guard.ranks import Ranks
 from safetrain.guard.snapshot import Snapshot
@@ -39,6 +39,7 @@ class Outcome:
     forward_ok: bool = False
     ok: bool = False
     norm: float = 0.0
+    divided_by_inf: bool = False  # Which hides an overflow behind a finite zero.
     tally: Tally = field(default_factory=Tally)
 
 
@@ -48,14 +49,17 @@ class BatchMode(PrecisionMode):
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch.engine.setup)
         self.tree, self.snapshot = batch.engine.tree, batch.snapshot
+        self.divisors: list[Tensor] = []  # The largest magnitude of each.
         self.earlier: EarlierGradients | None = None  # Set while backward runs.
 
     def reads_alarms(self) -> bool:
         return True
 
-    def before_edit(self, parameter: Tensor) -> None:
-        if id(parameter) in self.tree.parameters:  # Not one that FSDP has gathered.
-            self.snapshot.save_parameter(parameter)
+    def before_edit(self, target: Tensor) -> None:
+        self.snapshot.before_edit(target)
+
+    def before_division(self, divisor: Tensor) -> None:
+        self.divisors.append(divisor.detach().abs().amax())
 
     def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
         if accumulates:
@@ -83,7 +87,9 @@ class Batch:
         # None retains only a graph from outside the function, which a replay would need again.
         self.retain_graph = retain_graph
         self.inputs = inputs
-        self.snapshot = Snapshot(engine.tree, engine.device)
+        self.snapshot = Snapshot(
+            engine.tree, engine.device, strangers.buffer_slots(function, engine.tree)
+        )
         self.alarms: list[Tensor] = []  # From a forward pass that ran elsewhere.
         self.keeps_state = False  # If so, that forward pass is not undone between passes.
         self.tallies = True
@@ -144,7 +150,9 @@ class Batch:
     def accept(self, outcome: Outcome) -> None:
         """Keep what the latest pass did."""
         gradients.commit(outcome.gradients, outcome.scale, include_earlier=outcome.includes_earlier)
-        self.engine.tree.widen_buffers()
+        if self.engine.mixed:
+            self.engine.tree.widen_buffers()
+            self.snapshot.widen_new_attributes()
         self._dirty = False
 
     def _pass(
@@ -179,7 +187,7 @@ class Batch:
                 outcome.raised = outcome.error is not None
         if not outcome.raised:
             outcome.result = map_tensors(lambda tensor: widen(tensor.detach()), result)
-            self._judge(outcome, [loss_of(outcome.result).reshape(()), *mode.alarms, *self.alarms])
+            self._judge(outcome, mode)
         return outcome
 
     def _backward(self, mode: BatchMode, loss: Tensor, outcome: Outcome, first_node: int) -> None:
@@ -198,20 +206,28 @@ class Batch:
             if self.engine.mixed:
                 loss = widen(loss)
                 seed = torch.full_like(loss, outcome.scale)
-                rules.run_backward(mode, loss, seed, retain_graph=retain, inputs=self.inputs)
+                with gradients.hooks_unscaled(graph.leaves, outcome.scale):
+                    rules.run_backward(mode, loss, seed, retain_graph=retain, inputs=self.inputs)
             else:
                 loss.backward(retain_graph=retain, inputs=self.inputs)
         finally:
             outcome.gradients = earlier.release()
 
-    def _judge(self, outcome: Outcome, scalars: list[Tensor]) -> None:
+    def _judge(self, outcome: Outcome, mode: BatchMode) -> None:
+        scalars = [loss_of(outcome.result).reshape(()), *mode.alarms, *self.alarms]
         stored = [gradients.stored(gradient) for _, gradient in outcome.gradients.values()]
-        local = verdict.read(scalars, self.snapshot.buffers, stored)
-        bad_forward, bad_gradients, squared_norm = self.ranks.sum(
-            [not local.forward_finite, not local.gradients_finite, local.squared_norm]
+        local = verdict.read(scalars, self.snapshot.buffers, stored, mode.divisors)
+        bad_forward, bad_gradients, bad_divisors, squared_norm = self.ranks.sum(
+            [
+                not local.forward_finite,
+                not local.gradients_finite,
+                not local.divisors_finite,
+                local.squared_norm,
+            ]
         )
         outcome.forward_ok = not bad_forward
         outcome.ok = not (bad_forward or bad_gradients)
+        outcome.divided_by_inf = bool(bad_divisors)
         outcome.norm = math.sqrt(squared_norm)
 
 
@@ -232,8 +248,9 @@ def loss_of(result: Any) -> Tensor:
 def _catching(outcome: Outcome, *, enabled: bool = True) -> Iterator[None]:
     try:
         yield
-    except _SYMPTOMS as error:
-        if not enabled or isinstance(error, SafetrainError | torch.OutOfMemoryError):
+    except Exception as error:
+        symptom = isinstance(error, _SYMPTOMS) or type(error) is Exception
+        if not (enabled and symptom) or isinstance(error, SafetrainError | torch.OutOfMemoryError):
             raise
         outcome.error = error
 

@@ -19,6 +19,25 @@ _LONGEST_PAUSE = 256
 _CURED = 0.6  # As a share of the allowed error, so that a cure is not a near miss.
 
 
+def expose_overflow(batch: Batch, ledger: Ledger, outcome: Outcome) -> Outcome:
+    """Look for an overflow that a division, or the user's own test for NaN, has hidden."""
+    counters = ledger.counters
+    if not (outcome.divided_by_inf or not outcome.norm):
+        return outcome
+    if counters.hidden_pause:
+        counters.hidden_pause -= 1
+        return outcome
+    if sites := repair.overflows(batch):
+        counters.hidden_backoff = 1
+        if not repair.promote_or_drop(batch, ledger, sites):
+            return Outcome(outcome.scale, result=outcome.result)
+    else:  # An inf or a zero that fp32 has too: ask less often.
+        counters.hidden_pause = counters.hidden_backoff - 1
+        counters.hidden_backoff = min(_LONGEST_PAUSE, 2 * counters.hidden_backoff)
+    outcome = batch.run(outcome.scale)
+    return outcome if outcome.ok else repair.recover(batch, ledger, outcome)
+
+
 def raise_faint_scale(batch: Batch, ledger: Ledger, outcome: Outcome) -> Outcome:
     """Replay at a higher scale if the gradient is so small that it has probably underflowed."""
     counters, limits = ledger.counters, ledger.policy.loss_scale
@@ -127,6 +146,11 @@ def _promote(yardstick: Audit, ledger: Ledger, scale: float, what: str) -> float
         words = f"{what} in {ledger.policy.dtype}"
         promoted = ledger.overflowed(repair.sites_of(batch, places), words)
     else:
+        ledger.record(
+            "audit",
+            "no place in fp32 cures that difference. Does a hook or a custom backward function "
+            "depend on the gradient's size? It sees it scaled, which precision=bf16 avoids",
+        )
         return scale
     if promoted and trial_scale > scale:
         ledger.rescale(trial_scale, "gradients underflowed")

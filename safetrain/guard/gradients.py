@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -66,6 +68,25 @@ class EarlierGradients:
                 fresh[key] = leaf, gradient
             leaf.grad = earlier
         return fresh
+
+
+@contextlib.contextmanager
+def hooks_unscaled(leaves: Iterable[Tensor], scale: float) -> Iterator[None]:
+    """Show a leaf's hooks its true gradient, so that one that clamps or adds noise is right."""
+
+    def on_true_gradient(hook: Callable[[Tensor], Any], gradient: Tensor) -> Tensor | None:
+        changed = hook(true := gradient / scale)
+        # The zero keeps an overflow visible that a clamp would hide.
+        return (true if changed is None else changed) * scale + 0 * gradient
+
+    found = [(hooks, dict(hooks)) for hooks in map(torch_private.tensor_hooks, leaves) if hooks]
+    for hooks, originals in found:
+        hooks.update((key, functools.partial(on_true_gradient, h)) for key, h in originals.items())
+    try:
+        yield
+    finally:
+        for hooks, originals in found:
+            hooks.update((key, hook) for key, hook in originals.items() if key in hooks)
 
 
 def stored(gradient: Tensor) -> Tensor:

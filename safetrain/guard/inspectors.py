@@ -22,6 +22,8 @@ class OverflowFinder(BatchMode):
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
+        # An fp32 result on one rank alone would not fit a collective in the user's loss.
+        self._repairs = not batch.ranks.many
         self.sites: dict[str, Site] = {}
 
     def __torch_function__(
@@ -32,7 +34,7 @@ class OverflowFinder(BatchMode):
     def _record(self, operator: str, magnitude: float) -> bool:
         place = locate.current_place(self.tree)
         self.sites.setdefault(place, Site(place, operator, magnitude))
-        return True
+        return self._repairs
 
 
 @dataclass(frozen=True)

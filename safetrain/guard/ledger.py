@@ -32,6 +32,8 @@ class Counters:
     faint_in_a_row: int = 0  # Batches whose gradient needed a higher scale.
     faint_pause: int = 0  # Batches to wait, after a higher scale has been of no use.
     faint_backoff: int = 1
+    hidden_pause: int = 0  # The same, after a search for a hidden overflow has found none.
+    hidden_backoff: int = 1
 
 
 class Ledger:
@@ -73,15 +75,17 @@ class Ledger:
     def count(self, tally: Tally) -> None:
         self.tally.half += tally.half
         self.tally.total += tally.total
-        promoted = self.engine.promoted and self.policy.dtype == "fp16"
-        if promoted and 2 * tally.half < tally.total and not self.log.counts["mostly_fp32"]:
-            share = 1 - self.tally.half_fraction
-            if share > 0.5:
-                self.record(
-                    "mostly_fp32",
-                    f"{share:.0%} of the matmul arithmetic now runs in fp32; precision=bf16 has "
-                    "fp32's range and may suit this model better",
-                )
+        share = 1 - self.tally.half_fraction
+        if not (self.scales and tally.total and share > 0.5) or self.log.counts["mostly_fp32"]:
+            return
+        text = f"{share:.0%} of the matmul arithmetic runs in fp32"
+        if self.engine.promoted:
+            self.record(
+                "mostly_fp32", f"{text}; precision=bf16 has fp32's range and may suit better"
+            )
+        elif not self.policy.fp32_modules and not tally.half:
+            advice = "if the model has a torch.autocast decorator of its own, remove it"
+            self.record("mostly_fp32", f"{text}; {advice}")
 
     # ---- Decisions
 

@@ -15,7 +15,7 @@ from safetrain.precision import rules, torch_private
 from safetrain.precision.casting import HALF, Args, Function, Kwargs, map_call, tensors_in, widen
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.places import LOSS
-from safetrain.precision.scope import scope
+from safetrain.precision.scope import in_fp32, scope
 from safetrain.precision.tree import ModelTree
 
 _CANNOT_OVERFLOW = {
@@ -27,6 +27,8 @@ _CANNOT_OVERFLOW = {
     rules.grad,
 }
 _QUESTIONS = {"get", "size", "dim", "numel", "len"}  # Frequent, and they compute nothing.
+# Their gates turn an operand that has become inf into a result that is finite and wrong.
+_SATURATING = {"lstm", "gru", "rnn_tanh", "lstm_cell", "gru_cell", "rnn_tanh_cell"}
 _OVERWRITING = {"setitem", "copy_", "index_copy_", "fill_", "zero_"}  # Safe to repeat.
 _IN_PLACE = {"iadd", "isub", "imul", "idiv", "itruediv", "ipow", "setitem"}
 
@@ -48,9 +50,11 @@ def operator_name(func: Function) -> str:
 
 def current_place(tree: ModelTree) -> str:
     """The innermost running module, read from the stack so that healthy passes pay nothing."""
-    frame = inspect.currentframe()
+    frame, name = inspect.currentframe(), ""
     while frame is not None:
-        if frame.f_code.co_name in ("forward", "_call_impl"):
+        # `_call_impl` goes through `inner` to run hooks, which are in the caller's place.
+        name, called = frame.f_code.co_name, name
+        if name == "forward" or (name == "_call_impl" and called != "inner"):
             module = frame.f_locals.get("self")
             if isinstance(module, nn.Module) and id(module) in tree.names:
                 return tree.names[id(module)]
@@ -118,6 +122,11 @@ def checked_call(
         or torch_private.function_transforms_active()
     ):
         return rule(mode, func, args, kwargs)
+    if name in _SATURATING and not in_fp32():
+        magnitude = largest_finite(args[:2])  # The input and the state.
+        if magnitude > torch.finfo(mode.dtype).max and on_overflow(name, magnitude):
+            with scope(mode.device, mode.dtype, fp32=True):
+                return rule(mode, func, args, kwargs)
     in_place = name in _IN_PLACE or (name.endswith("_") and name != "requires_grad_")
     target = args[0] if in_place and args and isinstance(args[0], Tensor) else None
     if in_place and (target is None or target.dtype not in HALF):

@@ -81,11 +81,11 @@ class Ranks:
 
     @contextlib.contextmanager
     def in_lockstep(self) -> Iterator[None]:
-        """Under FSDP, let a NaN reach the loss rather than raise from a distribution's check.
+        """Let a NaN reach the loss rather than raise from a distribution's check.
 
-        A rank that left in the middle of forward would strand the others in an all-gather.
+        A rank that left in the middle of forward would strand the others in a collective.
         """
-        with unvalidated() if self.sharded and self.many else contextlib.nullcontext():
+        with unvalidated() if self.many else contextlib.nullcontext():
             yield
 
 

@@ -26,11 +26,11 @@ from safetrain.guard.locate import Site, largest_finite
 from safetrain.guard.ranks import unvalidated
 from safetrain.guard.samples import Sampler
 
-_ROUNDS = 32  # Only an in-place overflow hides the next one, so two are usual.
+_ROUNDS = 128  # Two are usual. In place, or on several ranks, one overflow hides the next.
 _LEAP = 4  # Times the largest error before it.
 _NAMES_NON_FINITE = re.compile(
     r"\bnan|\binf\b|infinit|finite|constraint|probabilit|between 0 and 1|converge|singular|"
-    r"out of (range|bounds)",
+    r"out of (range|bounds)|invalid (numeric|value)|non-negative",
     re.IGNORECASE,
 )
 
@@ -55,15 +55,20 @@ def recover(batch: Batch, ledger: Ledger, failed: Outcome) -> Outcome:
             scale = lower
         elif not (sites := overflows(batch) or _culprits(batch, ledger, outcome)):
             break
-        elif not ledger.overflowed(sites):
-            batch.undo()
-            ledger.drop(
-                f"{ledger.describe(sites[0])} overflowed, and on_overflow is skip", sites[0]
-            )
+        elif not promote_or_drop(batch, ledger, sites):
             return outcome
         if (outcome := batch.run(scale)).ok:
             return outcome
     return _run_in_fp32(batch, ledger, outcome)
+
+
+def promote_or_drop(batch: Batch, ledger: Ledger, sites: Sequence[Site]) -> bool:
+    """True if the places are promoted. Under ``on_overflow=skip`` the batch is dropped instead."""
+    if ledger.overflowed(sites):
+        return True
+    batch.undo()
+    ledger.drop(f"{ledger.describe(sites[0])} overflowed, and on_overflow is skip", sites[0])
+    return False
 
 
 def working_scale(batch: Batch, ledger: Ledger, failed: Outcome) -> float | None:
@@ -160,7 +165,7 @@ def _drop_bad_batch(batch: Batch, ledger: Ledger, failed: Outcome, reference: Ou
 def _is_symptom(error: Exception, saw_nan: bool) -> bool:
     """Whether a non-finite value explains an error. A ``-inf`` mask before a bug does not."""
     if saw_nan:
-        checks = isinstance(error, AssertionError | ArithmeticError)
+        checks = isinstance(error, AssertionError | ArithmeticError) or type(error) is Exception
         return checks or bool(_NAMES_NON_FINITE.search(str(error)))
     return bool(re.search(r"\b(inf|nan|infinity|(non-?|not )finite)\b", str(error), re.IGNORECASE))
 

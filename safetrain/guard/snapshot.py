@@ -2,65 +2,26 @@
 
 from __future__ import annotations
 
-import random
-import sys
+import functools
+import operator
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from safetrain.guard.random_streams import RandomStreams
 from safetrain.precision import torch_private
+from safetrain.precision.casting import map_tuples, widen
 from safetrain.precision.tree import ModelTree, Slot
-
-
-class RandomStreams:
-    """The state of torch's, Python's and NumPy's global generators."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._generators = [torch.default_generator]
-        if device.type == "cuda":
-            self._generators += torch.cuda.default_generators
-        self._torch = [generator.get_state() for generator in self._generators]
-        self._device = device
-        self._accelerator = self._other_accelerator()
-        if self._accelerator:
-            self._torch.append(self._accelerator.get_rng_state(device))
-        self._python = random.getstate()
-        self._numpy = sys.modules.get("numpy.random")
-        self._numpy_state = self._numpy.get_state(legacy=False) if self._numpy else None
-
-    def restore(self) -> None:
-        for generator, state in zip(self._generators, self._torch, strict=False):
-            generator.set_state(state)
-        if self._accelerator:
-            self._accelerator.set_rng_state(self._torch[-1], self._device)
-        random.setstate(self._python)
-        if self._numpy:
-            self._numpy.set_state(self._numpy_state)
-
-    def reseed(self) -> None:
-        """Move torch's streams elsewhere, as a function of where they are."""
-        seed = int(torch.randint(2**31, ()))
-        for generator in self._generators:
-            generator.manual_seed(seed)
-        if self._accelerator:
-            self._accelerator.manual_seed(seed)
-
-    def torch_has_advanced(self) -> bool:
-        now = RandomStreams(self._device)._torch
-        return not all(map(torch.equal, now, self._torch))
-
-    def _other_accelerator(self) -> Any:
-        known = self._device.type in ("cpu", "cuda", "meta")
-        return None if known else torch.get_device_module(self._device)
 
 
 class Buffers:
     """Every buffer's identity and value: forward code may rebind one, or edit it in place."""
 
-    def __init__(self, tree: ModelTree) -> None:
-        self._slots = [slot for slot in tree.buffer_slots if not nn.parameter.is_lazy(slot[2])]
+    def __init__(self, tree: ModelTree, others: Iterable[Slot] = ()) -> None:
+        slots = (*tree.buffer_slots, *others)
+        self._slots = [slot for slot in slots if not nn.parameter.is_lazy(slot[2])]
         self._copies = _copies([tensor for _, _, tensor in self._slots if tensor is not None])
 
     def restore(self) -> None:
@@ -81,20 +42,23 @@ class Buffers:
 
 
 class Snapshot:
-    """The state before a batch. Parameters are saved only when the pass is about to edit them."""
+    """The state before a batch. Other tensors than buffers are saved when about to be edited."""
 
-    def __init__(self, tree: ModelTree, device: torch.device) -> None:
+    def __init__(self, tree: ModelTree, device: torch.device, others: Iterable[Slot] = ()) -> None:
         self.random = RandomStreams(device)
-        self.buffers = Buffers(tree)
+        self.buffers = Buffers(tree, others)
+        self._modules = list(tree.modules.values())
         # A cached buffer often has its length, or a parameter its "initialised", in an attribute.
-        self._attributes = [(each, each.copy()) for each in map(vars, tree.modules.values())]
-        self._parameter_slots = tree.parameter_slots
-        self._parameters: dict[int, tuple[Tensor, Tensor]] = {}
+        self._attributes = [vars(module).copy() for module in self._modules]
+        self._parameter_slots, self._buffer_slots = tree.parameter_slots, tree.buffer_slots
+        self._edited: dict[int, tuple[Tensor, Tensor]] = {}
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
 
-    def save_parameter(self, parameter: Tensor) -> None:
-        if id(parameter) not in self._parameters:
-            self._parameters[id(parameter)] = parameter, parameter.detach().clone()
+    def before_edit(self, target: Tensor) -> None:
+        """Save the parameters and tensor attributes that share the target's memory."""
+        for tensor in self._editable.get(_memory(target), ()):
+            if id(tensor) not in self._edited:
+                self._edited[id(tensor)] = tensor, tensor.detach().clone()
 
     def save_gradients(self, leaves: Iterable[Tensor]) -> None:
         for leaf in leaves:
@@ -104,15 +68,53 @@ class Snapshot:
     def restore(self) -> None:
         self.random.restore()
         self.buffers.restore()
-        for attributes, saved in self._attributes:
-            if not torch_private.was_lazy(saved):
-                attributes.clear()
-                attributes.update(saved)
+        known = {(id(owner), name) for owner, name, _ in self._buffer_slots}
+        for module, saved in zip(self._modules, self._attributes, strict=True):
+            if torch_private.was_lazy(saved):  # It stays initialised, but has seen no data.
+                if not torch_private.was_lazy(vars(module)):
+                    getattr(module, "reset_running_stats", lambda: None)()
+                continue
+            vars(module).clear()
+            vars(module).update(saved)
+            buffers = torch_private.own_buffers(module)
+            for name in [name for name, _ in buffers.items() if (id(buffers), name) not in known]:
+                del buffers[name]
         _rebind(self._parameter_slots)
-        for parameter, value in self._parameters.values():
-            _put_back(parameter, value)
+        for tensor, value in self._edited.values():
+            _put_back(tensor, value)
         for leaf, gradient in self._gradients.values():
             leaf.grad = _clone(gradient)
+
+    def widen_new_attributes(self) -> None:
+        """State that forward leaves on a module, as a stateful RNN does, must suit fp32 code."""
+        for module, saved in zip(self._modules, self._attributes, strict=True):
+            now = vars(module)
+            if len(now) != len(saved) or any(map(operator.is_not, now.values(), saved.values())):
+                for name in [name for name in now if now[name] is not saved.get(name)]:
+                    now[name] = map_tuples(widen, now[name])
+
+    @functools.cached_property
+    def _editable(self) -> dict[int, list[Tensor]]:
+        """By the address of their memory. What a lazy module has just allocated holds no values."""
+        states = [saved for saved in self._attributes if not torch_private.was_lazy(saved)]
+        lazy = {
+            id(torch_private.own_parameters(module))
+            for module, saved in zip(self._modules, self._attributes, strict=True)
+            if torch_private.was_lazy(saved)
+        }
+        candidates = [tensor for owner, _, tensor in self._parameter_slots if id(owner) not in lazy]
+        candidates += [value for saved in states for value in saved.values()]
+        editable: dict[int, list[Tensor]] = {}
+        for tensor in candidates:
+            if memory := _memory(tensor):
+                editable.setdefault(memory, []).append(tensor)
+        return editable
+
+
+def _memory(value: Any) -> int:
+    """The address of a plain, dense tensor's storage, or 0."""
+    plain = type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided
+    return value.untyped_storage().data_ptr() if plain else 0
 
 
 def _clone(tensor: Tensor | None) -> Tensor | None:

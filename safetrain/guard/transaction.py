@@ -34,11 +34,12 @@ def _settle(batch: Batch, ledger: Ledger) -> Outcome:
     outcome = batch.run(scale)
     if not outcome.ok:
         outcome = repair.recover(batch, ledger, outcome)
-        if not outcome.ok:
-            return outcome
-    if not batch.engine.mixed:
+    if outcome.ok and batch.engine.mixed:
+        outcome = finite_errors.expose_overflow(batch, ledger, outcome)
+    if not (outcome.ok and batch.engine.mixed):
         return outcome
-    repaired = batch.passes > 2  # More than one halving of the scale, which may harm the rest.
+    # A repair beyond one halving of the scale may have harmed the rest.
+    repaired = batch.passes > 2 and ledger.log.counts.total() > events
     outcome = finite_errors.raise_faint_scale(batch, ledger, outcome)
     every, number = ledger.policy.audit_every, ledger.batches[batch.reach(outcome)]
     if every and (repaired or number % every == 0):

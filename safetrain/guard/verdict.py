@@ -16,17 +16,27 @@ from safetrain.precision import torch_private
 class Verdict(NamedTuple):
     forward_finite: bool  # The loss, the alarms and the buffers.
     gradients_finite: bool  # Their squares too, or an optimizer's state would not be.
+    divisors_finite: bool
     squared_norm: float  # Of the gradients, as scaled.
 
 
-def read(scalars: Sequence[Tensor], buffers: Buffers, gradients: Sequence[Tensor]) -> Verdict:
+def read(
+    scalars: Sequence[Tensor],
+    buffers: Buffers,
+    gradients: Sequence[Tensor],
+    divisors: Sequence[Tensor] = (),
+) -> Verdict:
     """``scalars`` must be finite, and so must the gradients and every buffer that was before."""
     now, before = buffers.floating()
     groups: list[Sequence[Any]] = [now, before, gradients]
-    sizes = [*scalars, *(norm for group in groups if group for norm in torch_private.norms(group))]
+    sizes = [
+        *scalars,
+        *divisors,
+        *(norm for group in groups if group for norm in torch_private.norms(group)),
+    ]
     values = iter(to_host(sizes))
-    scalar_values, now_norms, before_norms, norms = (
-        [next(values) for _ in group] for group in (scalars, *groups)
+    scalar_values, divisor_values, now_norms, before_norms, norms = (
+        [next(values) for _ in group] for group in (scalars, divisors, *groups)
     )
     spoilt = any(
         math.isfinite(old_norm) and _is_spoilt(new, new_norm, old)
@@ -35,6 +45,7 @@ def read(scalars: Sequence[Tensor], buffers: Buffers, gradients: Sequence[Tensor
     return Verdict(
         forward_finite=all(map(math.isfinite, scalar_values)) and not spoilt,
         gradients_finite=all(map(math.isfinite, norms)),
+        divisors_finite=all(map(math.isfinite, divisor_values)),
         squared_norm=sum(norm * norm for norm in norms),
     )
 

@@ -36,13 +36,7 @@ from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.places import Placement
 from safetrain.precision.policy import Policy
-from safetrain.precision.scope import in_fp32, scope
 from safetrain.precision.tree import ROOT
-
-# Their gates turn an operand that has become inf into a result that is finite and wrong.
-_SATURATING = {
-    getattr(torch, layer + form) for layer in ("lstm", "gru", "rnn_tanh") for form in ("", "_cell")
-}
 
 
 class CheckedMode(PrecisionMode):
@@ -63,11 +57,6 @@ class CheckedMode(PrecisionMode):
                 self.note(operator, magnitude)
             return self.repairs
 
-        if func in _SATURATING and not in_fp32():
-            magnitude = locate.largest_finite(args[:2])  # The input and the state.
-            if magnitude > magnitudes.FP16_MAX and on_overflow(func.__name__, magnitude):
-                with scope(self.device, self.dtype, fp32=True):
-                    return super().__torch_function__(func, types, args, kwargs)
         return locate.checked_call(self, func, args, kwargs or {}, on_overflow)
 
     def note(self, operator: str, magnitude: float) -> None:

@@ -96,8 +96,11 @@ class PrecisionMode(TorchFunctionMode):
     def on_matmul(self, result: Any) -> None:
         """A matmul has run."""
 
-    def before_edit(self, parameter: Tensor) -> None:
-        """Forward code may be about to write to a parameter, as a codebook's update does."""
+    def before_edit(self, target: Tensor) -> None:
+        """Forward code may be about to write to lasting state, as a codebook's update does."""
+
+    def before_division(self, divisor: Tensor) -> None:
+        """A tensor is about to divide, which would turn an inf in it into an innocent zero."""
 
     def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
         """The user's code differentiates ``roots``, into ``.grad`` if it accumulates."""

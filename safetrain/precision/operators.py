@@ -22,14 +22,17 @@ TABLE = {
     # Exact or nearly so in 16 bits, and limited by memory traffic. torch promotes mixed operands.
     # They widen for `x * x` and for a scalar that 16 bits cannot hold, such as 1e-12 or -1e9.
     "arithmetic": """
-        add sub subtract rsub mul multiply div divide true_divide
-        __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __div__ __truediv__
+        add sub subtract rsub mul multiply
+        __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__
         clamp clip clamp_min clamp_max maximum minimum where masked_fill
         eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__
     """,
+    # As arithmetic, and as wide. The guard looks at the divisor, where an inf would give a zero.
+    "division": "div divide true_divide __div__ __truediv__",
+    "inverting": "rsqrt reciprocal __rdiv__ __rtruediv__",
     # Activations and selections of one tensor: no result is much larger than an input.
     "narrow": """
-        relu relu6 leaky_relu rrelu elu selu celu gelu silu mish glu sigmoid tanh threshold
+        relu relu6 leaky_relu elu selu celu gelu silu mish glu sigmoid tanh threshold
         hardtanh hardswish hardsigmoid hardshrink softshrink abs absolute neg negative sign sgn
         max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices
         max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
@@ -44,7 +47,7 @@ TABLE = {
     # As narrow, but some of their kernels refuse a mixture of dtypes.
     "joining": """
         cat concat concatenate stack hstack vstack dstack max min pad constant_pad_nd
-        lerp addcmul scatter index_copy index_put masked_scatter prelu
+        lerp addcmul scatter index_copy index_put masked_scatter prelu meshgrid allclose embedding_bag
     """,
     # Its kernels keep statistics in fp32, and write the running ones in place.
     "batch_norm": "batch_norm",
@@ -61,7 +64,10 @@ TABLE = {
         scatter_reduce_ masked_scatter_ put_ lerp_ addmm_ addmv_ addbmm_ baddbmm_ addr_
     """,
     # In place and untouched; listed so that a write to a parameter can be undone for a replay.
-    "editing": "copy_ add_ sub_ mul_ div_ clamp_ fill_ zero_ __iadd__ __isub__ __imul__ __idiv__",
+    "editing": """
+        copy_ add_ sub_ mul_ div_ addcmul_ addcdiv_ clamp_ clamp_min_ clamp_max_ clip_ fill_ zero_
+        neg_ abs_ sign_ renorm_ index_fill_ __iadd__ __isub__ __imul__ __idiv__
+    """,
     "masking_in_place": "masked_fill_",
     # Untouched, except that an fp32 place does not follow its frozen weights down to 16 bits.
     "conversion": "to type_as",
@@ -69,8 +75,8 @@ TABLE = {
     "untouched": """
         clone data grad chalf empty_like zeros_like ones_like full_like randint_like
         new_empty new_empty_strided new_full new_ones new_zeros resize resize_as sum_to_size
-        atleast_1d atleast_2d atleast_3d broadcast_tensors meshgrid unsafe_chunk unsafe_split
-        unsafe_split_with_sizes to_dense to_sparse to_mkldnn embedding embedding_bag
+        atleast_1d atleast_2d atleast_3d broadcast_tensors unsafe_chunk unsafe_split
+        unsafe_split_with_sizes to_dense to_sparse to_mkldnn embedding
         isnan isinf isfinite isneginf isposinf all any argmax argmin nonzero count_nonzero
         native_dropout native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_stats
         batch_norm_elemt batch_norm_gather_stats batch_norm_gather_stats_with_counts
@@ -78,7 +84,7 @@ TABLE = {
         grouped_mm scaled_mm scaled_grouped_mm
     """,
     # Every other pure operator is wide. These few have no schema under their own name.
-    "wide": "__pow__ __rpow__ __rdiv__ __rtruediv__ __mod__ __rmod__ __floordiv__ __rfloordiv__",
+    "wide": "__pow__ __rpow__ __mod__ __rmod__ __floordiv__ __rfloordiv__",
 }
 
 # Single functions with a rule of their own.
@@ -135,7 +141,10 @@ def _pure_functions() -> Iterator[Function]:
             composite = owner is F and getattr(function, "__module__", "") in _FUNCTIONAL
             if composite or torch_private.is_pure_operator(prefix + name):
                 yield getattr(owner, name)
-    yield torch.sparse.mm  # No device has every sparse kernel in 16 bits.
+    yield from (
+        torch.sparse.mm,
+        torch.sparse.addmm,
+    )  # No device has every sparse kernel in 16 bits.
 
 
 _FUNCTIONAL = (F.__name__, F.logsigmoid.__module__)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from safetrain.precision import kernels, operators, torch_private
 from safetrain.precision.casting import (
@@ -104,10 +104,25 @@ def arithmetic(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) 
     return func(*args, **kwargs)
 
 
+def division(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    _note_divisor(mode, args[1:2])
+    return arithmetic(mode, func, args, kwargs)
+
+
+def _note_divisor(mode: PrecisionMode, found: Args) -> None:
+    if _is_compiling() or not (found and type(found[0]) is Tensor and _is_on(mode.device)):
+        return
+    readable = found[0].dtype in CASTABLE and found[0].layout is torch.strided and found[0].numel()
+    if readable and not torch_private.function_transforms_active():
+        mode.before_division(found[0])
+
+
 def _needs_range(args: Args, kwargs: Kwargs) -> bool:
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) in (float, int) and value and not _SMALL <= abs(value) <= _LARGE:
             return abs(value) != float("inf")
+        if type(value) is complex:  # Few operators have a complex 16-bit kernel.
+            return True
     return len(args) == 2 and args[0] is args[1]
 
 
@@ -148,6 +163,11 @@ def wide(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any
     if not kwargs or (kwargs.get("dtype") is None and not kwargs.get("inplace")):
         args, kwargs = map_call(widen, args, kwargs)
     return _plainly(mode, func, args, kwargs)
+
+
+def inverting(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    _note_divisor(mode, args[:1])
+    return wide(mode, func, args, kwargs)
 
 
 def accumulating(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -219,9 +239,11 @@ def masking_in_place(mode: PrecisionMode, func: Function, args: Args, kwargs: Kw
 
 
 def editing(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if type(args[0]) is nn.Parameter and not _is_compiling():
-        mode.setup.weights.invalidate(args[0])
-        mode.before_edit(args[0])
+    target = args[0]
+    if not _is_compiling() and (target.grad_fn is None or not torch.is_grad_enabled()):
+        mode.setup.weights.invalidate(target)
+        if not torch_private.function_transforms_active():
+            mode.before_edit(target)
     return func(*args, **kwargs)
 
 

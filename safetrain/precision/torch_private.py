@@ -108,6 +108,10 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def tensor_hooks(tensor: Tensor) -> dict[int, Any] | None:
+    return tensor._backward_hooks
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 

@@ -84,7 +84,7 @@ def test_a_gradient_that_is_truly_zero_is_seldom_replayed():
     rig, calls = Rig(audit_every=0), []
     for _ in range(40):
         rig.precision.backward(lambda: calls.append(1) or rig.loss(weight=0.0))
-    assert len(calls) < 50 and rig.precision.loss_scale == 2.0**16
+    assert len(calls) < 60 and rig.precision.loss_scale == 2.0**16
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
@@ -231,3 +231,25 @@ def test_a_checkpointed_graph_from_outside_survives_a_repair():
         fake = checkpoint(generator, rig.x, use_reentrant=False)
     loss = precision.backward(lambda: rig.model(BEYOND_HALF * fake).square().mean())
     assert loss.isfinite() and precision.promoted == ["1.0"]
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda h: h[:, :1] * h[:, 1:2].detach().sign() / (h * h.clone()).mean(1, True).sqrt(),
+        lambda h: h[:, :1] * (h * h.clone()).mean(1, True).rsqrt(),
+        lambda h: y if (y := h[:, :1] * h[:, 1:2] * 1e-3 * 1e-3).isfinite().all() else 0 * h[:, :1],
+    ],
+)
+def test_an_overflow_that_is_hidden_between_audits_is_repaired(hide):
+    rig = Rig(Net(lambda m, x: hide(m.layer(x)), layer=nn.Linear(4, 4)), audit_every=0)
+    rig.backward(1e3)
+    assert rig.precision.promoted == ["_root_:self"] and rig.gradient_error(1e3) < 0.01
+
+
+def test_an_overflow_in_a_hook_promotes_one_place():
+    rig = Rig()
+    for model in (rig.model, rig.twin):
+        model[1].register_forward_pre_hook(lambda module, args: args[0] * 1e3 * 1e3)
+    rig.backward()
+    assert rig.precision.promoted == ["_root_:self"] and rig.gradient_error() < 0.01

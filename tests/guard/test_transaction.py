@@ -182,3 +182,39 @@ def test_leaves_that_share_a_gradients_memory_are_unscaled_once(sparse):
 
     MixedPrecision([first, second]).backward(lambda: ((read(first) + read(second)) * gain).sum())
     assert flat_gradient(first).tolist() == flat_gradient(second).tolist() == [3] * 4
+
+
+def test_a_lazy_norm_starts_from_its_initial_values():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d()), torch.randn(16, 3)
+    assert MixedPrecision(model).backward(lambda: model(x).exp().mean()).isfinite()
+    assert model[1].weight.eq(1).all() and model[1].num_batches_tracked == 1
+
+
+def test_an_unregistered_criterion_is_part_of_the_transaction():
+    rig, criterion = Rig(), nn.BatchNorm1d(1)
+    for gain in (1, math.nan, BEYOND_HALF):
+        rig.precision.backward(lambda: criterion(rig.model(gain * rig.x)).exp().mean())
+    assert criterion.num_batches_tracked == 2 and criterion.running_mean.isfinite().all()
+
+
+def test_state_in_attributes_and_new_buffers_survives_a_bad_batch_and_stays_fp32():
+    def forward(m, x):
+        if not hasattr(m, "first_mean"):
+            m.register_buffer("first_mean", x.mean())
+        m.total[0].add_(x.mean())
+        m.last = m.layer(x).detach()
+        return m.layer(x - m.first_mean)
+
+    rig = Rig(Net(forward, layer=nn.Linear(4, 1), total=torch.zeros(2)))
+    assert not rig.step(math.nan) and rig.step()
+    assert rig.model.total[0] == rig.model.first_mean == rig.x.mean()
+    assert rig.model.last.dtype is torch.float32
+
+
+def test_a_parameters_hook_sees_the_true_gradient():
+    rig = Rig()
+    for parameter in (*rig.model.parameters(), *rig.twin.parameters()):
+        parameter.register_hook(lambda gradient: gradient.clamp(-0.02, 0.02))
+    rig.backward(weight=10)
+    assert rig.gradient_error(weight=10) < 0.01 and not rig.precision.promoted

@@ -88,6 +88,8 @@ def test_versions_views_and_autograd_nodes():
     assert torch_private.node_number(old.grad_fn) < number <= torch_private.node_number(new.grad_fn)
     assert type(new.grad_fn.next_functions[0][0]) is torch_private.LeafNode
     assert torch_private.version(new) == 0 and torch_private.version(new.add_(1)) == 1
+    leaf.register_hook(print)
+    assert list(torch_private.tensor_hooks(leaf).values()) == [print]
     assert torch_private.is_view(new[0]) and not torch_private.is_view(new)
 
 
