@@ -1,6 +1,7 @@
 """Gymnasium environments behind the one form of step that the agent knows."""
 
 import math
+import os
 from typing import Any
 
 import gymnasium as gym
@@ -140,6 +141,9 @@ class Environment:
 
 
 def _make(settings: EnvSettings) -> gym.Env[Any, Any]:
+    if settings.pixels:
+        # Frames need no window, and pygame prints errors when it looks for one on a server.
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     options = (
         {**settings.kwargs, "render_mode": "rgb_array"} if settings.pixels else settings.kwargs
     )

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from .distributions import symexp, symlog
 from .settings import ModelSettings
 from .spaces import Spaces, Steps
 
@@ -25,40 +24,6 @@ def head(inputs: int, units: int, layers: int, outputs: int, scale: float = 1.0)
     nn.init.xavier_uniform_(output.weight, gain=scale)
     nn.init.zeros_(output.bias)
     return mlp(inputs, units, layers).append(output)
-
-
-class VectorScale(nn.Module):
-    """Standardises each entry of a vector by running moments, then applies symlog.
-
-    Symlog alone leaves a small entry, such as a pole's angle, with no weight in the loss.
-    """
-
-    mean: Tensor
-    variance: Tensor
-    updates: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("variance", torch.ones(size))
-        self.register_buffer("updates", torch.zeros((), dtype=torch.long))
-
-    @property
-    def deviation(self) -> Tensor:
-        return self.variance.sqrt().clamp(min=0.01)
-
-    def update(self, vectors: Tensor) -> None:
-        """Average over all batches so far, so that the networks' inputs settle."""
-        rows = vectors.flatten(0, -2)
-        self.updates += 1
-        self.mean += (rows.mean(0) - self.mean) / self.updates
-        self.variance += ((rows - self.mean).square().mean(0) - self.variance) / self.updates
-
-    def forward(self, vectors: Tensor) -> Tensor:
-        return symlog((vectors - self.mean) / self.deviation)
-
-    def inverse(self, scaled: Tensor) -> Tensor:
-        return symexp(scaled) * self.deviation + self.mean
 
 
 class ImageEncoder(nn.Module):
@@ -91,6 +56,9 @@ class ImageDecoder(nn.Module):
         for wide, narrow in zip(widths, [*widths[1:], colours], strict=True):
             convolution = nn.ConvTranspose2d(wide, narrow, 4, stride=2, padding=1)
             self.layers.extend([nn.GroupNorm(1, wide), nn.SiLU(), convolution])
+        # Start near the mean image, so that the first updates are not spent on removing noise.
+        nn.init.normal_(convolution.weight, std=0.01)
+        nn.init.zeros_(convolution.get_parameter("bias"))
 
     def forward(self, features: Tensor) -> Tensor:
         images = self.layers(features.flatten(0, -2)).movedim(1, -1)

@@ -41,7 +41,7 @@ def predict(model: WorldModel, steps: Steps) -> OpenLoop:
     key = "image" if "image" in steps else "vector"
     context = min(CONTEXT, len(steps[key]) // 2)
     predicted = model.open_loop(steps, context)
-    truth, guess = model.scaled(steps)[key], model.scaled(predicted)[key]
+    truth, guess = model.scale(steps)[key], model.scale(predicted)[key]
     metrics = {
         "open_loop_error": (guess - truth[context:]).square().mean(),
         "repeat_last_error": (truth[context - 1] - truth[context:]).square().mean(),

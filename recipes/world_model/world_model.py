@@ -5,8 +5,9 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli
 
 from .distributions import TwoHot
-from .networks import Decoder, Encoder, VectorScale, head
+from .networks import Decoder, Encoder, head
 from .rssm import RSSM, State
+from .scaling import ObservationScale
 from .settings import LossSettings, ModelSettings
 from .spaces import Spaces, Steps
 
@@ -19,7 +20,7 @@ class WorldModel(nn.Module):
     def __init__(self, spaces: Spaces, sizes: ModelSettings, weights: LossSettings) -> None:
         super().__init__()
         self.weights = weights
-        self.vector_scale = VectorScale(spaces.vector_size)
+        self.scale = ObservationScale(spaces, sizes.image_size)
         self.encoder = Encoder(spaces, sizes)
         self.rssm = RSSM(self.encoder.size, spaces.action_size, sizes)
         features = self.rssm.feature_size
@@ -30,10 +31,10 @@ class WorldModel(nn.Module):
 
     def forward(self, batch: Steps) -> tuple[Tensor, Metrics, State]:
         """The loss on a batch of sequences (time first), its terms, and the posterior states."""
-        if self.training and "vector" in batch:
-            self.vector_scale.update(batch["vector"])
+        if self.training:
+            self.scale.update(batch)
         states, posterior = self.observe(batch)
-        features, targets = states.features, self.scaled(batch)
+        features, targets = states.features, self.scale(batch)
         losses = {
             key: (prediction - targets[key]).square().flatten(2).sum(-1)
             for key, prediction in self.decoder(features).items()
@@ -54,7 +55,7 @@ class WorldModel(nn.Module):
         is_first = steps["is_first"]
         if state is None:
             state = self.rssm.initial(is_first.shape[1], is_first.device)
-        return self.rssm.observe(state, self.encoder(self.scaled(steps)), steps["action"], is_first)
+        return self.rssm.observe(state, self.encoder(self.scale(steps)), steps["action"], is_first)
 
     def open_loop(self, steps: Steps, context: int) -> Steps:
         """The observations after the first ``context``, predicted from the actions alone."""
@@ -62,28 +63,10 @@ class WorldModel(nn.Module):
         states = [State(seen.recurrent[-1], seen.latent[-1])]
         for action in steps["action"][context:]:
             states.append(self.rssm.imagine(states[-1], action))
-        return self.unscaled(self.decoder(State.stack(states[1:]).features))
+        return self.scale.inverse(self.decoder(State.stack(states[1:]).features))
 
     def predict_reward(self, features: Tensor) -> TwoHot:
         return TwoHot(self.reward(features))
 
     def predict_continuation(self, features: Tensor) -> Bernoulli:
         return Bernoulli(logits=self.continuation(features).squeeze(-1))
-
-    def scaled(self, steps: Steps) -> Steps:
-        """The observations in the units that the encoder reads and the decoder writes."""
-        observation = {}
-        if "image" in steps:
-            observation["image"] = steps["image"] / 255 - 0.5
-        if "vector" in steps:
-            observation["vector"] = self.vector_scale(steps["vector"])
-        return observation
-
-    def unscaled(self, observation: Steps) -> Steps:
-        """The inverse of `scaled`, except that pixels are not rounded."""
-        steps = {}
-        if "image" in observation:
-            steps["image"] = ((observation["image"] + 0.5) * 255).clamp(0, 255)
-        if "vector" in observation:
-            steps["vector"] = self.vector_scale.inverse(observation["vector"])
-        return steps

@@ -5,8 +5,8 @@ import safetrain
 from safetrain.recipes.world_model.actor_critic import ReturnRange, lambda_returns
 from safetrain.recipes.world_model.agent import Agent
 from safetrain.recipes.world_model.distributions import TwoHot, one_hot, symexp, symlog
-from safetrain.recipes.world_model.networks import VectorScale
 from safetrain.recipes.world_model.rssm import BlockLinear
+from safetrain.recipes.world_model.scaling import ImageScale, VectorScale
 from safetrain.recipes.world_model.settings import AgentSettings, LossSettings, ModelSettings
 from safetrain.recipes.world_model.spaces import Spaces
 from tests.recipes.world_model.samples import random_batch, tiny_agent
@@ -83,6 +83,15 @@ def test_vector_scale_standardises_tiny_huge_and_constant_entries():
     standard = symexp(scale(batches)).flatten(0, -2)
     torch.testing.assert_close(standard.std(0), torch.tensor([1.0, 1, 0]), atol=0.03, rtol=0)
     torch.testing.assert_close(scale.inverse(scale(batches)), batches)
+
+
+def test_image_scale_removes_the_mean_image():
+    scale, batches = ImageScale(8, 8, 3), torch.randint(256, (5, 4, 2, 8, 8, 3)).byte()
+    for batch in batches:
+        scale.update(batch)
+    pixels = batches / 255
+    torch.testing.assert_close(scale(batches), pixels - pixels.mean((0, 1, 2)))
+    assert torch.equal(scale.inverse(scale(batches)).round().byte(), batches)
 
 
 def test_a_block_linear_is_a_block_diagonal_matrix():
