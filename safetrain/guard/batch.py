@@ -39,7 +39,8 @@ class Outcome:
     forward_ok: bool = False
     ok: bool = False
     norm: float = 0.0
-    divided_by_inf: bool = False  # Which hides an overflow behind a finite zero.
+    # It divided by inf, or its loss is a constant, as after `if not loss.isfinite()`.
+    may_hide_overflow: bool = False
     tally: Tally = field(default_factory=Tally)
 
 
@@ -187,7 +188,7 @@ class Batch:
                 outcome.raised = outcome.error is not None
         if not outcome.raised:
             outcome.result = map_tensors(lambda tensor: widen(tensor.detach()), result)
-            self._judge(outcome, mode)
+            self._judge(outcome, mode, constant=loss.is_leaf)
         return outcome
 
     def _backward(self, mode: BatchMode, loss: Tensor, outcome: Outcome, first_node: int) -> None:
@@ -213,21 +214,21 @@ class Batch:
         finally:
             outcome.gradients = earlier.release()
 
-    def _judge(self, outcome: Outcome, mode: BatchMode) -> None:
+    def _judge(self, outcome: Outcome, mode: BatchMode, *, constant: bool) -> None:
         scalars = [loss_of(outcome.result).reshape(()), *mode.alarms, *self.alarms]
         stored = [gradients.stored(gradient) for _, gradient in outcome.gradients.values()]
         local = verdict.read(scalars, self.snapshot.buffers, stored, mode.divisors)
-        bad_forward, bad_gradients, bad_divisors, squared_norm = self.ranks.sum(
+        bad_forward, bad_gradients, doubts, squared_norm = self.ranks.sum(
             [
                 not local.forward_finite,
                 not local.gradients_finite,
-                not local.divisors_finite,
+                constant or not local.divisors_finite,
                 local.squared_norm,
             ]
         )
         outcome.forward_ok = not bad_forward
         outcome.ok = not (bad_forward or bad_gradients)
-        outcome.divided_by_inf = bool(bad_divisors)
+        outcome.may_hide_overflow = bool(doubts)
         outcome.norm = math.sqrt(squared_norm)
 
 

@@ -22,7 +22,7 @@ _CURED = 0.6  # As a share of the allowed error, so that a cure is not a near mi
 def expose_overflow(batch: Batch, ledger: Ledger, outcome: Outcome) -> Outcome:
     """Look for an overflow that a division, or the user's own test for NaN, has hidden."""
     counters = ledger.counters
-    if not (outcome.divided_by_inf or not outcome.norm):
+    if outcome.norm and not outcome.may_hide_overflow:
         return outcome
     if counters.hidden_pause:
         counters.hidden_pause -= 1

@@ -253,3 +253,14 @@ def test_an_overflow_in_a_hook_promotes_one_place():
         model[1].register_forward_pre_hook(lambda module, args: args[0] * 1e3 * 1e3)
     rig.backward()
     assert rig.precision.promoted == ["_root_:self"] and rig.gradient_error() < 0.01
+
+
+def test_a_users_own_test_for_nan_does_not_cost_an_overflowing_batch():
+    rig = Rig(audit_every=0)
+
+    def guarded():
+        loss = rig.loss(BEYOND_HALF)
+        return loss if loss.isfinite() else torch.zeros((), requires_grad=True)
+
+    rig.precision.backward(guarded)
+    assert rig.gradient_error(BEYOND_HALF) < 0.01

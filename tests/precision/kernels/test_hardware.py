@@ -7,7 +7,7 @@ from safetrain.precision.kernels import hardware
 
 def is_torchs(size, dtype=torch.float16, device="cpu"):
     x = torch.ones(size, size, device=device, dtype=dtype, requires_grad=True)
-    return kernels.run(torch.mm, (x, x), {}).grad_fn.name() == "MmBackward0"
+    return kernels.run(torch.mm, (x, x), {}).grad_fn.__class__.__name__ == "MmBackward0"
 
 
 def test_without_16_bit_arithmetic_only_tiny_operands_get_torchs_kernel(monkeypatch):
