@@ -16,6 +16,6 @@ trainer:
   checkpoint_every: 500
   monitor: psnr
 optimizer:
-  lr: 2.0e-3
+  lr: 1.0e-3
 scheduler:
   name: one_cycle

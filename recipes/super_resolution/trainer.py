@@ -1,5 +1,6 @@
 """Training, evaluation and prediction for every super-resolution model."""
 
+import logging
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,8 @@ _EVAL_TILE = 1024
 _PICTURES_SAVED = 3
 _EXAMPLES = 16
 _EXAMPLE_SIDE = 256
+
+logger = logging.getLogger("safetrain")
 
 
 class SuperResolutionTrainer(safetrain.Trainer):
@@ -93,7 +96,7 @@ class SuperResolutionTrainer(safetrain.Trainer):
             middle = pixels[top : top + _EXAMPLE_SIDE, left : left + _EXAMPLE_SIDE]
             yield to_tensor(middle)[None].to(self.device)
 
-    def task_predict(self) -> dict[str, int]:
+    def task_predict(self) -> None:
         """Enlarges the picture or the folder of pictures named by ``input``."""
         tile = self.config.tile
         outputs = predict.plan_outputs(predict.find_inputs(self.config.input), self.output_dir)
@@ -103,8 +106,8 @@ class SuperResolutionTrainer(safetrain.Trainer):
             with self.precision.autocast():
                 result = tiling.upscale(self.model, read_image(source), tile.size, tile.margin, bar)
             predict.save_png(result, output)
+            logger.info("saved %s", output)
             del result  # Or it would stay in memory beside the next one.
-        return {"pictures": len(outputs)}
 
     def _eval_pairs(self) -> list[Pair]:
         return find_pairs(self.config.data.eval, "eval", self.model.scale)

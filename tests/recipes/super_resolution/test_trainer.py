@@ -21,9 +21,10 @@ TINY = ["model.width=8", "model.blocks=2", "data.patch=8"]
 
 
 def command(output_dir, *overrides):
-    """Runs the command line and returns the summary."""
+    """Runs the command line and returns the summary, which ``task=predict`` does not have."""
     assert main([*overrides, f"output_dir={output_dir}"]) == 0
-    return json.loads((output_dir / "summary.json").read_text())
+    summary = output_dir / "summary.json"
+    return None if "task=predict" in overrides else json.loads(summary.read_text())
 
 
 def weights_of(run):
