@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from safetrain.guard import locate, repair, transaction, verdict
+from safetrain.guard import finite_errors, locate, repair, transaction, verdict
 from safetrain.guard.batch import Batch, Outcome, eagerly
 from safetrain.guard.ledger import Ledger
 from safetrain.guard.locate import Site
@@ -175,24 +175,17 @@ class Blocks:
 
     def backward(self, batch: Batch) -> Outcome:
         """Differentiate a loss that cannot be computed again."""
-        ledger, retain = self.ledger, bool(batch.retain_graph)
+        ledger, ranks = self.ledger, self.ranks
         if self._recent:
             batch.snapshot.buffers, batch.alarms = self._recent[-1]
-        # Backward alone can be repeated, so a new scale is tried with the graph kept.
-        tries = ledger.scales and ledger.scale > self._proven_scale and not self.ranks.replicated
-        tries = tries and not self.ranks.sharded
+        tries = ledger.scales and ledger.scale > self._proven_scale
+        tries = tries and not (ranks.replicated or ranks.sharded)
+        batch.retain_graph, batch.keeps_state = bool(batch.retain_graph), True
         try:
-            batch.retain_graph = retain or tries
-            batch.keeps_state = True
-            outcome = batch.run(ledger.scale)
-            scale = outcome.scale if outcome.ok else None
-            if tries and not outcome.ok and (scale := repair.working_scale(batch, ledger, outcome)):
-                ledger.rescale(scale, "gradients overflowed")
-            if tries and scale:
-                batch.retain_graph = retain
-                outcome = batch.run(scale)
+            outcome = self._try_scales(batch) if tries else batch.run(ledger.scale)
             if outcome.ok:
-                self._proven_scale = outcome.scale
+                doubtful = outcome.scale > ledger.scale or finite_errors.is_faint(outcome, ledger)
+                self._proven_scale = 0.0 if doubtful else outcome.scale
                 transaction.accept(batch, ledger, outcome)
                 return outcome
         finally:
@@ -202,6 +195,20 @@ class Blocks:
             raise outcome.error  # Unless a repair in mid-block has changed what is recomputed.
         self._drop(outcome, tried_lower_scales=tries)
         return outcome
+
+    def _try_scales(self, batch: Batch) -> Outcome:
+        """Backward alone can be repeated, so a scale in doubt is tried with the graph kept."""
+        ledger = self.ledger
+        retain, batch.retain_graph = batch.retain_graph, True
+        outcome = batch.run(ledger.scale)
+        if outcome.ok:
+            scale = finite_errors.raise_faint_scale(batch, ledger, outcome).scale
+        elif lower := repair.working_scale(batch, ledger, outcome):
+            ledger.rescale(scale := lower, "gradients overflowed")
+        else:
+            return outcome
+        batch.retain_graph = retain
+        return batch.run(scale)
 
     def _drop(self, outcome: Outcome, *, tried_lower_scales: bool) -> None:
         ledger = self.ledger

@@ -41,14 +41,14 @@ def expose_overflow(batch: Batch, ledger: Ledger, outcome: Outcome) -> Outcome:
 def raise_faint_scale(batch: Batch, ledger: Ledger, outcome: Outcome) -> Outcome:
     """Replay at a higher scale if the gradient is so small that it has probably underflowed."""
     counters, limits = ledger.counters, ledger.policy.loss_scale
-    if not (ledger.scales and limits.dynamic and _is_faint(outcome, limits.max)):
+    if not is_faint(outcome, ledger):
         counters.faint_in_a_row = 0
         return outcome
     if counters.faint_pause:
         counters.faint_pause -= 1
         return outcome
     scale = outcome.scale
-    while outcome.ok and _is_faint(outcome, limits.max):
+    while outcome.ok and is_faint(outcome, ledger):
         factor = _power_of_two(_COMFORTABLE / outcome.norm) if outcome.norm else _BLIND_RAISE
         outcome = batch.run(min(limits.max, outcome.scale * factor))
     if not outcome.ok or not outcome.norm:  # No room above, or a true zero: ask less often.
@@ -63,8 +63,10 @@ def raise_faint_scale(batch: Batch, ledger: Ledger, outcome: Outcome) -> Outcome
     return outcome
 
 
-def _is_faint(outcome: Outcome, ceiling: float) -> bool:
-    return outcome.norm < _FAINT and outcome.scale < ceiling
+def is_faint(outcome: Outcome, ledger: Ledger) -> bool:
+    """Whether the gradient is very small, and the scale may rise."""
+    limits = ledger.policy.loss_scale
+    return ledger.scales and limits.dynamic and outcome.norm < _FAINT and outcome.scale < limits.max
 
 
 def audit(batch: Batch, ledger: Ledger, scale: float) -> float:

@@ -150,3 +150,10 @@ def test_one_block_round_a_whole_loop_is_repaired_too():
             applied.append(rig.precision.step())
     assert applied == [True, False, True, True] and rig.model[1].num_batches_tracked == 3
     assert rig.model[1].running_var.isfinite().all()
+
+
+def test_a_loss_from_a_block_does_not_underflow():
+    rig = Rig()
+    for _ in range(2):
+        backward_of_loss(rig, weight=1e-12)
+        assert rig.gradient_error(weight=1e-12) < 0.01
