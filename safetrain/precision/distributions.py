@@ -29,7 +29,8 @@ def install() -> None:
     pending: list[type] = [Distribution]
     seen: set[type] = set()
     while pending:
-        for subclass in set(pending.pop().__subclasses__()) - seen:
+        subclasses: list[type] = pending.pop().__subclasses__()
+        for subclass in set(subclasses) - seen:
             seen.add(subclass)
             pending.append(subclass)
             _wrap_class(subclass)

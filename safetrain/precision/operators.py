@@ -27,7 +27,7 @@ TABLE = {
         clamp clip clamp_min clamp_max maximum minimum where masked_fill
         eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__
     """,
-    # As arithmetic, and as wide. The guard looks at the divisor, where an inf would give a zero.
+    # As arithmetic, and as wide. The guard looks at the divisor, whose inf would give a zero.
     "division": "div divide true_divide __div__ __truediv__",
     "inverting": "rsqrt reciprocal __rdiv__ __rtruediv__",
     # Activations and selections of one tensor: no result is much larger than an input.
