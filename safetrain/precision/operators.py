@@ -47,7 +47,8 @@ TABLE = {
     # As narrow, but some of their kernels refuse a mixture of dtypes.
     "joining": """
         cat concat concatenate stack hstack vstack dstack max min pad constant_pad_nd
-        lerp addcmul scatter index_copy index_put masked_scatter prelu meshgrid allclose embedding_bag
+        lerp addcmul scatter index_copy index_put masked_scatter prelu meshgrid allclose
+        embedding_bag
     """,
     # Its kernels keep statistics in fp32, and write the running ones in place.
     "batch_norm": "batch_norm",
