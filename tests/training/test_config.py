@@ -199,3 +199,8 @@ def test_every_built_in_recipe_has_a_valid_config(recipe):
 def test_the_manual_lists_every_common_key():
     manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
     assert [key for key in default_keys(safetrain.Config) if f"| `{key}` |" not in manual] == []
+
+
+def test_a_folder_named_by_its_date_is_not_read_as_a_number():
+    config = safetrain.load_config("output_dir=20240105_1200", "trainer.max_steps=10_000")
+    assert (config.output_dir, config.trainer.max_steps) == ("20240105_1200", 10_000)

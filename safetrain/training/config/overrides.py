@@ -13,7 +13,8 @@ from safetrain.errors import ConfigError
 
 # Hydra's + and ++ are accepted and change nothing: the schema decides which keys exist.
 _ARGUMENT = re.compile(r"\+{0,2}(?P<key>\w[\w./-]*)=(?P<text>.*)", re.DOTALL)
-_LEADING_ZERO = re.compile(r"0\d+")
+# Names that Hydra would read as numbers, and so respell: 007 and 20240105_1200, but not 10_000.
+_NAME_OF_DIGITS = re.compile(r"0\d+|(?![1-9]\d{0,2}(_\d{3})+$)\d+(_\d+)+")
 
 
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
@@ -41,8 +42,8 @@ def _key_and_value(argument: str) -> tuple[str, Any]:
     parsed = _parse_value(text)
     if parsed is None and text.startswith(("[", "{")):
         raise ConfigError(f"cannot read {argument}; close the brackets, and quote unusual items")
-    # Hydra's grammar has no accents or parentheses, and reads 007 as a number; file names do not.
-    if parsed is None or _LEADING_ZERO.fullmatch(text):
+    # Hydra's grammar has no accents or parentheses, and file names do.
+    if parsed is None or _NAME_OF_DIGITS.fullmatch(text):
         return key, text
     if parsed.is_sweep_override():
         remedy = f"add -m to run each, or write \"{key}='{text}'\" if it is one value"
