@@ -15,6 +15,7 @@ import torch
 import safetrain
 from safetrain.__main__ import main
 from safetrain.errors import ConfigError
+from safetrain.training.checkpoints.weights import read as read_weights
 from tests.training import toy
 from tests.training.toy import BASE, Toy, rows
 
@@ -121,6 +122,16 @@ def test_weights_start_a_new_run_and_must_fit(run, tmp_path):
     torch.save(torch.nn.Linear(1, 1), "module.pt")
     with pytest.raises(ConfigError, match="holds more than weights"):
         toy.fit(Toy, tmp_path / "pickled", "weights=module.pt")
+
+
+def test_a_weights_file_cut_short_anywhere_is_called_damaged(tmp_path):
+    path = tmp_path / "weights.pt"
+    torch.save({"w": torch.ones(3)}, path, _use_new_zipfile_serialization=False)
+    content = path.read_bytes()
+    for length in range(len(content)):
+        path.write_bytes(content[:length])
+        with pytest.raises(ConfigError, match="is damaged"):
+            read_weights(path)
 
 
 def test_a_subclass_adds_a_task(run, tmp_path):

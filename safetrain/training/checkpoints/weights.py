@@ -1,9 +1,7 @@
 """Files that hold a model's weights alone: ``model.safetensors``, and ``weights=FILE``."""
 
 import os
-import pickle
 import re
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -62,15 +60,9 @@ def read(path: Path) -> Mapping[str, Any]:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
         state = torch.load(path, map_location="cpu", weights_only=True)
-    except (
-        safetensors.SafetensorError,
-        pickle.UnpicklingError,
-        zipfile.BadZipFile,
-        OSError,
-        EOFError,
-        LookupError,
-        RuntimeError,
-    ):
+    except MemoryError:
+        raise
+    except Exception:  # Each format fails in its own ways on a damaged file.
         state = None
     if not isinstance(state, Mapping):
         expected = "a .safetensors file, or torch.save(model.state_dict())"
