@@ -39,6 +39,8 @@ def _status(run: Run) -> str:
     facts.append(f"{number(run.summary.get('steps', run.last_step))} steps")
     if not run.summary:
         facts.append("unfinished: there is no summary")
+    elif (status := run.summary.get("status")) != "finished":
+        facts.append(status)
     if run.unreadable_rows:
         facts.append(f"unreadable rows in metrics.jsonl: {run.unreadable_rows:,}")
     return " · ".join(str(fact) for fact in facts if fact)

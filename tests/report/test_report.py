@@ -126,6 +126,11 @@ def test_a_killed_runs_torn_and_odd_rows_are_counted_and_the_rest_is_shown(tmp_p
     assert "1 not finite · last not finite" in page.texts
 
 
+def test_a_run_that_did_not_finish_says_how_it_ended(tmp_path):
+    write_run(tmp_path, [], {"status": "diverged", "steps": 3})
+    assert "3 steps · diverged" in Page(tmp_path).texts
+
+
 def test_an_empty_folder_gets_a_page_and_a_missing_one_an_error(tmp_path):
     assert tmp_path.name in Page(tmp_path).texts
     with pytest.raises(ConfigError, match="absent is not a folder"):
