@@ -46,7 +46,7 @@ class TensorBoardLogger(Logger):
         step, kind = row["step"], row["kind"]
         if kind == "event":
             self._writer.add_text("events", row["event"]["message"], step)
-        for name, value in row.get("modules", row).items():
+        for name, value in (row["modules"] if kind == "headroom" else row).items():
             if name != "step" and isinstance(value, int | float):
                 self._writer.add_scalar(f"{kind}/{name}", value, step)
 
