@@ -31,8 +31,7 @@ def _write(session: "TrainingSession", status: str) -> dict[str, Any]:
         }
     )
     run_folder.write_json(folder / run_folder.SUMMARY, summary)
-    with run_folder.writing(folder / "report.html"):
-        report = write_report(folder)
+    report = write_report(folder)
     if status == "finished":
         logger.info(f"finished {trainer.step} steps; see {report}")
     return summary

@@ -123,8 +123,7 @@ def diagnose(trainer: "Trainer") -> None:
     diagnosis = measurement.diagnose(trainer.model, list(trainer.example_inputs()))
     print(diagnosis)
     for name in ("diagnosis.json", "diagnosis.html"):
-        with run_folder.writing(trainer.output_dir / name):
-            diagnosis.save(trainer.output_dir / name)
+        diagnosis.save(trainer.output_dir / name)
     logger.info(f"saved {trainer.output_dir / 'diagnosis.html'}")
 
 
