@@ -7,15 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
+from safetrain.inference.magnitudes import FP16_MAX, MARGIN
 from safetrain.training.config.schema import TrainerConfig
 
 logger = logging.getLogger("safetrain")
 
-_FP16_MAX = torch.finfo(torch.float16).max
 # Activations can double between two evaluations, and new inputs can double them again.
-_HEADROOM_WARNINGS = (_FP16_MAX / 4, _FP16_MAX)
+_HEADROOM_WARNINGS = (FP16_MAX / MARGIN, FP16_MAX)
 _LOWER_IS_BETTER = re.compile(
     r"loss|error|perplexity|(^|[^a-z])(err|r?mse|mae|l1|l2|nll|ppl|fid|lpips|wer|cer)($|[^a-z])"
 )
@@ -71,7 +69,7 @@ class Progress:
             return
         self.headroom_warnings = level
         name = next(name for name in sizes if sizes[name] == size)
-        relation, verb = ("above", "would") if size > _FP16_MAX else ("near", "may soon")
+        relation, verb = ("above", "would") if size > FP16_MAX else ("near", "may soon")
         logger.warning(
             f"step {step}: {name} reached {size:,.0f} in evaluation, {relation} fp16's 65,504, so "
             f"model.half() {verb} give NaN. For inference, use safetrain.to_half or task=export"
