@@ -91,7 +91,7 @@ class TrainingSession(Session):
             self._build(self.config.weights)
         else:
             saved = state.read_run(checkpoint, self.trainer)
-            self._build(initial_weights=None)
+            self._build(initial_weights=None, saved=saved)
             state.restore(self, checkpoint, saved)
 
     def _prepare_folder(self) -> None:
@@ -102,7 +102,7 @@ class TrainingSession(Session):
         verb = f"resuming after step {trainer.step}" if self.config.resume else "training"
         logger.info(f"{verb} in {self.config.precision.dtype} on {trainer.device}: {folder}")
 
-    def _build(self, initial_weights: Path | None) -> None:
+    def _build(self, initial_weights: Path | None, saved: dict[str, Any] | None = None) -> None:
         trainer, settings = self.trainer, self.config.trainer
         self._build_model(initial_weights)
         if not trainer.model.training:  # As a pretrained model comes. Frozen parts are left alone.
@@ -114,6 +114,8 @@ class TrainingSession(Session):
         self.data = TrainingData(
             trainer.train_data, self.config, self.ranks, trainer.device, with_parameters
         )
+        if saved and "pace" in saved:
+            self.data.continue_pace(saved["pace"], saved["step"])
         trainer.total_steps = self.data.total_steps()
         schedulers = by_name(trainer.build_schedulers(), LRScheduler, "build_schedulers")
         self.updates = Updates(

@@ -161,6 +161,16 @@ def test_a_longer_run_follows_the_longer_schedule(run, tmp_path):
     assert [row["lr"] for row in resumed[12:]] == [row["lr"] for row in whole[12:]]
 
 
+@pytest.mark.parametrize(("before", "after"), [(2, 4), (4, 2), (3, 7)])
+def test_a_new_batch_size_reckons_the_remaining_epochs_anew(tmp_path, before, after):
+    settings = "trainer.max_epochs=2", "scheduler.name=one_cycle", "trainer.checkpoint_every=4"
+    settings += "trainer.keep_checkpoints=9", f"trainer.batch_size={before}"
+    fit(Toy, tmp_path / "run", *settings)
+    copy = toy.killed_after(tmp_path / "run", 4, tmp_path / "copy")
+    trainer = resume(Toy, copy, f"trainer.batch_size={after}")
+    assert 0 <= trainer.total_steps - trainer.step <= 1
+
+
 def test_a_resume_may_change_precision_and_the_keys_declared_resumable(run, tmp_path):
     copy = toy.killed_after(run, 8, tmp_path / "copy")
     trainer = resume(Toy, copy, "precision=fp32", "note=hello")

@@ -43,6 +43,7 @@ def _shared_parts(session: "TrainingSession", model_entries: dict[str, Any]) -> 
         "run": {
             "step": trainer.step,
             "total_steps": trainer.total_steps,
+            "pace": session.data.pace(),
             "config": compatibility.fixed_settings(trainer.config),
             "position": session.data.position,
             "precision": trainer.precision.state_dict(),

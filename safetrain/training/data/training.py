@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -33,6 +33,7 @@ class TrainingData:
         with_parameters: Callable[[Callable[[], Any]], Any] = operator.call,
     ) -> None:
         self.position: Position = (0, 0)
+        self._extra_steps = 0.0  # Beyond what the epochs would take at the present pace.
         self._build, self._config, self._ranks, self._device = build, config, ranks, device
         self._with_parameters = with_parameters
         source = build()
@@ -49,11 +50,27 @@ class TrainingData:
 
     def total_steps(self) -> int | None:
         """The length of the run in updates, if the config and the length of the data tell it."""
+        settings, pace = self._config.trainer, self._steps_per_epoch()
+        # Rounded first, since a product such as 3 * (10 / 3) may land just above a whole number.
+        steps = math.ceil(round((settings.epoch_limit or 0) * pace + self._extra_steps, 6))
+        return min(filter(None, (settings.max_steps, steps if pace else None)), default=None)
+
+    def pace(self) -> dict[str, float]:
+        """What a resume needs to reckon the run's length, if it changes the size of an update."""
+        return {"steps_per_epoch": self._steps_per_epoch(), "extra_steps": self._extra_steps}
+
+    def continue_pace(self, saved: Mapping[str, float], step: int) -> None:
+        """Count the steps so far as they were taken, and the rest at the present pace."""
+        before, now = saved["steps_per_epoch"], self._steps_per_epoch()
+        self._extra_steps = saved["extra_steps"]
+        if before and now and before != now:
+            epochs_done = (step - self._extra_steps) / before
+            self._extra_steps = step - math.floor(epochs_done * now)
+
+    def _steps_per_epoch(self) -> float:
         settings = self._config.trainer
-        per_epoch = self._batches_per_epoch() if settings.epoch_limit else None
-        batches = (per_epoch or 0) * (settings.epoch_limit or 0)
-        limits = (settings.max_steps, math.ceil(batches / settings.accumulate))
-        return min(filter(None, limits), default=None)
+        batches = self._batches_per_epoch() if settings.epoch_limit else None
+        return (batches or 0) / settings.accumulate
 
     def _batches_per_epoch(self) -> int | None:
         try:
