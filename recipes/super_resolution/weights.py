@@ -70,7 +70,8 @@ def _read(path: Path) -> State:
     except pickle.UnpicklingError as error:
         raise ConfigError(
             f"weights={path} is not a file of tensors alone, and loading anything else could run "
-            "code; save the model's state_dict() instead"
+            "code; save the model's state_dict() instead. Recent torch also refuses the format "
+            "from before 1.6: save such a file anew with torch 2.13"
         ) from error
     except Exception as error:  # Each format fails in its own ways on a damaged file.
         raise ConfigError(f"weights={path} is damaged or not a weights file; replace it") from error

@@ -75,8 +75,11 @@ def called_by_fsdp() -> bool:
     frame = inspect.currentframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if not module.startswith(("safetrain.guard", "safetrain.precision", "torch.overrides")):
-            return module.startswith("torch.distributed.")
+        if module.startswith("torch.distributed.fsdp"):
+            return True
+        # torch's own Python wrappers may lie in between, but no module's code.
+        if not module.startswith(("safetrain.", "torch.")) or module.startswith("torch.nn."):
+            return False
         frame = frame.f_back
     return False
 

@@ -25,6 +25,7 @@ class Ranks:
     def __init__(self, modules: Sequence[nn.Module], group: Any = None) -> None:
         self.replicated: list[DistributedDataParallel] = []
         self.sharded: list[Any] = []
+        self._shards: dict[int, nn.Parameter] = {}
         for module in modules:
             self.attach(module)
         if group is None and self.replicated:
@@ -41,6 +42,8 @@ class Ranks:
             self.replicated.append(module)
         elif fsdp is not None and isinstance(module, fsdp.FSDPModule):
             self.sharded.append(module)
+            module.reshard()
+            self._shards.update((id(each), each) for each in module.parameters())
 
     @property
     def reduces_in_place(self) -> bool:
@@ -76,8 +79,11 @@ class Ranks:
 
     def reset(self) -> None:
         """Bring FSDP back to rest after a forward pass that had no backward pass."""
+        accumulated = [(shard, shard.grad) for shard in self._shards.values()]
         for module in self.sharded:
-            torch_private.reset_fsdp(module)
+            torch_private.reset_fsdp(module)  # From torch 2.16 on, this clears gradients too.
+        for shard, gradient in accumulated:
+            shard.grad = gradient
 
     @contextlib.contextmanager
     def in_lockstep(self) -> Iterator[None]:

@@ -218,6 +218,10 @@ def scripted_module_overflow():
     return regression(lambda m, x: m.head(normed(m.first(x))), gain=1e6, **layers)
 
 
+if not hasattr(torch.jit, "script"):
+    del MORE_CASES["scripted_module_overflow"]
+
+
 @case(1)
 def swallowed_overflow():
     """A division turns the inf into zero, so nothing downstream is ever non-finite."""

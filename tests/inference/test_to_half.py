@@ -198,6 +198,7 @@ def test_it_stays_guarded_under_autocast_and_compile():
     assert torch.equal(torch.compile(half, backend="eager")(x), found)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_part_is_judged_by_its_output():
     model = nn.Sequential(mlp()[:3], nn.Linear(32, 8), torch.jit.script(Loud()))
