@@ -1,5 +1,6 @@
 """The ways to take a training step that the benchmarks compare. All use torch's Adam."""
 
+import warnings
 from collections.abc import Callable, Iterator
 
 import torch
@@ -76,9 +77,21 @@ class Safetrain(Plain):
         yield from self.precision.half_weights().values()
 
 
+class Unguarded(Safetrain):
+    """The same arithmetic with no snapshot, verdict or unscaling, to show what the guard costs."""
+
+    def update(self) -> None:
+        with self.precision.autocast():
+            loss = self.forward(*self.batch)
+        with warnings.catch_warnings(action="ignore"):  # Of a plain backward().
+            (self.precision.loss_scale * loss).backward()
+        self.optimizer.step()
+
+
 CONTENDERS: dict[str, Callable[[Workload, bool], Plain]] = {
     "fp32": Plain,
     "safetrain": lambda workload, compiled: Safetrain(workload, compiled, audit_every=0),
+    "unguarded": lambda workload, compiled: Unguarded(workload, compiled, audit_every=0),
     "audited": lambda workload, compiled: Safetrain(workload, compiled, audit_every=1),
     "amp-fp16": lambda workload, compiled: TorchAmp(workload, compiled, torch.float16),
     "amp-bf16": lambda workload, compiled: TorchAmp(workload, compiled, torch.bfloat16),
