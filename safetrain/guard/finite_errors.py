@@ -15,25 +15,18 @@ from safetrain.guard.locate import Site
 # A scaled gradient whose whole norm is below _FAINT has many elements below fp16's range.
 _FAINT, _COMFORTABLE = 2.0**-2, 2.0**10
 _BLIND_RAISE = 2.0**24  # For a gradient that has vanished altogether.
-_LONGEST_PAUSE = 256
 _CURED = 0.6  # As a share of the allowed error, so that a cure is not a near miss.
 
 
 def expose_overflow(batch: Batch, ledger: Ledger, outcome: Outcome) -> Outcome:
     """Look for an overflow that a division, or the user's own test for NaN, has hidden."""
-    counters = ledger.counters
-    if outcome.norm and not outcome.may_hide_overflow:
+    backoff = ledger.backoffs["hidden"]
+    if (outcome.norm and not outcome.may_hide_overflow) or backoff.waits():
         return outcome
-    if counters.hidden_pause:
-        counters.hidden_pause -= 1
-        return outcome
-    if sites := repair.overflows(batch):
-        counters.hidden_backoff = 1
-        if not repair.promote_or_drop(batch, ledger, sites):
-            return Outcome(outcome.scale, result=outcome.result)
-    else:  # An inf or a zero that fp32 has too: ask less often.
-        counters.hidden_pause = counters.hidden_backoff - 1
-        counters.hidden_backoff = min(_LONGEST_PAUSE, 2 * counters.hidden_backoff)
+    sites = repair.overflows(batch)
+    backoff.searched(found=bool(sites))  # If not, fp32 has that inf or zero too.
+    if sites and not repair.promote_or_drop(batch, ledger, sites):
+        return Outcome(outcome.scale, result=outcome.result)
     outcome = batch.run(outcome.scale)
     return outcome if outcome.ok else repair.recover(batch, ledger, outcome)
 
@@ -44,18 +37,17 @@ def raise_faint_scale(batch: Batch, ledger: Ledger, outcome: Outcome) -> Outcome
     if not is_faint(outcome, ledger):
         counters.faint_in_a_row = 0
         return outcome
-    if counters.faint_pause:
-        counters.faint_pause -= 1
+    backoff = ledger.backoffs["faint"]
+    if backoff.waits():
         return outcome
     scale = outcome.scale
     while outcome.ok and is_faint(outcome, ledger):
         factor = _power_of_two(_COMFORTABLE / outcome.norm) if outcome.norm else _BLIND_RAISE
         outcome = batch.run(min(limits.max, outcome.scale * factor))
-    if not outcome.ok or not outcome.norm:  # No room above, or a true zero: ask less often.
-        counters.faint_pause = counters.faint_backoff - 1
-        counters.faint_backoff = min(_LONGEST_PAUSE, 2 * counters.faint_backoff)
+    found = outcome.ok and outcome.norm > 0  # If not, there is no room above, or a true zero.
+    backoff.searched(found=found)
+    if not found:
         return outcome if outcome.ok else batch.run(scale)
-    counters.faint_backoff = 1
     counters.faint_in_a_row += 1
     # One faint loss among several must not raise the scale that the others overflow at.
     if counters.faint_in_a_row > 1 or not ledger.batches:

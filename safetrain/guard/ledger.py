@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from safetrain.errors import ConfigError, DivergenceError, PrecisionError
+from safetrain.guard.backoff import Backoff
 from safetrain.guard.events import Event, EventLog
 from safetrain.guard.locate import Site
 from safetrain.precision import places
@@ -30,10 +31,6 @@ class Counters:
     dropped: int = 0
     dropped_in_a_row: int = 0
     faint_in_a_row: int = 0  # Batches whose gradient needed a higher scale.
-    faint_pause: int = 0  # Batches to wait, after a higher scale has been of no use.
-    faint_backoff: int = 1
-    hidden_pause: int = 0  # The same, after a search for a hidden overflow has found none.
-    hidden_backoff: int = 1
 
 
 class Ledger:
@@ -45,6 +42,8 @@ class Ledger:
         self.loss_scale = LossScale(self.policy.loss_scale)
         self.log = EventLog()
         self.counters = Counters()
+        # Of the searches for a higher scale, and for a hidden overflow.
+        self.backoffs = {"faint": Backoff(), "hidden": Backoff()}
         self.tally = Tally()  # Since the latest promotion.
         self.updates = [0] * len(engine.optimizers)
         self.batches: Counter[str] = Counter()  # By the optimizers that a loss reaches.
@@ -159,6 +158,7 @@ class Ledger:
             "loss_scale": self.loss_scale.state_dict(),
             "promoted": list(self.engine.promoted),
             "counters": dataclasses.asdict(self.counters),
+            "backoffs": {name: dataclasses.asdict(each) for name, each in self.backoffs.items()},
             "tally": {"dtype": self.policy.dtype, **dataclasses.asdict(self.tally)},
             "updates": list(self.updates),
             "batches": dict(self.batches),
@@ -177,6 +177,7 @@ class Ledger:
         self.engine.promoted = list(state["promoted"])
         self.engine.place()
         self.counters = Counters(**state["counters"])
+        self.backoffs = {name: Backoff(**state["backoffs"][name]) for name in self.backoffs}
         tally = state["tally"]
         same_dtype = tally["dtype"] == self.policy.dtype
         self.tally = Tally(tally["half"], tally["total"]) if same_dtype else Tally()
