@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from safetrain import Trainer, optim
+from safetrain import Trainer
 
 from . import open_loop, pictures
 from .agent import Agent
@@ -48,20 +48,16 @@ class DreamerTrainer(Trainer):
         return Agent(spaces, config.model, config.loss, config.agent)
 
     def build_optimizers(self) -> dict[str, Optimizer]:
-        agent, settings, shared = self.model, self.config.agent, self.config.optimizer
-        adam = functools.partial(
-            optim.AdamW if shared.name == "adamw" else optim.Adam,
-            betas=shared.betas,
-            weight_decay=shared.weight_decay,
-        )
-        critic = adam(agent.critic.network.parameters(), settings.critic_lr, eps=BEHAVIOUR_EPS)
+        agent, settings = self.model, self.config.agent
+        behaviour = functools.partial(self.optimizer_for, eps=BEHAVIOUR_EPS)
+        critic = behaviour(agent.critic.network.parameters(), lr=settings.critic_lr)
         # As a hook it follows real updates only, and not dropped or accumulated batches.
         critic.register_step_post_hook(
             lambda *_: agent.critic.update_slow(settings.slow_critic_rate)
         )
         return {
-            "world_model": adam(agent.world_model.parameters(), shared.lr, eps=shared.eps),
-            "actor": adam(agent.actor.parameters(), settings.actor_lr, eps=BEHAVIOUR_EPS),
+            "world_model": self.optimizer_for(agent.world_model.parameters()),
+            "actor": behaviour(agent.actor.parameters(), lr=settings.actor_lr),
             "critic": critic,
         }
 

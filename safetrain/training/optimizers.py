@@ -1,6 +1,7 @@
 """The optimizers and schedules that the ``optimizer.`` and ``scheduler.`` keys describe."""
 
 import bisect
+import logging
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -10,20 +11,28 @@ from torch.optim import Optimizer, lr_scheduler
 
 from safetrain import optim
 from safetrain.errors import ConfigError
+from safetrain.precision.policy import Policy
 from safetrain.training.config.schema import OptimizerConfig, SchedulerConfig
 
 Built = TypeVar("Built")
 
+_AUTO_ADAM_EPS = 1e-7
 
-def build_optimizer(parameters: Iterable[torch.Tensor], config: OptimizerConfig) -> Optimizer:
+
+def build_optimizer(
+    parameters: Iterable[torch.Tensor], config: OptimizerConfig, policy: Policy
+) -> Optimizer:
     """The configured optimizer, on the parameters that are not frozen."""
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     if not trainable:
-        raise ConfigError("the model that build_model() returned has no trainable parameter")
+        raise ConfigError("an optimizer was given no trainable parameter; unfreeze some")
     if config.name == "sgd":
         return torch.optim.SGD(trainable, config.lr, config.momentum, 0, config.weight_decay)
     adam = optim.AdamW if config.name == "adamw" else optim.Adam
-    return adam(trainable, config.lr, config.betas, config.eps, config.weight_decay)
+    optimizer = adam(trainable, config.lr, config.betas, config.eps, config.weight_decay)
+    if policy.adam_eps == "auto" and policy.dtype == "fp16":
+        optim.raise_eps(optimizer, _AUTO_ADAM_EPS, level=logging.INFO)
+    return optimizer
 
 
 def build_scheduler(

@@ -15,7 +15,7 @@ from safetrain.training.checkpoints import weights
 from safetrain.training.config import classes
 from safetrain.training.config.conversion import from_data
 from safetrain.training.config.loading import plain_data
-from safetrain.training.config.schema import Config
+from safetrain.training.config.schema import Config, OptimizerConfig
 from safetrain.training.loggers import Logger, build_loggers
 from safetrain.training.ranks import Ranks, choose_device
 from safetrain.training.session import Session
@@ -62,7 +62,7 @@ class Trainer:
 
     def build_optimizers(self) -> Any:
         """An optimizer, or a list or dict of them."""
-        return optimizers.build_optimizer(self.model.parameters(), self.config.optimizer)
+        return self.optimizer_for(self.model.parameters())
 
     def train_data(self) -> Any:
         """A Dataset, a DataLoader, or an iterable of batches.
@@ -132,6 +132,13 @@ class Trainer:
         return tasks.export(self)
 
     # For hooks to call.
+
+    def optimizer_for(
+        self, parameters: Iterable[torch.Tensor], **changes: Any
+    ) -> torch.optim.Optimizer:
+        """The optimizer of the ``optimizer.`` keys, with ``changes`` to them such as ``lr=0.1``."""
+        settings = from_data(OptimizerConfig, changes, "optimizer.", base=self.config.optimizer)
+        return optimizers.build_optimizer(parameters, settings, self.config.precision)
 
     def optimize(
         self,

@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from safetrain.errors import ConfigError
-from safetrain.optim import raise_eps
 from safetrain.training import random_streams, run_folder, strategies
 from safetrain.training.checkpoints import state
 from safetrain.training.checkpoints.store import CheckpointStore
@@ -27,8 +26,6 @@ if TYPE_CHECKING:
     from safetrain.training.trainer import Trainer
 
 logger = logging.getLogger("safetrain")
-
-_AUTO_ADAM_EPS = 1e-7
 
 
 class TrainingSession(Session):
@@ -61,7 +58,6 @@ class TrainingSession(Session):
                 self._resume(resume)
             self.store = CheckpointStore(trainer.output_dir, self.ranks)
             self.ranks.on_main(self._prepare_folder)
-            self._floor_adam_eps()
             self._exits.callback(self.journal.close)
             self.journal.open(trainer.output_dir, trainer.step, self.precision, self._loggers)
             return Loop(self).run()
@@ -135,9 +131,3 @@ class TrainingSession(Session):
             raise ConfigError("build_optimizers() returned no optimizer")
         self.precision = strategies.SharedPrecision(self.strategy, trainer.optimizers, policy)
         trainer.precision = self.precision
-
-    def _floor_adam_eps(self) -> None:
-        policy = self.config.precision
-        if policy.adam_eps == "auto" and policy.dtype == "fp16":
-            for optimizer in self.trainer.optimizers.values():
-                raise_eps(optimizer, _AUTO_ADAM_EPS, level=logging.INFO)

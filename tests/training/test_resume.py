@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 from safetrain.errors import ConfigError, DivergenceError, Interrupted, RunFolderError
 from safetrain.training.checkpoints import encoding, store
 from tests.training import toy
-from tests.training.test_trainer import Loud, TwoLosses
+from tests.training.test_trainer import Loud, ThreeAdams, TwoLosses, settings_of
 from tests.training.toy import Points, Toy, assert_same_run, checkpoint, fit, resume, rows
 
 SAVING = (
@@ -173,11 +173,18 @@ def test_a_new_batch_size_reckons_the_remaining_epochs_anew(tmp_path, before, af
 
 def test_a_resume_may_change_precision_and_the_keys_declared_resumable(run, tmp_path):
     copy = toy.killed_after(run, 8, tmp_path / "copy")
-    trainer = resume(Toy, copy, "precision=fp32", "note=hello")
+    resume(Toy, copy, "precision=fp32", "note=hello")
     assert toy.summary(copy)["precision"]["dtype"] == "fp32"
-    assert trainer.optimizers["main"].param_groups[0]["eps"] == 1e-8
     torch.testing.assert_close(toy.weights(copy), toy.weights(run), rtol=0, atol=1e-3)
     assert resume(Toy, copy).config.precision.dtype == "fp32"
+
+
+def test_eps_follows_the_precision_of_each_resume(tmp_path):
+    fit(ThreeAdams, tmp_path, "precision=fp32", "trainer.max_steps=1")
+    for steps, (dtype, eps) in enumerate([("fp16", 1e-7), ("fp16", 1e-7), ("bf16", 1e-8)], 2):
+        trainer = resume(ThreeAdams, tmp_path, f"precision={dtype}", f"trainer.max_steps={steps}")
+        assert settings_of(trainer, "eps") == [eps, eps, 1e-8]
+    assert settings_of(resume(ThreeAdams, tmp_path, "precision=fp16"), "eps") == [1e-7, 1e-7, 1e-8]
 
 
 @pytest.mark.parametrize("change", ["width=9", "seed=1", "optimizer.lr=0.5", "optimizer.name=sgd"])

@@ -304,13 +304,37 @@ def test_a_plateau_schedule_follows_the_monitored_metric(tmp_path):
     assert [row["lr"] for row in rows(tmp_path, "train")] == pytest.approx([0.01] * 4 + [0.001])
 
 
+class ThreeAdams(Toy):
+    """One from the base class, one from ``optimizer_for``, and one of the user's own."""
+
+    def build_optimizers(self):
+        self.gain, self.offset = (torch.ones((), requires_grad=True) for _ in range(2))
+        configured = self.optimizer_for([self.gain], lr=0.5)
+        return [super().build_optimizers(), configured, torch.optim.Adam([self.offset])]
+
+
+def settings_of(trainer, key):
+    return [optimizer.param_groups[0][key] for optimizer in trainer.optimizers.values()]
+
+
 @pytest.mark.parametrize(
     ("setting", "eps"),
-    [("precision=fp16", 1e-7), ("precision=bf16", 1e-8), ("precision.adam_eps=null", 1e-8)],
+    [
+        ("precision=fp16", [1e-7, 1e-7, 1e-8]),
+        ("precision=bf16", [1e-8] * 3),
+        ("precision.adam_eps=null", [1e-8] * 3),
+        ("precision.adam_eps=1e-4", [1e-4] * 3),
+    ],
 )
-def test_adam_eps_has_a_floor_only_under_fp16(tmp_path, setting, eps):
-    trainer = fit(Toy, tmp_path, "trainer.max_steps=1", setting)
-    assert trainer.optimizers["main"].param_groups[0]["eps"] == eps
+def test_auto_raises_eps_under_fp16_in_the_optimizers_the_trainer_builds(tmp_path, setting, eps):
+    trainer = fit(ThreeAdams, tmp_path, "trainer.max_steps=1", setting)
+    assert settings_of(trainer, "eps") == eps
+    assert settings_of(trainer, "lr") == [0.01, 0.5, 0.001]
+
+
+def test_optimizer_for_names_a_misspelt_key():
+    with pytest.raises(ConfigError, match=r"did you mean optimizer\.betas"):
+        Toy().optimizer_for(nn.Linear(1, 1).parameters(), beta=(0.5, 0.9))
 
 
 def test_pictures_and_own_rows_reach_the_run_folder(tmp_path):

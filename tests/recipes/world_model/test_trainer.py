@@ -141,6 +141,14 @@ def test_a_preset_builds_an_agent_with_three_optimizers_that_cover_it(preset):
     assert sorted(id(weight) for group in groups for weight in group) == sorted(map(id, trainable))
 
 
+@pytest.mark.parametrize(("dtype", "eps"), [("fp16", 1e-7), ("fp32", 1e-8)])
+def test_only_the_world_models_eps_depends_on_the_precision(dtype, eps):
+    trainer = DreamerTrainer(safetrain.load_config(*TINY_AGENT, f"precision={dtype}"))
+    trainer.model = trainer.build_model()
+    found = {name: each.param_groups[0]["eps"] for name, each in trainer.build_optimizers().items()}
+    assert found == {"world_model": eps, "actor": 1e-5, "critic": 1e-5}
+
+
 @pytest.mark.parametrize(
     "setting",
     [
