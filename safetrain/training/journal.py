@@ -1,10 +1,11 @@
 """``metrics.jsonl``: rows wait on the device, are written in bulk, and are cut back at a resume."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,15 @@ class Journal:
     def add(self, step: int, kind: str, *parts: dict[str, Any]) -> None:
         """Queue a row. A train row is the mean of its ``parts`` on all ranks."""
         self._waiting.append(_Row(step, kind, list(parts)))
+
+    @contextlib.contextmanager
+    def discarding(self) -> Iterator[None]:
+        """Forget the rows and pictures that a block adds."""
+        rows, pictures = list(self._waiting), dict(self._pictures.waiting)
+        try:
+            yield
+        finally:
+            self._waiting, self._pictures.waiting = rows, pictures
 
     def add_events(self, step: int, precision: MixedPrecision) -> None:
         """Queue the events since the last call. Promotions are few, and all of them are kept."""

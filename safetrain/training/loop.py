@@ -6,12 +6,13 @@ import math
 import shlex
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from safetrain.errors import ConfigError, DivergenceError, Interrupted, RunFolderError
-from safetrain.training import console, metrics, run_folder, summary
+from safetrain.training import console, metrics, preflight, run_folder, summary
 from safetrain.training.checkpoints import state, weights
+from safetrain.training.progress import find_metric
 from safetrain.training.signals import StopRequest
 
 if TYPE_CHECKING:
@@ -53,17 +54,26 @@ class Loop:
 
     def _train(self, stop: StopRequest) -> None:
         first = self._trainer.step + 1
+        if self._trainer.step and self._owes_evaluation:  # The run stopped in that evaluation.
+            self._evaluate()
         with contextlib.closing(self._session.data.batches()) as batches:
             while not self._at_max_steps and self._take_step(batches):
                 if self._trainer.step == first:
                     self._flush()
                     self._bar.refresh()
                     state.require_saveable(self._session)
+                    self._try_monitor()
                 self._after_step(stop)
 
     @property
     def _at_max_steps(self) -> bool:
         return self._trainer.step >= (self._settings.max_steps or math.inf)
+
+    @property
+    def _owes_evaluation(self) -> bool:
+        step = self._trainer.step
+        due = self._at_max_steps or _is_due(step, self._settings.eval_every)
+        return due and self._session.progress.evaluated_at != step
 
     def _take_step(self, batches: Iterator[Any]) -> bool:
         """Train on batches until they make one update. False if the data has run out."""
@@ -91,7 +101,7 @@ class Loop:
         step, settings = self._trainer.step, self._settings
         overdue = time.monotonic() - self._flushed_at > _SECONDS_BETWEEN_FLUSHES
         signal_number, flush = self._ranks.largest(stop.signal_number, overdue)
-        if self._at_max_steps or _is_due(step, settings.eval_every):
+        if self._owes_evaluation:
             self._evaluate()
         is_best = self._session.progress.best_step == step
         if signal_number or is_best or _is_due(step, settings.checkpoint_every):
@@ -100,7 +110,7 @@ class Loop:
             self._flush()
         if signal_number and not self._at_max_steps:
             name = signal.Signals(signal_number).name
-            raise Interrupted(f"{name}: saved step {step}. {self._how_to_resume}", signal_number)
+            raise Interrupted(f"{name}: saved step {step}. {self._how_to_resume()}", signal_number)
 
     def _flush(self) -> None:
         self._journal.flush(self._trainer.step)
@@ -113,6 +123,7 @@ class Loop:
         with session.precision.record_ranges() as ranges:
             values = session.evaluate()
         self._journal.add_events(step, session.precision)
+        self._require_monitor(values)
         progress.note_evaluation(step, values, self._settings)
         if values:
             self._journal.add(step, "eval", values)
@@ -123,9 +134,25 @@ class Loop:
         if progress.monitored is not None:
             session.updates.report_metric(progress.monitored)
         self._flush()
-        if fault := progress.monitor_fault(self._settings):
-            self._save()
-            raise ConfigError(f"{fault}; correct it. Step {step} is saved. {self._how_to_resume}")
+
+    def _try_monitor(self) -> None:
+        monitor = self._settings.monitor
+        if monitor is not None and not self._owes_evaluation:
+            names = preflight.foresee_metrics(self._session, monitor)
+            if names is not None:
+                self._require_monitor(names)
+
+    def _require_monitor(self, names: Collection[str]) -> None:
+        monitor = self._settings.monitor
+        if monitor is None or find_metric(monitor, names):
+            return
+        self._save()
+        resume = self._how_to_resume(f"trainer.monitor={'NAME' if names else 'null'}")
+        given = ", ".join(names) or "no metric"
+        raise ConfigError(
+            f"trainer.monitor is {monitor}, but evaluation gives {given}. "
+            f"Step {self._trainer.step} is saved. {resume}"
+        )
 
     def _save(self) -> None:
         session, step = self._session, self._trainer.step
@@ -138,7 +165,7 @@ class Loop:
             self._ranks.on_main(self._journal.sync)
             state.save(session)
         except RunFolderError as error:
-            comfort = f"Earlier checkpoints are intact. {self._how_to_resume}"
+            comfort = f"Earlier checkpoints are intact. {self._how_to_resume()}"
             raise RunFolderError(f"{error}. {comfort}") from None
         self._saved_at = step
         keep, best = self._settings.keep_checkpoints, session.progress.best_step
@@ -174,12 +201,12 @@ class Loop:
             if not (self._within_step or isinstance(error, RunFolderError)):
                 self._save()
 
-    @property
-    def _how_to_resume(self) -> str:
-        argument = f"resume={self._trainer.output_dir}"
+    def _how_to_resume(self, *changes: str) -> str:
+        arguments = [f"resume={self._trainer.output_dir}", *changes]
         if self._trainer.config.trainer_class is None:
-            return f"To go on, give your Trainer safetrain.load_config({argument!r})"
-        return f"To go on: {self._ranks.launcher} -m safetrain {shlex.quote(argument)}"
+            listed = ", ".join(map(repr, arguments))
+            return f"To go on, give your Trainer safetrain.load_config({listed})"
+        return f"To go on: {self._ranks.launcher} -m safetrain {shlex.join(arguments)}"
 
 
 def _is_due(step: int, every: int) -> bool:

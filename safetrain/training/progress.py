@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,11 @@ _HEADROOM_WARNINGS = (FP16_MAX / MARGIN, FP16_MAX)
 _LOWER_IS_BETTER = re.compile(
     r"loss|error|perplexity|(^|[^a-z])(err|r?mse|mae|l1|l2|nll|ppl|fid|lpips|wer|cer)($|[^a-z])"
 )
+
+
+def find_metric(wanted: str, names: Iterable[str]) -> str | None:
+    """The one of ``names`` that is ``wanted``, in any case."""
+    return next((name for name in names if name.lower() == wanted.lower()), None)
 
 
 @dataclass
@@ -34,7 +39,7 @@ class Progress:
         """Keep an evaluation's metrics, and see whether they are the best yet."""
         self.evaluated_at, self.metrics = step, metrics
         wanted = config.monitor or "loss"
-        monitor = next((name for name in metrics if name.lower() == wanted.lower()), wanted)
+        monitor = find_metric(wanted, metrics) or wanted
         if monitor != self.monitor:
             self.monitor, self.best_step, self.best_value = monitor, None, None
         value = self.monitored
@@ -52,13 +57,6 @@ class Progress:
         """The latest value of the monitored metric, if it has one."""
         value = self.metrics.get(self.monitor or "", math.nan)
         return None if math.isnan(value) else value
-
-    def monitor_fault(self, config: TrainerConfig) -> str | None:
-        """A message, if ``trainer.monitor`` is not among the latest evaluation's metrics."""
-        if config.monitor is None or self.monitor in self.metrics:
-            return None
-        given = ", ".join(self.metrics) or "no metric"
-        return f"trainer.monitor is {config.monitor}, but evaluation gives {given}"
 
     def warn_of_headroom(self, step: int, largest: Mapping[str, float]) -> None:
         """Warn once as activations near fp16's limit, and once more when they pass it."""

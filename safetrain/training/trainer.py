@@ -175,8 +175,7 @@ class Trainer:
     def run(self) -> dict[str, Any]:
         """Do what ``config.task`` says, and return its summary."""
         if self.config.task == "train":
-            single_loss = type(self).training_step is Trainer.training_step
-            self._session = TrainingSession(self, self._ranks, single_loss=single_loss)
+            self._session = TrainingSession(self, self._ranks, self._own_hooks())
         else:
             self._session = tasks.TaskSession(self, self._ranks)
         return self._session.run()
@@ -186,6 +185,11 @@ class Trainer:
         """Run the command line for this class. An error exits, with one line and no traceback."""
         if status := command_line.run(cls, arguments, is_base=cls is Trainer):
             sys.exit(status)
+
+    def _own_hooks(self) -> set[str]:
+        """Which of the hooks that train and evaluate are not the defaults."""
+        hooks = ("compute_loss", "training_step", "eval_step", "evaluate")
+        return {name for name in hooks if getattr(self, name) != vars(Trainer)[name].__get__(self)}
 
     def _missing(self, hook: str) -> ConfigError:
         return ConfigError(f"{type(self).__name__} must define {hook}()")

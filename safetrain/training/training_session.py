@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from safetrain.errors import ConfigError
-from safetrain.training import random_streams, run_folder, strategies
+from safetrain.training import preflight, random_streams, run_folder, strategies
 from safetrain.training.checkpoints import state
 from safetrain.training.checkpoints.store import CheckpointStore
 from safetrain.training.config.conversion import to_data
@@ -35,11 +35,11 @@ class TrainingSession(Session):
     updates: Updates
     store: CheckpointStore
 
-    def __init__(self, trainer: "Trainer", ranks: Ranks, *, single_loss: bool) -> None:
+    def __init__(self, trainer: "Trainer", ranks: Ranks, own_hooks: set[str]) -> None:
         super().__init__(trainer, ranks)
         self.progress = Progress()
         self.journal = Journal(ranks, self.pictures)
-        self._single_loss = single_loss
+        self.own_hooks = own_hooks
         self._exits = contextlib.ExitStack()
 
     def log(self, kind: str, values: dict[str, Any]) -> None:
@@ -103,7 +103,8 @@ class TrainingSession(Session):
         self._build_model(initial_weights)
         if not trainer.model.training:  # As a pretrained model comes. Frozen parts are left alone.
             trainer.model.train()
-        strategy = strategies.choose(settings.strategy, self.ranks, single_loss=self._single_loss)
+        single_loss = "training_step" not in self.own_hooks
+        strategy = strategies.choose(settings.strategy, self.ranks, single_loss=single_loss)
         self.strategy = strategy(trainer.model, trainer.device, self.ranks)
         self._build_optimizers()
         with_parameters = self.strategy.with_parameters
@@ -118,7 +119,7 @@ class TrainingSession(Session):
             self.precision, self.strategy, trainer.optimizers, schedulers, settings
         )
         self._exits.callback(self.updates.close)
-        _ = self.eval_data  # Opened now, so that a missing folder is not found out at the end.
+        preflight.require_evaluable(self)
         self._loggers = trainer.build_loggers()
         # Until here all ranks drew the same numbers, and so made the same split of the data.
         if not self.ranks.is_main:

@@ -344,7 +344,7 @@ def test_an_error_in_evaluation_loses_no_step(run, tmp_path):
         fit(Fails, tmp_path, *SAVING, "trainer.checkpoint_every=0")
     assert (toy.summary(tmp_path)["status"], toy.saved_steps(tmp_path)) == ("failed", [4])
     resume(Toy, tmp_path)
-    torch.testing.assert_close(toy.weights(tmp_path), toy.weights(run), rtol=0, atol=0)
+    assert_same_run(tmp_path, run)
 
 
 def test_a_resume_cannot_go_back(run):

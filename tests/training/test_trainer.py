@@ -377,14 +377,6 @@ def test_a_wrong_hook_is_named_and_leaves_the_folder_free(tmp_path, hook, functi
     assert fit(Toy, tmp_path, "trainer.max_steps=1").step == 1
 
 
-def test_a_misspelt_monitor_stops_the_run_without_losing_it(tmp_path):
-    with pytest.raises(ConfigError, match=r"trainer.monitor is mea, but .* gives loss, mae"):
-        fit(Toy, tmp_path, "trainer.monitor=mea", "trainer.eval_every=2")
-    assert toy.saved_steps(tmp_path) == [2]
-    toy.resume(Toy, tmp_path, "trainer.monitor=MAE")
-    assert toy.summary(tmp_path)["best"]["metric"] == "mae"
-
-
 def test_the_unet_example_learns_in_fp16(tmp_path):
     script = Path(__file__).parents[2] / "scripts/examples/unet3d.py"
     settings = ["width=2", "trainer.batch_size=2", "trainer.max_steps=12", "optimizer.lr=0.02"]

@@ -129,9 +129,12 @@ def run_all(root, strategy):
     for name, (cls, *settings) in SCENARIOS.items():
         assert_ranks_agree(toy.fit(cls, root / name, *COMMON, *settings, choice))
 
-    assert_ranks_agree(toy.fit(Noisy, root / "whole", "trainer.max_steps=7", choice))
+    settings = ("trainer.max_steps=7", choice)
+    assert_ranks_agree(toy.fit(Noisy, root / "whole", *settings))
+    with pytest.raises(ConfigError, match=r"gives loss, mae\. Step 1 is saved"):
+        toy.fit(Noisy, root / "stopped", *settings, "trainer.monitor=lost", "note=stop")
     with pytest.raises(Interrupted, match="saved step 3"):
-        toy.fit(Noisy, root / "stopped", "trainer.max_steps=7", choice, "note=stop")
+        toy.resume(Noisy, root / "stopped", "trainer.monitor=loss")
     toy.resume(Noisy, root / "stopped")
 
     toy.resume(Toy, root.parent / f"from-one-rank-{strategy}", choice, "trainer.batch_size=4")
