@@ -34,6 +34,21 @@ def showing_log(is_main: bool) -> Iterator[None]:
         logger.setLevel(level)
 
 
+@contextlib.contextmanager
+def holding_log(records: list[logging.LogRecord]) -> Iterator[None]:
+    """Put a block's log in ``records``, for ``logger.handle`` to show later."""
+
+    def hold(record: logging.LogRecord) -> bool:
+        records.append(record)
+        return False
+
+    logger.addFilter(hold)
+    try:
+        yield
+    finally:
+        logger.removeFilter(hold)
+
+
 def progress_bar(step: int, total: int | None, *, shown: bool) -> "tqdm[Any]":
     """A bar over the steps, redrawn rarely when it goes to a file."""
     interval = 0.2 if sys.stderr.isatty() else _SECONDS_BETWEEN_BARS_IN_A_FILE

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from safetrain.errors import ConfigError
-from safetrain.training import preflight, random_streams, run_folder, strategies
+from safetrain.training import console, preflight, random_streams, run_folder, strategies
 from safetrain.training.checkpoints import state
 from safetrain.training.checkpoints.store import CheckpointStore
 from safetrain.training.config.conversion import to_data
@@ -41,6 +41,7 @@ class TrainingSession(Session):
         self.journal = Journal(ranks, self.pictures)
         self.own_hooks = own_hooks
         self._exits = contextlib.ExitStack()
+        self._held_log: list[logging.LogRecord] = []
 
     def log(self, kind: str, values: dict[str, Any]) -> None:
         self.journal.add(self.trainer.step, kind, values)
@@ -58,6 +59,8 @@ class TrainingSession(Session):
                 self._resume(resume)
             self.store = CheckpointStore(trainer.output_dir, self.ranks)
             self.ranks.on_main(self._prepare_folder)
+            for record in self._held_log:
+                logger.handle(record)
             self._exits.callback(self.journal.close)
             self.journal.open(trainer.output_dir, trainer.step, self.precision, self._loggers)
             return Loop(self).run()
@@ -106,7 +109,9 @@ class TrainingSession(Session):
         single_loss = "training_step" not in self.own_hooks
         strategy = strategies.choose(settings.strategy, self.ranks, single_loss=single_loss)
         self.strategy = strategy(trainer.model, trainer.device, self.ranks)
-        self._build_optimizers()
+        # Their notes wait until the run starts, so that a wrong setting's error stands alone.
+        with console.holding_log(self._held_log):
+            self._build_optimizers()
         with_parameters = self.strategy.with_parameters
         self.data = TrainingData(
             trainer.train_data, self.config, self.ranks, trainer.device, with_parameters

@@ -332,6 +332,11 @@ def test_auto_raises_eps_under_fp16_in_the_optimizers_the_trainer_builds(tmp_pat
     assert settings_of(trainer, "lr") == [0.01, 0.5, 0.001]
 
 
+def test_a_raised_eps_is_logged_once(tmp_path, caplog):
+    fit(Toy, tmp_path, "trainer.max_steps=1")
+    assert caplog.text.count("Adam's eps raised from 1e-08 to 1e-07") == 1
+
+
 def test_optimizer_for_names_a_misspelt_key():
     with pytest.raises(ConfigError, match=r"did you mean optimizer\.betas"):
         Toy().optimizer_for(nn.Linear(1, 1).parameters(), beta=(0.5, 0.9))
