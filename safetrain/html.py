@@ -100,13 +100,3 @@ def page(title: str, subtitle: str, *children: object) -> Markup:
     header = element("header", brand, element("h1", title), element("p", subtitle))
     body = element("body", element("main", header, *children))
     return Markup("<!DOCTYPE html>\n" + element("html", head, body, lang="en") + "\n")
-
-
-def save(path: Path, document: Markup) -> None:
-    """Write a page whole or not at all."""
-    partial = path.with_name(f".partial-{path.name}")
-    try:
-        partial.write_text(document, encoding="utf-8", errors="replace")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

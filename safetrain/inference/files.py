@@ -12,6 +12,7 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from safetrain.errors import ConfigError
+from safetrain.inference import atomic
 
 FORMAT_VERSION = 1
 _KEY = "safetrain.half"
@@ -37,14 +38,10 @@ def write(path: str | os.PathLike[str], model: nn.Module, header: Header) -> Non
 
 def write_bytes(path: str | os.PathLike[str], content: bytes) -> None:
     path = Path(path)
-    partial = path.parent / f".partial-{path.name}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with atomic.replacing(path) as partial:
             partial.write_bytes(content)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
     except OSError as error:
         raise ConfigError(f"cannot write {path} ({error.strerror}); choose another path") from error
 

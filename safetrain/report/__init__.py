@@ -3,8 +3,8 @@
 from os import PathLike
 from pathlib import Path
 
-from safetrain import html
 from safetrain.errors import ConfigError, RunFolderError
+from safetrain.inference import atomic
 from safetrain.report.records import read_run
 from safetrain.report.sections import document
 
@@ -18,7 +18,8 @@ def write_report(run_dir: str | PathLike[str]) -> Path:
         raise ConfigError(f"{folder} is not a folder; give the folder of a run")
     path = folder / "report.html"
     try:
-        html.save(path, document(read_run(folder)))
+        with atomic.replacing(path) as partial:
+            partial.write_text(document(read_run(folder)), encoding="utf-8", errors="replace")
     except OSError as error:
         reason = error.strerror or error
         raise RunFolderError(

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from safetrain.inference import atomic
 from safetrain.mixed_precision import MixedPrecision
 from safetrain.training import metrics, run_folder
 from safetrain.training.loggers import Logger
@@ -115,7 +116,7 @@ class Journal:
     def sync(self) -> None:
         """Make the rows as durable as the checkpoint that is about to count them."""
         with run_folder.writing(self._path):
-            run_folder.sync(self._path)
+            atomic.sync(self._path)
 
     def state_dict(self) -> dict[str, Any]:
         """How far the record goes, after a ``flush``."""

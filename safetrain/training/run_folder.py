@@ -15,6 +15,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from safetrain.errors import ConfigError, RunFolderError
+from safetrain.inference import atomic
 
 FORMAT_VERSION = 1
 CONFIG = "config.yaml"
@@ -129,27 +130,9 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A temporary path to write, which then replaces ``path`` at once and durably."""
-    partial = path.with_name(f".partial-{path.name}")
-    with writing(path):
-        try:
-            yield partial
-            sync(partial)
-            partial.replace(path)
-            sync(path.parent)
-        finally:
-            partial.unlink(missing_ok=True)
-
-
-def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
-    if path.is_dir() and sys.platform == "win32":
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    """``atomic.replacing``, with the errors of ``writing``."""
+    with writing(path), atomic.replacing(path) as partial:
+        yield partial
 
 
 def write_config(folder: Path, data: Mapping[str, Any]) -> None:

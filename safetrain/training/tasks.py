@@ -132,8 +132,7 @@ def export(trainer: "Trainer") -> dict[str, Any]:
     examples, kept = list(trainer.example_inputs()), trainer.config.precision.fp32_modules
     half = conversion.to_half(trainer.model, examples, fp32_modules=kept)
     path = trainer.output_dir / "model-fp16.safetensors"
-    with run_folder.replacing(path) as partial:
-        half.save(partial)
+    half.save(path)
     return {"file": path, "error": half.error, "fp32_modules": list(half.fp32_modules)}
 
 

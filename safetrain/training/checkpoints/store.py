@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from safetrain.errors import RunFolderError
+from safetrain.inference import atomic
 from safetrain.training import run_folder
 from safetrain.training.checkpoints import encoding, weights
 from safetrain.training.checkpoints.shards import ShardWriter
@@ -72,10 +73,10 @@ class CheckpointStore:
             manifest = {"format_version": run_folder.FORMAT_VERSION, "sha256": digests}
             (partial / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
             for path in (*partial.rglob("*"), partial):
-                run_folder.sync(path)
+                atomic.sync(path)
             partial.rename(self.path(step))
-            run_folder.sync(self._folder)
-            run_folder.sync(self._folder.parent)
+            atomic.sync(self._folder)
+            atomic.sync(self._folder.parent)
 
     def prune(self, keep: int, best: int | None) -> None:
         """Remove all but the newest ``keep`` checkpoints and the best."""
