@@ -14,7 +14,7 @@ from safetrain.training import command_line, metrics, optimizers, tasks
 from safetrain.training.checkpoints import weights
 from safetrain.training.config import classes
 from safetrain.training.config.conversion import from_data
-from safetrain.training.config.loading import plain_data
+from safetrain.training.config.loading import checked_config
 from safetrain.training.config.schema import Config, OptimizerConfig
 from safetrain.training.loggers import Logger, build_loggers
 from safetrain.training.ranks import Ranks, choose_device
@@ -43,7 +43,7 @@ class Trainer:
     _session: Session
 
     def __init__(self, config: Config | Mapping[str, Any] | None = None) -> None:
-        self.config = from_data(classes.config_schema(type(self)), plain_data(config or {}))
+        self.config = checked_config(classes.config_schema(type(self)), config or {})
         classes.record_class(self.config, type(self))
         self.device = choose_device(self.config.trainer.device)
         self._ranks = Ranks(self.device)

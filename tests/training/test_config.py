@@ -14,6 +14,8 @@ from safetrain.errors import ConfigError
 from safetrain.training.config.classes import import_class
 from safetrain.training.config.conversion import default_keys, to_data
 from safetrain.training.config.files import Catalogue
+from safetrain.training.config.overrides import sweep
+from tests.training import toy
 from tests.training.toy import Toy
 
 
@@ -152,6 +154,7 @@ def test_a_file_as_people_write_it_gives_the_clean_result(tmp_path, variant):
         ("- seed\n", "mine.yaml holds a list"),
         ("seed=1\n", "mine.yaml"),
         ("optimizer:\n  lr: 0,001\n", "optimizer.lr is '0,001'; it must be a number"),
+        ("output_dir: 001\n", "output_dir is 1; it must be a path (in quotes, if it looks like"),
         ("defaults: [absent]\n", "recipe/absent"),
     ],
 )
@@ -204,3 +207,30 @@ def test_the_manual_lists_every_common_key():
 def test_a_folder_named_by_its_date_is_not_read_as_a_number():
     config = safetrain.load_config("output_dir=20240105_1200", "trainer.max_steps=10_000")
     assert (config.output_dir, config.trainer.max_steps) == ("20240105_1200", 10_000)
+
+
+@pytest.mark.parametrize("name", ["1e-4", "001", "1.10", "10_000", "+1", "2024", "True", "nan"])
+def test_a_path_or_text_stays_as_it_was_typed(name):
+    keys = ("output_dir", "weights", "data.folder", "model", "data.names")
+    config = config_of(*(f"{key}={name}" for key in keys), "data.options.rate=1e-4")
+    assert config.output_dir == config.weights == config.data.folder == Path.cwd() / name
+    assert (config.model, config.data.names) == (name, [name])
+    assert config.data.options == {"rate": 1e-4}
+
+
+def test_a_sweep_keeps_each_path_as_it_was_typed():
+    jobs = sweep(["data.folder=1e-4,001, 1.10"])
+    assert [config_of(*job).data.folder.name for job in jobs] == ["1e-4", "001", "1.10"]
+
+
+def test_a_run_named_like_a_number_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    toy.fit(Toy, "1e-4", "trainer.max_steps=1")
+    toy.resume(Toy, "1e-4", "trainer.max_steps=2")
+    assert toy.summary(tmp_path / "1e-4")["steps"] == 2
+
+
+def test_a_path_set_after_loading_beats_the_one_typed():
+    settings = load_config("data.folder=1e-4")
+    settings.data.folder = "later"
+    assert Rich(settings).config.data.folder.name == "later"

@@ -25,7 +25,7 @@ _DESCRIPTIONS = {
     int: "a whole number",
     float: "a number",
     str: "text",
-    Path: "a path",
+    Path: "a path (in quotes, if it looks like a number)",
     types.NoneType: "null",
 }
 
@@ -84,6 +84,20 @@ def default_keys(schema: Any, prefix: str = "") -> dict[str, Any]:
     defaults = {field.name: _default(field) for field in _fields(schema)}
     known = {key: None if item is dataclasses.MISSING else item for key, item in defaults.items()}
     return flatten(to_data(known), prefix)
+
+
+def takes_text(hint: Any, key: str) -> bool:
+    """Whether the dotted ``key`` of the schema ``hint`` holds only paths or text."""
+    kind, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if kind in (typing.Union, types.UnionType, list, tuple, Sequence):
+        members = [each for each in arguments if each not in (types.NoneType, ...)]
+        return bool(members) and all(takes_text(member, key) for member in members)
+    name, _, rest = key.partition(".")
+    if name and dataclasses.is_dataclass(kind):
+        return takes_text(_hints(hint).get(name), rest)
+    if name and kind in (dict, Mapping) and arguments:
+        return takes_text(arguments[1], rest)
+    return not key and kind in (Path, str)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -176,7 +190,8 @@ def _convert_scalar(kind: Any, value: Any) -> Any:
         raise _Mismatch
     if kind is str:
         return str(value)
-    if kind is Path and str(value).strip():
+    # A number has lost its spelling: YAML reads 010 as 8.
+    if kind is Path and isinstance(value, str | Path) and str(value).strip():
         return Path(os.path.abspath(os.path.expanduser(str(value))))
     if kind is int and isinstance(value, int):
         return value

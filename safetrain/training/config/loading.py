@@ -1,6 +1,7 @@
 """``load_config``: config groups composed by Hydra, or a saved run's config, then the overrides."""
 
 import contextlib
+import copy
 import os
 import re
 import tempfile
@@ -12,20 +13,22 @@ import hydra
 import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import ConfigCompositionException, HydraException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from safetrain.errors import ConfigError
 from safetrain.precision.policy import dtype_name
 from safetrain.training import run_folder
 from safetrain.training.config import overrides as override_grammar
-from safetrain.training.config.conversion import from_data, suggestion, to_data
+from safetrain.training.config.conversion import Section, from_data, suggestion, takes_text, to_data
 from safetrain.training.config.files import Catalogue, is_yaml_path, read_yaml
 from safetrain.training.config.schema import Config
 
 # Sections that a bare name can stand for, as in ``precision: bf16``, and the key that it sets.
 _SHORTHANDS = {"precision": "dtype", "optimizer": "name", "scheduler": "name"}
 _SECTIONS = ("trainer", *_SHORTHANDS)
+# Only a Trainer knows which of its own keys are paths, so a config carries their text to it.
+_SPELLINGS = "_safetrain_spellings"
 _Folder = str | os.PathLike[str]
 
 
@@ -37,7 +40,8 @@ def load_config(*overrides: str, config_dir: _Folder | Iterable[_Folder] = ()) -
     """
     folders = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir
     catalogue = Catalogue(Path(folder).expanduser() for folder in folders)
-    values = override_grammar.parse(overrides)
+    values, spellings = override_grammar.parse(overrides), override_grammar.spellings(overrides)
+    values |= {key: text for key, (_, text) in spellings.items() if takes_text(Config, key)}
     recipe = _recipe_name(values)
     choices = _take_choices(values, catalogue)
     with _one_line_errors():
@@ -52,12 +56,25 @@ def load_config(*overrides: str, config_dir: _Folder | Iterable[_Folder] = ()) -
             config.merge_with(catalogue.settings(group, choices[group]))
         for key, value in values.items():
             _assign(config, key, value, catalogue)
-        data = plain_data(config)
+        data = _plain_data(config)
     from_data(Config, {name: data[name] for name in _SECTIONS if name in data})
+    vars(config)[_SPELLINGS] = spellings
     return config
 
 
-def plain_data(config: Config | Mapping[str, Any]) -> dict[str, Any]:
+def checked_config(schema: type[Section], config: Config | Mapping[str, Any]) -> Section:
+    """Any form of config as an instance of ``schema``, its paths and text as they were typed."""
+    if isinstance(config, DictConfig):
+        spellings, config = vars(config).get(_SPELLINGS, {}), copy.deepcopy(config)
+        with _one_line_errors(), read_write(config):
+            for key, (value, text) in spellings.items():
+                # The caller may have set another value since.
+                if takes_text(schema, key) and repr(OmegaConf.select(config, key)) == repr(value):
+                    OmegaConf.update(config, key, text)
+    return from_data(schema, _plain_data(config))
+
+
+def _plain_data(config: Config | Mapping[str, Any]) -> dict[str, Any]:
     """Any form of config as nested dicts, with ``${...}`` references resolved."""
     if not isinstance(config, DictConfig):
         return to_data(config)

@@ -15,11 +15,19 @@ from safetrain.errors import ConfigError
 _ARGUMENT = re.compile(r"\+{0,2}(?P<key>\w[\w./-]*)=(?P<text>.*)", re.DOTALL)
 # Names that Hydra would read as numbers, and so respell: 007 and 20240105_1200, but not 10_000.
 _NAME_OF_DIGITS = re.compile(r"0\d+|(?![1-9]\d{0,2}(_\d{3})+$)\d+(_\d+)+")
+# Choices with no quotes, brackets or escapes, so that every comma separates two.
+_PLAIN_LIST = re.compile(r"[^'\"()\[\]{}\\]*")
 
 
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
     """The values by dotted key. The last of a repeated key wins."""
     return dict(map(_key_and_value, arguments))
+
+
+def spellings(arguments: Sequence[str]) -> dict[str, tuple[int | float, str]]:
+    """Each value that reads as a number or a boolean, with its text: ``1e-4`` may be a folder."""
+    texts, values = dict(map(_split, arguments)), parse(arguments).items()
+    return {key: (value, texts[key]) for key, value in values if isinstance(value, int | float)}
 
 
 def sweep(arguments: Sequence[str]) -> list[list[str]]:
@@ -34,7 +42,9 @@ def _alternatives(argument: str) -> list[str]:
         return [argument]
     if not parsed.is_discrete_sweep():
         raise ConfigError(f"{argument} cannot be listed; sweep with a,b,c or range(start,stop)")
-    return [f"{key}={choice}" for choice in parsed.sweep_string_iterator()]
+    # Hydra's own list has the numbers respelt.
+    choices = text.split(",") if _PLAIN_LIST.fullmatch(text) else parsed.sweep_string_iterator()
+    return [f"{key}={choice.strip()}" for choice in choices]
 
 
 def _key_and_value(argument: str) -> tuple[str, Any]:
