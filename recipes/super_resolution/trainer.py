@@ -1,9 +1,10 @@
 """Training, evaluation and prediction for every super-resolution model."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
@@ -18,7 +19,7 @@ from . import predict, tiling, weights
 from .comparison import side_by_side
 from .config import SuperResolutionConfig
 from .data import bicubic
-from .data.folders import Pair, find_pairs
+from .data.folders import Pair, find_pairs, fingerprint
 from .data.images import read_image, read_rgb, to_tensor
 from .data.patches import Patches, PoolSampler, pool_size
 from .models import Upscaler
@@ -38,7 +39,7 @@ class SuperResolutionTrainer(safetrain.Trainer):
 
     config: SuperResolutionConfig
     model: Upscaler
-    resumable_keys = ("data.eval", "tile.*")
+    resumable_keys = ("data.train", "data.eval", "tile.*")
 
     def build_model(self) -> Upscaler:
         return self.config.model.build()
@@ -49,6 +50,7 @@ class SuperResolutionTrainer(safetrain.Trainer):
     def train_data(self) -> DataLoader:
         data, trainer = self.config.data, self.config.trainer
         pairs = find_pairs(data.train, "train", self.model.scale)
+        self._pictures = fingerprint(pairs)
         pool = pool_size(pairs, data.cache_mb)
         return DataLoader(
             Patches(pairs, data.patch, pool, data.candidates, data.shuffle_channels),
@@ -84,6 +86,16 @@ class SuperResolutionTrainer(safetrain.Trainer):
             }
             self.save_picture(f"comparison_{index + 1}", side_by_side(panels, truth))
         return scores
+
+    def extra_state(self) -> dict[str, Any]:
+        return {"pictures": self._pictures}
+
+    def load_extra_state(self, state: Mapping[str, Any]) -> None:
+        if state["pictures"] != self._pictures:
+            logger.warning(
+                "data.train's pictures differ in name or size from those that the run had; "
+                "it goes on with the present ones"
+            )
 
     def example_inputs(self) -> Iterator[Tensor]:
         """The middles of the ``input`` pictures, or else of the evaluation pictures."""

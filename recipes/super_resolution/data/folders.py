@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
@@ -79,6 +80,12 @@ def find_pairs(folder: Path | None, split: Split, scale: int) -> list[Pair]:
     lows = _match(highs, low_folder, scale) if low_folder else {}
     progress = tqdm(highs, f"checking data.{split}", leave=False, delay=2, disable=None)
     return [_checked_pair(high, lows.get(high), split, scale) for high in progress]
+
+
+def fingerprint(pairs: Sequence[Pair]) -> int:
+    """A checksum of the pictures' names and sizes, which is the same wherever their folder is."""
+    listing = [(_stem(pair.high.path), pair.high.size, pair.low is None) for pair in pairs]
+    return zlib.crc32(ascii(listing).encode())
 
 
 def _high_folder(root: Path, split: Split) -> Path:

@@ -31,6 +31,12 @@ def weights_of(run):
     return safetensors.torch.load_file(run / "model.safetensors")
 
 
+def copy_without_last_checkpoint(run, copy):
+    shutil.copytree(run, copy)
+    shutil.rmtree(max((copy / "checkpoints").iterdir()))
+    (copy / "model.safetensors").unlink()
+
+
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     folder = photo_folder(tmp_path_factory.mktemp("photos"))
@@ -64,11 +70,24 @@ def test_a_resumed_run_ends_with_the_same_bits(tmp_path, data, recipe, workers):
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     steps = ["trainer.max_steps=6", "trainer.checkpoint_every=3", "trainer.monitor=null"]
     command(whole, f"recipe={recipe}", *TINY, *data, *steps)
-    shutil.copytree(whole, resumed)
-    shutil.rmtree(max((resumed / "checkpoints").glob("*6")))
-    (resumed / "model.safetensors").unlink()
+    copy_without_last_checkpoint(whole, resumed)
     assert main([f"resume={resumed}", f"trainer.workers={workers}"]) == 0
     torch.testing.assert_close(weights_of(resumed), weights_of(whole), rtol=0, atol=0)
+
+
+def test_a_run_resumes_to_the_same_bits_after_its_pictures_have_moved(tmp_path, data, caplog):
+    old, whole, resumed = photo_folder(tmp_path / "old"), tmp_path / "whole", tmp_path / "resumed"
+    steps = ["trainer.max_steps=4", "trainer.checkpoint_every=2"]
+    command(whole, "recipe=edsr", *TINY, *data, f"data.train={old}", *steps)
+    copy_without_last_checkpoint(whole, resumed)
+    new = old.rename(tmp_path / "new")
+    assert main([f"resume={resumed}", f"data.train={new}"]) == 0
+    torch.testing.assert_close(weights_of(resumed), weights_of(whole), rtol=0, atol=0)
+    assert "pictures differ" not in caplog.text
+
+    (new / "0.png").unlink()
+    assert main([f"resume={resumed}", "trainer.max_steps=5"]) == 0
+    assert "data.train's pictures differ" in caplog.text
 
 
 def test_two_ranks_match_one_with_twice_the_batch(tmp_path, data):
