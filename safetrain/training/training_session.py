@@ -116,7 +116,7 @@ class TrainingSession(Session):
         self.data = TrainingData(
             trainer.train_data, self.config, self.ranks, trainer.device, with_parameters
         )
-        if saved and "pace" in saved:
+        if saved is not None:
             self.data.continue_pace(saved["pace"], saved["step"])
         trainer.total_steps = self.data.total_steps()
         schedulers = by_name(trainer.build_schedulers(), LRScheduler, "build_schedulers")
