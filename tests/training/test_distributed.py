@@ -1,35 +1,16 @@
 """Two real processes on loopback, against one process with twice the batch."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 from tests.training import toy, two_ranks
-from tests.training.toy import Toy, rows
+from tests.training.toy import Toy, rows, torchrun
 from tests.training.two_ranks import COMMON, SCENARIOS, STRATEGIES
 
 # One worker takes the whole file, so that the two ranks are launched once.
 pytestmark = pytest.mark.xdist_group("two ranks")
 
 DOUBLED = "trainer.batch_size=8"
-
-
-def torchrun(*arguments):
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *loopback]
-    interface = "lo0" if sys.platform == "darwin" else "lo"
-    return subprocess.run(
-        [*command, *map(str, arguments)],
-        cwd=Path(__file__).parents[2],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": interface, "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,13 @@
 """Small Trainers, and helpers, that the tests share. The version-1 fixture is a run of ``Toy``."""
 
 import json
+import os
 import random
 import shutil
+import subprocess
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -85,6 +89,20 @@ def resume(cls, folder, *overrides):
     trainer = cls(safetrain.load_config(f"resume={folder}", *overrides))
     trainer.fit()
     return trainer
+
+
+def torchrun(*arguments):
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *loopback]
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    return subprocess.run(
+        [*command, *map(str, arguments)],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": interface, "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
 
 
 def rows(folder, kind=None):

@@ -2,8 +2,6 @@ import json
 import re
 import runpy
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -88,20 +86,6 @@ def test_a_run_resumes_to_the_same_bits_after_its_pictures_have_moved(tmp_path, 
     (new / "0.png").unlink()
     assert main([f"resume={resumed}", "trainer.max_steps=5"]) == 0
     assert "data.train's pictures differ" in caplog.text
-
-
-def test_two_ranks_match_one_with_twice_the_batch(tmp_path, data):
-    common = ["recipe=edsr", *TINY, *data, "trainer.max_steps=3", "precision=fp32"]
-    common += ["optimizer.name=sgd", "optimizer.lr=0.1"]
-    one = command(tmp_path / "one", *common, "trainer.batch_size=8")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    two = [*common, "trainer.batch_size=4", f"output_dir={tmp_path / 'two'}"]
-    subprocess.run([*torchrun, "--local-addr=127.0.0.1", "-m", "safetrain", *two], check=True)
-    torch.testing.assert_close(weights_of(tmp_path / "two"), weights_of(tmp_path / "one"))
-    # Three pictures on two ranks: one counted twice would move this mean.
-    metrics = json.loads((tmp_path / "two" / "summary.json").read_text())["metrics"]
-    assert metrics["bicubic_psnr"] == pytest.approx(one["metrics"]["bicubic_psnr"])
-    assert len(list((tmp_path / "two" / "pictures").iterdir())) == 3
 
 
 def test_eval_gives_the_runs_scores_from_its_folder_or_its_weights(tmp_path, run, data):

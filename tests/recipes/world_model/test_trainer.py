@@ -1,7 +1,5 @@
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -83,15 +81,6 @@ def test_an_environment_that_cannot_be_restored_says_so_and_goes_on(tmp_path, ca
     assert main([f"resume={copy}"]) == 0
     assert "Clock-v0 cannot be restored: in 2 of 2 copies" in caplog.text
     assert [row["step"] for row in rows(copy, "train")] == [1, 2, 3, 4, 5, 6]
-
-
-def test_a_run_of_two_ranks_resumes_on_one(tmp_path):
-    folder = tmp_path / "run"
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    job = ["--nproc-per-node=2", "-m", "safetrain", *TINY_AGENT, *SIX_STEPS, f"output_dir={folder}"]
-    subprocess.run([sys.executable, *launch, *job], check=True, timeout=600)
-    assert main([f"resume={folder}", "trainer.max_steps=7"]) == 0
-    assert [row["step"] for row in rows(folder, "train")] == [1, 2, 3, 4, 5, 6, 7]
 
 
 def test_the_slow_critic_trails_the_critic_once_per_update(tmp_path):
