@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from safetrain.errors import ConfigError
@@ -62,7 +62,8 @@ class MixedPrecision:
         self.policy = updated(policy or Policy(), policy_fields)
         self._optimizers = _listed(optimizers)
         self._engine = Engine(modules, self.policy, self._optimizers)
-        self._ranks = Ranks(self._engine.tree.all_modules(), process_group)
+        self._ranks = Ranks([*self._engine.tree.all_modules(), *self._wrappers()], process_group)
+        self._engine.copies_weights = not self._ranks.sharded
         self._ledger = Ledger(self._engine)
         self._blocks = Blocks(self._ledger, self._ranks)
         self._dropped = False
@@ -97,7 +98,6 @@ class MixedPrecision:
         with engine.suspended(), blocks.expecting_gradients():
             if replayable:
                 self._ranks.reset()
-                engine.copies_weights = not self._ranks.sharded
                 engine.refresh()
             blocks.share_promotions()
             retain = retain_graph or None
@@ -191,6 +191,10 @@ class MixedPrecision:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._engine.refresh()
         self._ledger.load_state_dict(state)
+
+    def _wrappers(self) -> list[nn.Module]:
+        """DDP or FSDP2 modules that a subclass calls the model through."""
+        return []
 
     def _result(self, function: Callable[[], Any], result: Any) -> Any:
         """What ``backward`` returns. A dropped batch's has the usual structure and a NaN loss."""

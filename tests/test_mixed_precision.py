@@ -152,6 +152,37 @@ def test_a_pass_sees_edits_to_the_model(edit):
     assert rig.gradient_error() < 0.01
 
 
+def prune_rows(model):
+    """The weights keep their addresses."""
+    for parameter in model[2].parameters():
+        parameter.data = parameter.data[:1]
+    model[4].weight.data = model[4].weight.data[:, :1]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        prune_rows,
+        lambda model: model.__delitem__(1),
+        lambda model: model.__setitem__(3, nn.BatchNorm1d(32)),
+        lambda model: setattr(model[0], "weight", nn.Parameter(torch.ones(8, 4).tril())),
+        lambda model: model[3].register_buffer("unused", torch.ones(1)),
+        lambda model: model[0].register_parameter("bias", None),
+        lambda model: nn.utils.parametrizations.weight_norm(model[2]),
+    ],
+)
+def test_a_change_of_structure_is_seen_and_outlives_a_bad_batch(edit):
+    rig = Rig()
+    assert rig.step() and rig.step()
+    edit(rig.model)
+    rig.twin = copy.deepcopy(rig.model)
+    assert not rig.step(float("nan"))
+    torch.testing.assert_close(rig.model.state_dict(), rig.twin.state_dict(), rtol=0, atol=0)
+    rig.model.zero_grad()
+    rig.backward()
+    assert rig.gradient_error() < 0.01 and not rig.precision.promoted
+
+
 def test_an_added_module_can_be_promoted():
     rig = Rig()
     rig.step()
@@ -231,21 +262,25 @@ def test_saved_activations_take_half_the_bytes():
     assert saved_bytes("fp16") == saved_bytes("fp32") / 2
 
 
-def test_a_compiled_model_is_repaired_at_one_recompilation():
-    graphs = []
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+def test_a_forward_decorated_for_torch_amp_runs_in_16_bits_and_can_be_repaired(device):
+    class Decorated(nn.Linear):
+        @torch.autocast(device)
+        def forward(self, x):
+            return super().forward(x)
 
-    def counting(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+    rig = Rig(nn.Sequential(Decorated(4, 8), nn.LayerNorm(8), nn.Linear(8, 1)))
+    assert rig.step() and rig.precision.summary()["half_fraction"] == 1
+    assert rig.step(BEYOND_HALF) and rig.precision.promoted == ["0"]
 
-    attention = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0)
-    rig = Rig(nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), attention, nn.Linear(8, 1)))
-    compiled = torch.compile(rig.model, fullgraph=True, backend=counting)
-    precision, counts = MixedPrecision(compiled, rig.optimizer), []
-    for gain in (1, 1, BEYOND_HALF, 1):
-        rig.optimizer.zero_grad()
-        precision.backward(lambda gain=gain: rig.loss(gain, model=compiled))
-        assert rig.gradient_error(gain) < 0.01 and precision.step()
-        counts.append(len(graphs))
-    assert counts == [1, 1, 2, 2] and precision.promoted == ["0"]
-    assert 0.9 < precision.summary()["half_fraction"] < 1
+
+def test_a_forward_decorated_to_stay_out_of_autocast_does():
+    class Exact(nn.Linear):
+        @torch.autocast("cpu", enabled=False)
+        def forward(self, x):
+            return super().forward(x)
+
+    rig = Rig(Exact(4, 1))
+    rig.backward()
+    assert rig.gradient_error() < 1e-6

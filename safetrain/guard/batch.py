@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +16,12 @@ from safetrain.guard import gradients, strangers, verdict
 from safetrain.guard.gradients import EarlierGradients, Gradients
 from safetrain.guard.ranks import Ranks
 from safetrain.guard.snapshot import Snapshot
-from safetrain.precision import rules, torch_private
+from safetrain.precision import torch_private
 from safetrain.precision.casting import map_tensors, tensors_in, widen
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode, Tally
 from safetrain.precision.places import Placement
+from safetrain.precision.rules.differentiation import run_backward
 
 # What a NaN or a 16-bit tensor can make code raise. Anything else goes straight to the user.
 _SYMPTOMS = (RuntimeError, ValueError, ArithmeticError, AssertionError, IndexError, TypeError)
@@ -52,6 +53,9 @@ class BatchMode(PrecisionMode):
         self.tree, self.snapshot = batch.engine.tree, batch.snapshot
         self.divisors: list[Tensor] = []  # The largest magnitude of each.
         self.earlier: EarlierGradients | None = None  # Set while backward runs.
+
+    def is_carefree(self) -> bool:
+        return not self.tallies
 
     def reads_alarms(self) -> bool:
         return True
@@ -175,17 +179,25 @@ class Batch:
         placement = placement or self.engine.placement
         first_node = torch_private.next_node_number()
         with self.engine.placed(mode, placement), self.ranks.in_lockstep():
-            with _catching(outcome), self.engine.forward(mode, placement):
-                result = self.function()
+            try:
+                with self.engine.forward(mode, placement):
+                    result = self.function()
+            except Exception as error:
+                if not _may_be_symptom(error):
+                    raise
+                outcome.error = error
             # Agreed before backward: a rank that raised would miss the others' reduction.
             outcome.raised = self.ranks.any(outcome.error is not None)
             if outcome.raised:
                 return outcome
             loss = loss_of(result)
             if scale is not None and loss.requires_grad:
-                with _catching(outcome, enabled=not self.ranks.many):
+                try:
                     self._backward(mode, loss, outcome, first_node)
-                outcome.raised = outcome.error is not None
+                except Exception as error:
+                    if self.ranks.many or not _may_be_symptom(error):
+                        raise
+                    outcome.error, outcome.raised = error, True
         if not outcome.raised:
             outcome.result = map_tensors(lambda tensor: widen(tensor.detach()), result)
             self._judge(outcome, mode, constant=loss.is_leaf)
@@ -208,15 +220,16 @@ class Batch:
                 loss = widen(loss)
                 seed = torch.full_like(loss, outcome.scale)
                 with gradients.hooks_unscaled(graph.leaves, outcome.scale):
-                    rules.run_backward(mode, loss, seed, retain_graph=retain, inputs=self.inputs)
+                    run_backward(mode, loss, seed, retain_graph=retain, inputs=self.inputs)
             else:
                 loss.backward(retain_graph=retain, inputs=self.inputs)
         finally:
             outcome.gradients = earlier.release()
 
     def _judge(self, outcome: Outcome, mode: BatchMode, *, constant: bool) -> None:
-        scalars = [loss_of(outcome.result).reshape(()), *mode.alarms, *self.alarms]
-        stored = [gradients.stored(gradient) for _, gradient in outcome.gradients.values()]
+        loss = loss_of(outcome.result)
+        scalars = [loss.reshape(()) if loss.ndim else loss, *mode.alarms, *self.alarms]
+        stored = gradients.all_stored(outcome.gradients.values())
         local = verdict.read(scalars, self.snapshot.buffers, stored, mode.divisors)
         bad_forward, bad_gradients, doubts, squared_norm = self.ranks.sum(
             [
@@ -245,15 +258,9 @@ def loss_of(result: Any) -> Tensor:
     return loss
 
 
-@contextlib.contextmanager
-def _catching(outcome: Outcome, *, enabled: bool = True) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        symptom = isinstance(error, _SYMPTOMS) or type(error) is Exception
-        if not (enabled and symptom) or isinstance(error, SafetrainError | torch.OutOfMemoryError):
-            raise
-        outcome.error = error
+def _may_be_symptom(error: Exception) -> bool:
+    symptom = isinstance(error, _SYMPTOMS) or type(error) is Exception
+    return symptom and not isinstance(error, SafetrainError | torch.OutOfMemoryError)
 
 
 def eagerly() -> contextlib.AbstractContextManager[Any]:

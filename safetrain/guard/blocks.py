@@ -21,10 +21,10 @@ from torch.compiler import is_dynamo_compiling
 
 from safetrain.guard import finite_errors, locate, repair, transaction, verdict
 from safetrain.guard.batch import Batch, Outcome, eagerly
+from safetrain.guard.buffers import Buffers
 from safetrain.guard.ledger import Ledger
 from safetrain.guard.locate import Site
 from safetrain.guard.ranks import Ranks
-from safetrain.guard.snapshot import Buffers
 from safetrain.precision.casting import Args, Function, Kwargs
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.scope import in_fp32, scope
@@ -67,6 +67,9 @@ class BlockMode(PrecisionMode):
         self.stack.enter_context(engine.placed(self, engine.placement))
         self.blocks.promoted_alone = True
         return True
+
+    def is_carefree(self) -> bool:
+        return torch.is_grad_enabled() and not (self.tallies or self.blocks.watch_left)
 
     def reads_alarms(self) -> bool:
         return torch.is_grad_enabled()
@@ -120,7 +123,6 @@ class Blocks:
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
         engine = self.engine
-        engine.copies_weights = not self.ranks.sharded
         engine.refresh()
         with contextlib.ExitStack() as stack:
             mode = BlockMode(self, stack)

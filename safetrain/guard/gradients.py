@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from safetrain.precision import torch_private
+from safetrain.precision.scope import NOTHING
 
 Gradients = dict[int, tuple[Tensor, Tensor]]  # By the id of a leaf: the leaf and its gradient.
+_DENSE = torch.strided
 
 
 class Graph(NamedTuple):
@@ -70,16 +72,22 @@ class EarlierGradients:
         return fresh
 
 
-@contextlib.contextmanager
-def hooks_unscaled(leaves: Iterable[Tensor], scale: float) -> Iterator[None]:
+def hooks_unscaled(
+    leaves: Iterable[Tensor], scale: float
+) -> contextlib.AbstractContextManager[None]:
     """Show a leaf's hooks its true gradient, so that one that clamps or adds noise is right."""
+    hooks = list(filter(None, map(torch_private.tensor_hooks, leaves)))
+    return _unscaling(hooks, scale) if hooks else NOTHING
 
+
+@contextlib.contextmanager
+def _unscaling(leaves_hooks: list[dict[int, Any]], scale: float) -> Iterator[None]:
     def on_true_gradient(hook: Callable[[Tensor], Any], gradient: Tensor) -> Tensor | None:
         changed = hook(true := gradient / scale)
         # The zero keeps an overflow visible that a clamp would hide.
         return (true if changed is None else changed) * scale + 0 * gradient
 
-    found = [(hooks, dict(hooks)) for hooks in map(torch_private.tensor_hooks, leaves) if hooks]
+    found = [(hooks, dict(hooks)) for hooks in leaves_hooks]
     for hooks, originals in found:
         hooks.update((key, functools.partial(on_true_gradient, h)) for key, h in originals.items())
     try:
@@ -96,13 +104,20 @@ def stored(gradient: Tensor) -> Tensor:
     return gradient if gradient.layout is torch.strided else torch_private.sparse_values(gradient)
 
 
+def all_stored(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    return [g if type(g) is Tensor and g.layout is _DENSE else stored(g) for _, g in pairs]
+
+
 def commit(gradients: Gradients, scale: float, *, include_earlier: bool) -> None:
     """Unscale an accepted pass's gradients and add them to ``.grad``."""
     pairs = list(gradients.values())
     if pairs and scale != 1:
-        if not include_earlier:  # DDP's gradients share a bucket, and never overlap.
+        numbers = all_stored(pairs)
+        # DDP's gradients share a bucket, and never overlap.
+        if not include_earlier and len(set(map(torch_private.storage_id, numbers))) < len(pairs):
             pairs = list(_unshared(pairs))
-        torch_private.multiply_([stored(gradient) for _, gradient in pairs], 1 / scale)
+            numbers = all_stored(pairs)
+        torch_private.multiply_(numbers, 1 / scale)
     for leaf, gradient in pairs:
         earlier = leaf.grad
         if earlier is None:
@@ -119,7 +134,7 @@ def _unshared(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tens
     """Autograd may give two leaves views of one tensor, which would then be unscaled twice."""
     storages = set()
     for leaf, gradient in pairs:
-        storage = stored(gradient).untyped_storage().data_ptr()
+        storage = torch_private.storage_id(stored(gradient))
         shared = storage in storages and type(gradient) is Tensor  # FSDP's are as DDP's.
         storages.add(storage)
         yield leaf, gradient.clone() if shared else gradient

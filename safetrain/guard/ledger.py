@@ -83,7 +83,7 @@ class Ledger:
                 "mostly_fp32", f"{text}; precision=bf16 has fp32's range and may suit better"
             )
         elif not self.policy.fp32_modules and not tally.half:
-            advice = "if the model has a torch.autocast decorator of its own, remove it"
+            advice = "if the code enters a torch.autocast of its own, remove it"
             self.record("mostly_fp32", f"{text}; {advice}")
 
     # ---- Decisions

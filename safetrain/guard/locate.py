@@ -19,12 +19,13 @@ from safetrain.precision.scope import in_fp32, scope
 from safetrain.precision.tree import ModelTree
 
 _CANNOT_OVERFLOW = {
-    rules.narrow,
-    rules.masking_in_place,
-    rules.attention_layer,  # Its inner calls are checked.
-    rules.tensor_backward,
-    rules.backward,
-    rules.grad,
+    rules.pure.activation,
+    rules.pure.narrow,
+    rules.in_place.masking_in_place,
+    rules.matmuls.attention_layer,  # Its inner calls are checked.
+    rules.differentiation.tensor_backward,
+    rules.differentiation.backward,
+    rules.differentiation.grad,
 }
 _QUESTIONS = {"get", "size", "dim", "numel", "len"}  # Frequent, and they compute nothing.
 # Their gates turn an operand that has become inf into a result that is finite and wrong.

@@ -14,6 +14,7 @@ from torch.distributions import Distribution
 from torch.nn.parallel import DistributedDataParallel
 
 from safetrain.precision import torch_private
+from safetrain.precision.scope import NOTHING
 
 
 class Ranks:
@@ -27,7 +28,7 @@ class Ranks:
         self.sharded: list[Any] = []
         self._shards: dict[int, nn.Parameter] = {}
         for module in modules:
-            self.attach(module)
+            self._attach(module)
         if group is None and self.replicated:
             group = self.replicated[0].process_group
         elif group is None and self.sharded:
@@ -35,7 +36,7 @@ class Ranks:
         self.many = group is not None and dist.get_world_size(group) > 1
         self._group = _host_group(group) if self.many else None
 
-    def attach(self, module: nn.Module) -> None:
+    def _attach(self, module: nn.Module) -> None:
         """Take note of a module if it is a DDP wrapper or has been through ``fully_shard``."""
         fsdp = sys.modules.get("torch.distributed.fsdp")
         if isinstance(module, DistributedDataParallel):
@@ -85,14 +86,12 @@ class Ranks:
         for shard, gradient in accumulated:
             shard.grad = gradient
 
-    @contextlib.contextmanager
-    def in_lockstep(self) -> Iterator[None]:
+    def in_lockstep(self) -> contextlib.AbstractContextManager[None]:
         """Let a NaN reach the loss rather than raise from a distribution's check.
 
         A rank that left in the middle of forward would strand the others in a collective.
         """
-        with unvalidated() if self.many else contextlib.nullcontext():
-            yield
+        return unvalidated() if self.many else NOTHING
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -21,22 +21,25 @@ _DEPTH = 3  # A lambda, the function that it calls, and that function's `self`.
 def buffer_slots(function: Any, tree: ModelTree) -> list[Slot]:
     """The buffers of unregistered modules within reach of ``function``'s variables."""
     slots: list[Slot] = []
-    seen = set(map(id, tree.all_modules()))
-    for found in _modules_in_reach([function], _DEPTH):
-        for module in () if id(found) in seen else found.modules():
-            if id(module) not in seen:
-                seen.add(id(module))
-                buffers = torch_private.own_buffers(module)
-                slots += [(buffers, name, value) for name, value in buffers.items()]
+    seen: set[int] = set()
+    modules = _modules_in_reach([function], _DEPTH)
+    for module in modules:
+        if module is not None and id(module) not in tree.names and id(module) not in seen:
+            seen.add(id(module))
+            buffers = torch_private.own_buffers(module)
+            slots += [(buffers, name, value) for name, value in buffers.items()]
+            modules += torch_private.children(module).values()
     return slots
 
 
-def _modules_in_reach(values: Iterable[Any], depth: int) -> Iterator[nn.Module]:
+def _modules_in_reach(values: Iterable[Any], depth: int) -> list[nn.Module | None]:
+    found: list[nn.Module | None] = []
     for value in values:
         if isinstance(value, nn.Module):
-            yield value
-        elif depth:
-            yield from _modules_in_reach(_references(value), depth - 1)
+            found.append(value)
+        elif depth and value is not None:
+            found += _modules_in_reach(_references(value), depth - 1)
+    return found
 
 
 def _references(value: Any) -> Iterable[Any]:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from safetrain.guard.snapshot import Buffers
+from safetrain.guard.buffers import Buffers
 from safetrain.precision import torch_private
+
+_SHORT = 4096
 
 
 class Verdict(NamedTuple):
@@ -27,26 +31,29 @@ def read(
     divisors: Sequence[Tensor] = (),
 ) -> Verdict:
     """``scalars`` must be finite, and so must the gradients and every buffer that was before."""
-    now, before = buffers.floating()
-    groups: list[Sequence[Any]] = [now, before, gradients]
-    sizes = [
-        *scalars,
-        *divisors,
-        *(norm for group in groups if group for norm in torch_private.norms(group)),
+    now, former = buffers.floating()
+    # Only a model with a buffer that is never finite, such as a mask, needs a look at the past.
+    compares = buffers.tree.has_masks
+    before = list(map(buffers.saved, former)) if compares else []
+    kept = _norms(now) + _norms(before) if compares else _norms(_fewer(now))
+    groups = (scalars, divisors, kept, _norms(_fewer(gradients)))
+    values = iter(to_host(list(itertools.chain(*groups))))
+    scalar_values, divisor_values, buffer_norms, norms = [
+        list(itertools.islice(values, len(group))) for group in groups
     ]
-    values = iter(to_host(sizes))
-    scalar_values, divisor_values, now_norms, before_norms, norms = (
-        [next(values) for _ in group] for group in (scalars, divisors, *groups)
-    )
-    spoilt = any(
-        math.isfinite(old_norm) and _is_spoilt(new, new_norm, old)
-        for new, new_norm, old, old_norm in zip(now, now_norms, before, before_norms, strict=True)
-    )
+    spoilt = not _finite(buffer_norms)
+    if spoilt:
+        if not compares:
+            before = list(map(buffers.saved, former))
+            buffer_norms = to_host(_norms(now) + _norms(before))
+        now_norms, before_norms = buffer_norms[: len(now)], buffer_norms[len(now) :]
+        buffers.tree.has_masks = not _finite(before_norms)
+        spoilt = any(map(_is_spoilt, now, now_norms, before, before_norms))
     return Verdict(
-        forward_finite=all(map(math.isfinite, scalar_values)) and not spoilt,
-        gradients_finite=all(map(math.isfinite, norms)),
-        divisors_finite=all(map(math.isfinite, divisor_values)),
-        squared_norm=sum(norm * norm for norm in norms),
+        forward_finite=_finite(scalar_values) and not spoilt,
+        gradients_finite=_finite(norms),
+        divisors_finite=_finite(divisor_values),
+        squared_norm=sum(map(operator.mul, norms, norms)),
     )
 
 
@@ -61,7 +68,28 @@ def to_host(scalars: Sequence[Tensor]) -> list[float]:
     return torch.stack(list(scalars)).tolist()
 
 
-def _is_spoilt(buffer: Tensor, norm: float, before: Tensor) -> bool:
+def _norms(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return list(torch_private.norms(tensors)) if tensors else []
+
+
+def _fewer(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The same numbers with the short vectors joined, since each tensor costs host time."""
+    short: list[Tensor] = []
+    rest: list[Tensor] = []
+    for tensor in tensors:
+        (short if tensor.ndim == 1 and tensor.numel() <= _SHORT else rest).append(tensor)
+    if len(short) < 4 or len({tensor.device for tensor in short}) > 1:
+        return tensors
+    return [torch.cat(short), *rest]
+
+
+def _finite(values: list[float]) -> bool:
+    return all(map(math.isfinite, values))
+
+
+def _is_spoilt(buffer: Tensor, norm: float, before: Tensor, norm_before: float) -> bool:
+    if not math.isfinite(norm_before):
+        return False
     if not math.isinf(norm):
         return math.isnan(norm)
     # A buffer of a new shape is a cache, perhaps of a mask. And the norm alone may have overflowed.

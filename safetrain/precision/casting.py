@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 HALF = (torch.float16, torch.bfloat16)
 # float64 is left alone everywhere: whoever asked for it meant it.
@@ -31,6 +32,24 @@ def map_call(
     if kwargs:
         kwargs = dict(zip(kwargs, _map_operands(convert, kwargs.values()), strict=True))
     return tuple(_map_operands(convert, args)), kwargs
+
+
+def widened(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """``map_call(widen, ...)``, which is spared where there is plainly nothing to widen."""
+    if kwargs and _may_hold_half(kwargs.values()):
+        return map_call(widen, args, kwargs)
+    return (tuple(_map_operands(widen, args)) if _may_hold_half(args) else args), kwargs
+
+
+def _may_hold_half(values: Iterable[Any]) -> bool:
+    for value in values:
+        kind = type(value)
+        if kind is Tensor or kind is Parameter:
+            if value.dtype in HALF:
+                return True
+        elif kind not in _CONSTANTS:
+            return True
+    return False
 
 
 def _map_operands(convert: Callable[[Tensor], Tensor], values: Iterable[Any]) -> list[Any]:

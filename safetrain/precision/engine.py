@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from safetrain.precision import distributions, places, rules, torch_private
+from safetrain.precision import distributions, places, rules
 from safetrain.precision.casting import HALF
 from safetrain.precision.mode import PrecisionMode, Setup, active_mode, without
 from safetrain.precision.places import Placement
 from safetrain.precision.policy import Policy
-from safetrain.precision.scope import scope
+from safetrain.precision.scope import NOTHING, scope
 from safetrain.precision.tree import ModelTree, Modules
 from safetrain.precision.weights import WeightCopy, make_masters
 
@@ -48,8 +49,7 @@ class Engine:
         if tree.refresh():
             self.place()
         self.device = tree.device()
-        device = self.device.type
-        self.setup.device = device if torch.amp.is_autocast_available(device) else "cpu"
+        self.setup.device = _autocast_device(self.device)
         self.weights.track(tree.parameters if self.copies_weights else {})
         small = [parameter for parameter in tree.parameters.values() if parameter.dtype in HALF]
         trained = [parameter for parameter in small if parameter.requires_grad or not self.mixed]
@@ -82,10 +82,14 @@ class Engine:
         """The extent of a pass, forward and backward, since checkpointing repeats forward code."""
         mode.fp32_parameters = placement.fp32_parameters
         self.weights.invalidate()
+        wraps = self.mixed and placement.wrappers
+        if wraps:
+            placement.install()
         try:
-            with placement.installed() if self.mixed else contextlib.nullcontext():
-                yield
+            yield
         finally:
+            if wraps:
+                placement.remove()
             self.weights.invalidate()
             torch.clear_autocast_cache()
 
@@ -96,25 +100,25 @@ class Engine:
             with mode if mode.inspects else contextlib.nullcontext():
                 yield
             return
-        # By default the compiler would narrow the backward matmuls of fp32 places again.
-        former = torch_private.set_compiled_backward_autocast("off")
-        try:
-            with scope(mode.device, mode.dtype, fp32=placement.starts_in_fp32), mode:
-                yield
-        finally:
-            torch_private.set_compiled_backward_autocast(former)
+        with scope(mode.device, mode.dtype, fp32=placement.starts_in_fp32), mode:
+            yield
 
     def active_mode(self) -> PrecisionMode | None:
         mode = active_mode()
         return mode if mode is not None and mode.setup is self.setup else None
 
-    @contextlib.contextmanager
-    def suspended(self) -> Iterator[None]:
+    def suspended(self) -> contextlib.AbstractContextManager[None]:
         """Plain PyTorch for a block, also when it is called from inside ``autocast()``."""
         mode = self.active_mode()
-        if mode is None:
-            yield
-            return
+        return NOTHING if mode is None else self._without(mode)
+
+    @contextlib.contextmanager
+    def _without(self, mode: PrecisionMode) -> Iterator[None]:
         with without(mode), scope(mode.device, mode.dtype, enabled=False, fp32=True):
             yield
         self.weights.invalidate()
+
+
+@functools.cache
+def _autocast_device(device: torch.device) -> str:
+    return device.type if torch.amp.is_autocast_available(device.type) else "cpu"

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from safetrain.precision import operators, torch_private
+from safetrain.precision import compiled, operators, torch_private
 from safetrain.precision.casting import CASTABLE, Args, Function, Kwargs
+from safetrain.precision.torch_private import function_transforms_active as transforms_active
 from safetrain.precision.weights import WeightCopy
 
 Rule = Callable[["PrecisionMode", Function, Args, Kwargs], Any]
@@ -48,6 +49,8 @@ class Setup:
 
 @torch_private.constant_when_compiled
 def _class_of(func: Function) -> str:
+    """Runs while a graph is being traced, and is no part of it."""
+    compiled.adopt_graph(PrecisionMode)
     return operators.classes().get(func, "untouched")
 
 
@@ -64,6 +67,7 @@ class PrecisionMode(TorchFunctionMode):
         # Device scalars that are not finite if a NaN was kept from a kernel that would assert.
         self.alarms: list[Tensor] = []
         self.dropout = True
+        self.read = setup.weights.read
 
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -81,13 +85,23 @@ class PrecisionMode(TorchFunctionMode):
         dtype = tensor.dtype
         if dtype is self.dtype or dtype not in CASTABLE:
             return tensor
-        if type(tensor) is nn.Parameter and not is_dynamo_compiling():
-            return self.setup.weights.read(tensor)
+        if type(tensor) is nn.Parameter and not (is_dynamo_compiling() or transforms_active()):
+            return self.read(tensor)
         return tensor.half() if self.dtype is torch.float16 else tensor.bfloat16()  # Beats to().
+
+    def note_edit(self, target: Tensor) -> None:
+        """A tensor that may outlast the pass is about to be written to."""
+        self.setup.weights.invalidate(target)
+        if not transforms_active():
+            self.before_edit(target)
 
     # What a pass may want to know of the code that it runs.
 
     inspects = False  # True if it has to see every call, those inside distributions too.
+
+    def is_carefree(self) -> bool:
+        """Whether the calls inside a layer may go unseen: none is counted, checked or sampled."""
+        return False
 
     def reads_alarms(self) -> bool:
         """Whether a verdict will follow. If not, a NaN must fail as it does in plain PyTorch."""
@@ -109,10 +123,11 @@ class PrecisionMode(TorchFunctionMode):
 
 def active_mode() -> PrecisionMode | None:
     """The innermost precision mode of this thread."""
-    for mode in reversed(torch_private.function_modes()):
-        if isinstance(mode, PrecisionMode):
-            return mode
-    return None
+    mode = torch_private.innermost_function_mode()
+    if mode is None or isinstance(mode, PrecisionMode):
+        return mode
+    modes = reversed(torch_private.function_modes())
+    return next((mode for mode in modes if isinstance(mode, PrecisionMode)), None)
 
 
 @contextlib.contextmanager

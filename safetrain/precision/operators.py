@@ -17,7 +17,7 @@ from torch import Tensor
 from safetrain.precision import kernels, torch_private
 from safetrain.precision.casting import Function
 
-# Each key names a rule in rules.py. A name stands for all of its spellings.
+# Each key names a function in rules/. A name stands for all of its spellings.
 TABLE = {
     # Exact or nearly so in 16 bits, and limited by memory traffic. torch promotes mixed operands.
     # They widen for `x * x` and for a scalar that 16 bits cannot hold, such as 1e-12 or -1e9.
@@ -30,10 +30,13 @@ TABLE = {
     # As arithmetic, and as wide. The guard looks at the divisor, whose inf would give a zero.
     "division": "div divide true_divide __div__ __truediv__",
     "inverting": "rsqrt reciprocal __rdiv__ __rtruediv__",
-    # Activations and selections of one tensor: no result is much larger than an input.
-    "narrow": """
+    # No result is much larger than its input, and no device's autocast has a rule for them.
+    "activation": """
         relu relu6 leaky_relu elu selu celu gelu silu mish glu sigmoid tanh threshold
         hardtanh hardswish hardsigmoid hardshrink softshrink abs absolute neg negative sign sgn
+    """,
+    # Selections of one tensor, some of which torch.autocast would widen.
+    "narrow": """
         max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices
         max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
         adaptive_max_pool1d_with_indices adaptive_max_pool2d_with_indices
@@ -90,12 +93,16 @@ TABLE = {
 
 # Single functions with a rule of their own.
 SPECIAL: dict[Function, str] = {
+    **dict.fromkeys((F.linear, F.conv1d, F.conv2d, F.conv3d), "layer"),
     F.scaled_dot_product_attention: "attention",
     F.multi_head_attention_forward: "attention_layer",
     torch.lstm: "recurrent",
     torch.gru: "recurrent",
     torch.rnn_tanh: "recurrent",
     torch.rnn_relu: "recurrent",
+    **dict.fromkeys(torch_private.fused_edits(), "editing_each"),
+    Tensor.numpy: "to_numpy",
+    Tensor.__array__: "to_numpy",
     Tensor.unflatten: "method",
     Tensor.backward: "tensor_backward",
     torch.autograd.backward: "backward",

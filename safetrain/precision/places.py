@@ -5,10 +5,10 @@ A place is one module's own code, without its children's, or the code outside ev
 
 from __future__ import annotations
 
-import contextlib
 import difflib
+import inspect
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -72,9 +72,10 @@ class Placement:
         promoted = {name: module for name, module in tree.modules.items() if name in self.places}
         # Whatever an fp32 place calls needs a wrapper too, to return to 16 bits.
         calls_out = self.starts_in_fp32 or any(map(torch_private.children, promoted.values()))
-        self._wrappers = [
+        self.wrappers = [
             ScopedForward(module, setup, fp32=name in promoted)
-            for name, module in (tree.modules if calls_out else promoted).items()
+            for name, module in tree.modules.items()
+            if calls_out or name in promoted or _has_autocast_decorator(module)
         ]
         self.fp32_parameters = _parameter_ids(promoted.values())
         if promoted:  # A tied weight is promoted only when all of its owners are.
@@ -90,22 +91,25 @@ class Placement:
         placement.starts_in_fp32 = True
         return placement
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def install(self) -> None:
         """The wrappers are on the model only while a pass runs, so that it stays ordinary."""
         self._count_user(+1)
-        try:
-            yield
-        finally:
-            self._count_user(-1)
+
+    def remove(self) -> None:
+        self._count_user(-1)
 
     def _count_user(self, change: int) -> None:
         with self._lock:
             was_used = self._users > 0
             self._users += change
             if was_used != (self._users > 0):
-                for wrapper in self._wrappers:
+                for wrapper in self.wrappers:
                     wrapper.remove() if was_used else wrapper.install()
+
+
+def _has_autocast_decorator(module: nn.Module) -> bool:
+    forward = inspect.getattr_static(module, "forward", None)
+    return torch_private.without_autocast_decorator(forward, device="") is not forward
 
 
 def _parameter_ids(modules: Iterable[nn.Module]) -> frozenset[int]:
@@ -128,6 +132,8 @@ class ScopedForward:
         self.__wrapped__ = self.inner  # Libraries read forward's signature.
         while isinstance(self.inner, ScopedForward) and self.inner.setup is self.setup:
             self.inner = self.inner.inner  # A later placement overrules an earlier one.
+        # The decorator would overwrite the scope, and the table does its job.
+        self.inner = torch_private.without_autocast_decorator(self.inner, self.setup.device)
         vars(self.module)["forward"] = self
 
     def remove(self) -> None:

@@ -8,11 +8,13 @@ because the 16-bit copy replaces that cache, is set in an fp32 scope.
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
 
 in_fp32 = torch.is_autocast_cache_enabled
+NOTHING = contextlib.nullcontext()
 
 
 class Scope:

@@ -1,5 +1,7 @@
 """Every use of a private torch API. Each has a test that fails when torch changes it."""
 
+import functools
+import importlib
 import operator
 import sys
 import types
@@ -18,9 +20,8 @@ def function_transforms_active() -> bool:
     )
 
 
-def without_autocast() -> torch._C._DisableAutocast:
-    """Turn autocast off on every device, at a tenth of the cost of ``torch.autocast``."""
-    return torch._C._DisableAutocast()
+# Turns autocast off on every device, at a tenth of the cost of ``torch.autocast``.
+without_autocast = torch._C._DisableAutocast
 
 
 def declare_own_unscaling(optimizer: torch.optim.Optimizer) -> None:
@@ -59,12 +60,13 @@ def function_modes() -> list[TorchFunctionMode]:
     return [torch._C._get_function_stack_at(index) for index in range(count)]
 
 
-def pop_function_mode() -> TorchFunctionMode:
-    return torch._C._pop_torch_function_stack()
+def innermost_function_mode() -> TorchFunctionMode | None:
+    count = torch._C._len_torch_function_stack()
+    return torch._C._get_function_stack_at(count - 1) if count else None
 
 
-def push_function_mode(mode: TorchFunctionMode) -> None:
-    torch._C._push_on_torch_function_stack(mode)
+pop_function_mode: Callable[[], TorchFunctionMode] = torch._C._pop_torch_function_stack
+push_function_mode: Callable[[TorchFunctionMode], None] = torch._C._push_on_torch_function_stack
 
 
 def opened(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -108,8 +110,22 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def tensor_hooks(tensor: Tensor) -> dict[int, Any] | None:
-    return tensor._backward_hooks
+ordinary_version: Callable[[Tensor], int] = operator.attrgetter("_version")
+tensor_hooks: Callable[[Tensor], dict[int, Any] | None] = operator.attrgetter("_backward_hooks")
+# The same number for two dense tensors if they share their memory.
+storage_id: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Whether ``saved_tensors_hooks`` is open, as it is under activation checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def run_engine(root: Tensor, seed: Tensor, retain_graph: bool) -> None:
+    """``root.backward(seed)`` without its checks, and past any function mode, which stays on."""
+    torch.autograd.graph._engine_run_backward(
+        (root,), (seed,), retain_graph, False, (), allow_unreachable=True, accumulate_grad=True
+    )
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -131,11 +147,14 @@ def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def multiply_(tensors: Sequence[Tensor], factor: float) -> None:
-    torch._foreach_mul_(list(tensors), factor)
+    # A number would be made into such a tensor for each of them, where the call is not fused.
+    torch._foreach_mul_(list(tensors), torch.full((), factor, dtype=torch.float32, device="cpu"))
 
 
-def copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    torch._foreach_copy_(list(targets), list(sources))
+def fused_edits() -> list[Callable[..., Any]]:
+    """The functions that write to each tensor of a list."""
+    names = (name for name in dir(torch) if name.startswith("_foreach_") and name.endswith("_"))
+    return [getattr(torch, name) for name in names]
 
 
 def sparse_values(tensor: Tensor) -> Tensor:
@@ -163,6 +182,10 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+# From a module's attributes, its dicts of children, of parameters and of buffers.
+members = operator.itemgetter("_modules", "_parameters", "_buffers")
+
+
 def was_lazy(attributes: dict[str, Any]) -> bool:
     """Whether these are the attributes of a lazy module before its first call."""
     return "_initialize_hook" in attributes
@@ -172,19 +195,51 @@ def is_compiled_wrapper(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
 
 
+def without_autocast_decorator(function: Any, device: str) -> Any:
+    """What ``@torch.autocast`` has wrapped, unless it is there to keep it in fp32."""
+    if getattr(function, "__code__", None) is not _AUTOCAST_WRAPPER:
+        return function
+    contents = (cell.cell_contents for cell in function.__closure__)
+    context = next(each for each in contents if isinstance(each, torch.autocast))
+    if context.fast_dtype is torch.float32 or (context.device == device and not context._enabled):
+        return function
+    owner = getattr(function, "__self__", None)
+    return function.__wrapped__ if owner is None else function.__wrapped__.__get__(owner)
+
+
+_AUTOCAST_WRAPPER = torch.autocast("cpu", enabled=False)(_never).__code__
+
+
+# ---- The compiler
+
+
 def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """``torch.compiler.assume_constant_result``, without importing the compiler."""
     setattr(function, "_dynamo_marked_constant", True)  # noqa: B010
     return function
 
 
-def set_compiled_backward_autocast(setting: Any) -> Any:
-    """Set the autocast state under which the compiler traces backward, and return the former."""
-    config: Any = sys.modules.get("torch._functorch.config")
-    if config is None:  # Nothing is compiled.
-        return setting
-    former, config.backward_pass_autocast = config.backward_pass_autocast, setting
-    return former
+def intercept_compilation(compile_graph: Callable[..., Callable[..., Any]]) -> None:
+    """Send the graph now being traced to ``compile_graph(backend, graph, inputs)``."""
+    output = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx().output
+    if not output.export and "call_user_compiler" not in vars(output):
+        output.call_user_compiler = functools.partial(compile_graph, output.call_user_compiler)
+
+
+def backward_traced_without_autocast() -> Any:
+    return importlib.import_module("torch._functorch.config").patch(backward_pass_autocast="off")
+
+
+def traced_storage(node: Any) -> int | None:
+    """The same number for two nodes of a traced graph if their tensors share their memory."""
+    value = getattr(node, "meta", {}).get("example_value")
+    if not isinstance(value, Tensor) or value.layout is not torch.strided:
+        return None
+    return None if torch._C._functorch.is_functorch_wrapped_tensor(value) else storage_id(value)
+
+
+def is_compiled_node(node: Any) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"
 
 
 def compiler_loaded() -> bool:

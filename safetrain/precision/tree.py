@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -19,6 +21,10 @@ Modules = nn.Module | Iterable[nn.Module] | Mapping[str, nn.Module]
 # A module's dict of parameters or buffers, a key of it, and the tensor that was there.
 Slot = tuple[dict[str, Any], str, Any]
 
+_CPU = torch.device("cpu")
+_flat = itertools.chain.from_iterable
+_is_cpu = attrgetter("is_cpu")
+
 
 class ModelTree:
     """A listing of modules, parameters and buffers that is cheap enough to renew for each pass."""
@@ -26,15 +32,24 @@ class ModelTree:
     def __init__(self, modules: Modules) -> None:
         self._roots = _named_roots(modules)
         self._walked: list[nn.Module] = []
+        self._members: _Members | None = None
         self.modules: dict[str, nn.Module] = {}  # Without DDP's and compile's wrappers.
         self.names: dict[int, str] = {}  # By the id of a module.
         self.parameters: dict[int, nn.Parameter] = {}  # By id.
         self.parameter_slots: list[Slot] = []
         self.buffer_slots: list[Slot] = []
+        self.has_masks = False  # Whether a buffer has been found that is never finite.
         self.refresh()
 
     def refresh(self) -> bool:
         """Follow the user's edits. True if modules were added, removed or replaced."""
+        if self._members is not None and self._members.are_unchanged():
+            return False
+        changed = self._walk()
+        self._members = _Members(self._walked)
+        return changed
+
+    def _walk(self) -> bool:
         walked = list(self._roots.values())
         seen = set(map(id, walked))
         self.parameter_slots, self.buffer_slots = [], []
@@ -59,9 +74,10 @@ class ModelTree:
     def widen_buffers(self) -> None:
         """Keep buffers in fp32, also one that a pass has bound to a 16-bit activation."""
         for index, (owner, name, _) in enumerate(self.buffer_slots):
-            if name in owner and owner[name] is not None and owner[name].dtype in HALF:
-                owner[name] = owner[name].float()
+            if name in owner and (buffer := owner[name]) is not None and buffer.dtype in HALF:
+                owner[name] = buffer.float()
                 self.buffer_slots[index] = owner, name, owner[name]
+                self._members = None
 
     def all_modules(self) -> list[nn.Module]:
         """Every module, wrappers included."""
@@ -77,10 +93,10 @@ class ModelTree:
 
     def device(self) -> torch.device:
         """Where the model computes: on an accelerator if any of it is there."""
-        devices = (parameter.device for parameter in self.parameters.values())
-        if not self.parameters:
-            devices = (buffer.device for _, _, buffer in self.buffer_slots if buffer is not None)
-        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        buffers = (buffer for _, _, buffer in self.buffer_slots if buffer is not None)
+        tensors: Iterable[torch.Tensor] = self.parameters.values() or buffers
+        elsewhere = next(itertools.filterfalse(_is_cpu, tensors), None)
+        return _CPU if elsewhere is None else elsewhere.device
 
     def _name_modules(self) -> None:
         self.modules, self.names = {}, {}
@@ -103,6 +119,30 @@ class ModelTree:
             yield name, module
         for key, child in module.named_children():
             yield from self._descend(name if wraps else _join(name, key), child)
+
+
+class _Members:
+    """Modules' children, parameters and buffers, to be compared without a Python loop."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._modules = modules
+        self._dicts = list(_flat(map(torch_private.members, map(vars, modules))))
+        self._watchable = all(isinstance(each, dict) for each in self._dicts)  # Not TorchScript's.
+        if self._watchable:
+            self._sizes = list(map(len, self._dicts))
+            self._filled = list(filter(None, self._dicts))
+            self._views = [each.values() for each in self._filled]
+            self._names, self._values = list(_flat(self._filled)), list(_flat(self._views))
+
+    def are_unchanged(self) -> bool:
+        dicts = _flat(map(torch_private.members, map(vars, self._modules)))
+        return (
+            self._watchable
+            and all(map(is_, dicts, self._dicts))
+            and list(map(len, self._dicts)) == self._sizes
+            and list(_flat(self._filled)) == self._names
+            and all(map(is_, _flat(self._views), self._values))
+        )
 
 
 def _join(prefix: str, name: str) -> str:

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from safetrain.precision import torch_private
 from safetrain.precision.casting import HALF
+from safetrain.precision.torch_private import ordinary_version as _version
+
+_NO_BUFFER = (None, 0, ())
 
 
 class WeightCopy:
@@ -22,14 +24,16 @@ class WeightCopy:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self._masters: Mapping[int, Tensor] = {}
-        self._buffers: dict[int, Tensor] = {}
+        # With the address and the shape that its master had when the buffer was last checked.
+        self._buffers: dict[int, tuple[Tensor, int, torch.Size]] = {}
         self._current: dict[int, tuple[Tensor, int]] = {}
 
     def track(self, masters: Mapping[int, Tensor]) -> None:
         """Serve these parameters, keyed by id, and free the buffers of all others."""
-        self._masters = masters
-        for key in self._buffers.keys() - masters.keys():
-            del self._buffers[key]
+        if masters is not self._masters:
+            self._masters = masters
+            for key in self._buffers.keys() - masters.keys():
+                del self._buffers[key]
 
     def invalidate(self, master: Tensor | None = None) -> None:
         """Refresh one buffer, or all, at the next read: a ``.data`` edit leaves no other trace."""
@@ -39,20 +43,24 @@ class WeightCopy:
             self._current.pop(id(master), None)
 
     def read(self, master: Tensor) -> Tensor:
-        """The master in 16 bits, differentiably."""
+        """The master in 16 bits, differentiably. Not for use inside a ``torch.func`` transform."""
         key = id(master)
-        if key not in self._masters or torch_private.function_transforms_active():
-            return master.to(self.dtype)
-        version = torch_private.version(master)
         if key in self._current:
             copy, copied_version = self._current[key]
             linked = master.requires_grad and torch.is_grad_enabled()
             usable = copy.requires_grad == linked and not copy.is_inference()
-            if usable and copied_version == version:
+            if usable and copied_version == _version(master):
                 return copy
+        buffer, address, shape = self._buffers.get(key, _NO_BUFFER)
+        if buffer is None or master.data_ptr() != address or master.shape != shape:
+            ordinary = master.layout is torch.strided and not master.is_inference()
+            if not (ordinary and key in self._masters):
+                return master.to(self.dtype)
+            buffer = self._fitting(buffer, master)
+            self._buffers[key] = buffer, master.data_ptr(), master.shape
         # `.data` has its own version counter, so graphs that saved the buffer stay valid.
-        copy = self._buffer(master).data.copy_(master)
-        self._current[key] = copy, version
+        copy = buffer.data.copy_(master)
+        self._current[key] = copy, _version(master)
         return copy
 
     def snapshot(self, masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -62,17 +70,15 @@ class WeightCopy:
             for name, master in masters.items()
         }
 
-    def _buffer(self, master: Tensor) -> Tensor:
-        buffer = self._buffers.get(id(master))
-        if (
-            buffer is None
-            or not buffer.is_same_size(master)
-            or buffer.stride() != master.stride()
-            or buffer.get_device() != master.get_device()
-        ):
-            with torch.inference_mode(False):
-                buffer = self._buffers[id(master)] = torch.empty_like(master, dtype=self.dtype)
-        return buffer
+    def _fitting(self, buffer: Tensor | None, master: Tensor) -> Tensor:
+        if buffer is not None and _geometry(buffer) == _geometry(master):
+            return buffer
+        with torch.inference_mode(False):
+            return torch.empty_like(master, dtype=self.dtype)
+
+
+def _geometry(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.device
 
 
 def make_masters(tensors: Iterable[Tensor], optimizers: Iterable[torch.optim.Optimizer]) -> None:

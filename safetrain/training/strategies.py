@@ -159,12 +159,13 @@ class SharedPrecision(MixedPrecision):
 
     def __init__(self, strategy: Strategy, optimizers: Any, policy: Policy) -> None:
         group = dist.group.WORLD if strategy.ranks.size > 1 else None
-        super().__init__(strategy.model, optimizers, policy, process_group=group)
         self._strategy = strategy
+        super().__init__(strategy.model, optimizers, policy, process_group=group)
         self.backward_calls = 0
         self.dropped_calls = 0
-        if strategy.engine is not None:
-            self._ranks.attach(strategy.engine)
+
+    def _wrappers(self) -> list[nn.Module]:
+        return [] if self._strategy.engine is None else [self._strategy.engine]
 
     def backward(self, fn_or_loss: Any, **options: Any) -> Any:
         result = self.accumulate(fn_or_loss, last=True, **options)

@@ -26,7 +26,8 @@ class Rig:
         self.x, self.y = torch.randn(16, 4, device=device), torch.randn(16, 1, device=device) / 4
 
     def loss(self, gain=1.0, weight=1.0, model=None):
-        return weight * F.mse_loss((model or self.model)(gain * self.x), self.y)
+        model = self.model if model is None else model
+        return weight * F.mse_loss(model(gain * self.x), self.y)
 
     def backward(self, gain=1.0, weight=1.0):
         self.optimizer.zero_grad()

@@ -34,6 +34,49 @@ def test_a_healthy_step_makes_one_host_read(dtype):
     assert reads.count == 1
 
 
+def test_a_mask_costs_no_further_read_and_hides_no_spoilt_buffer():
+    def forward(m, x):
+        m.peak.add_(m.growth)
+        return m.layer(x + m.mask.exp())
+
+    model = Net(forward, layer=nn.Linear(4, 1), growth=0.0)
+    model.register_buffer("mask", torch.tensor([0, 0, -math.inf, 0]))
+    model.register_buffer("peak", torch.ones(2))
+    rig = Rig(model)
+    rig.step(weight=0.1)
+    with HostReads() as reads:
+        assert rig.step(weight=0.1) and reads.count == 1
+    model.growth = math.inf
+    assert not rig.step(weight=0.1) and model.peak.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_buffers_of_any_shape_and_layout_are_put_back(seed):
+    def forward(m, x):
+        for buffer in m.buffers():
+            buffer.add_(1)
+        return m.layer(x)
+
+    rng, model = random.Random(seed), Net(forward, layer=nn.Linear(4, 1))
+    for index in range(12):
+        values = 9 * torch.rand([rng.randint(0, 3) for _ in range(rng.randint(0, 3))])
+        values = values.to(rng.choice([torch.float32, torch.float64, torch.int64]))
+        model.register_buffer(f"b{index}", values.mT if values.ndim > 1 and index % 2 else values)
+    rig = Rig(model)
+    assert not rig.step(math.nan)
+    torch.testing.assert_close(model.state_dict(), rig.twin.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_numpys_normals_advance_once_whatever_is_drawn_between_batches(seed):
+    rng, rig, drawn = random.Random(seed), Rig(audit_every=1), []
+    np.random.seed(seed)
+    for inside in (rng.randint(0, 1) for _ in range(16)):
+        drawn += np.random.randn(rng.randint(0, 1)).tolist()
+        drawn += rig.precision.backward(lambda n=inside: (rig.loss(), list(np.random.randn(n))))[1]
+    assert drawn == np.random.RandomState(seed).randn(len(drawn)).tolist()
+
+
 def test_every_random_stream_advances_once_through_a_repair():
     rig = Rig()
     seed_everything(1)
@@ -49,6 +92,8 @@ def test_every_random_stream_advances_once_through_a_repair():
     [
         lambda m: m.codes.data.add_(1),
         lambda m: m.codes.add_(1),
+        lambda m: torch._foreach_add_([m.codes.data], 1),
+        lambda m: torch._foreach_add_([m.codes], 1),
         lambda m: setattr(m, "codes", nn.Parameter(m.codes + 1, requires_grad=False)),
     ],
 )

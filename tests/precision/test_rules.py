@@ -1,12 +1,15 @@
 import math
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from safetrain import MixedPrecision
-from safetrain.precision import operators
+from safetrain.precision import kernels, operators
+from tests.cases.judge import flat_gradient
 from tests.guard.rigs import relative_error
 
 HALF, WIDE = torch.float16, torch.float32
@@ -146,3 +149,50 @@ def test_function_transforms_run_under_the_table():
     expected = torch.vmap(torch.func.jacrev(model))(x)
     with MixedPrecision(model).autocast():
         assert relative_error(torch.vmap(torch.func.jacrev(model))(x), expected) < 1e-3
+
+
+def test_no_device_has_an_autocast_rule_for_what_is_called_with_autocast_on():
+    def has_rule(name):
+        keys = "AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS"
+        overloads = (
+            getattr(torch.ops.aten, name).overloads() if hasattr(torch.ops.aten, name) else []
+        )
+        names = {f"aten::{name}.{each}".removesuffix(".default") for each in overloads}
+        registered = (torch._C._dispatch_get_registrations_for_dispatch_key(key) for key in keys)
+        return any(names.intersection(each) for each in registered)
+
+    assert has_rule("max_pool3d") and has_rule("softplus")
+    classes = "activation", "dropout"
+    assert not [
+        name for each in classes for name in operators.TABLE[each].split() if has_rule(name)
+    ]
+
+
+def test_numpy_is_given_bf16_as_fp32():
+    with autocast(dtype="bf16"):
+        product = torch.eye(2) @ torch.eye(2)
+        assert product.numpy().tolist() == np.asarray(product).tolist() == [[1, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_an_attention_layer_gives_the_same_bits_watched_or_not(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    flags = {name: rng.random() < 0.5 for name in ("bias", "add_zero_attn", "batch_first")}
+    layer = nn.MultiheadAttention(8, 2, dropout=rng.choice([0, 0.2]), **flags)
+    query, other = torch.randn(2, 3, 3, 8)
+    key = rng.choice([query, other])
+    mask = rng.choice([None, torch.eye(3).bool(), torch.full((3, 3), -1e9).triu()])
+    precision = MixedPrecision(layer, audit_every=0, loss_scale={"init": 256})
+
+    def loss():
+        return layer(query, key, key, attn_mask=mask, need_weights=False)[0].square().mean()
+
+    gradients = []
+    with kernels.forced(native=True):
+        for _ in range(19):  # The first batches are watched, to count their arithmetic.
+            torch.manual_seed(seed)
+            layer.zero_grad()
+            precision.backward(loss)
+            gradients.append(flat_gradient(layer))
+    assert torch.equal(gradients[0], gradients[-1]) and not precision.events

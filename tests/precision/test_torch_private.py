@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch.overrides import BaseTorchFunctionMode
 
@@ -56,6 +57,7 @@ def test_multiply_and_check_multiplies_and_finds_infinities():
 def test_the_mode_stack_can_be_read_popped_and_pushed():
     with BaseTorchFunctionMode() as outer, BaseTorchFunctionMode() as inner:
         assert torch_private.function_modes() == [outer, inner]
+        assert torch_private.innermost_function_mode() is inner
         popped = torch_private.pop_function_mode()
         assert popped is inner and torch_private.function_modes() == [outer]
         torch_private.push_function_mode(popped)
@@ -93,9 +95,28 @@ def test_versions_views_and_autograd_nodes():
     assert torch_private.is_view(new[0]) and not torch_private.is_view(new)
 
 
-def test_fused_norms_products_and_copies():
-    source, target = torch.tensor([3.0, 4.0]), torch.zeros(2)
-    torch_private.copy_([target], [source])
+def test_a_view_shares_its_storage_and_hooks_on_saved_tensors_are_seen():
+    whole = torch.ones(4)
+    ids = list(map(torch_private.storage_id, (whole, whole[2:], whole.clone())))
+    assert ids[0] == ids[1] != ids[2]
+    assert torch_private.ordinary_version(whole.add_(1)) == 1
+    assert not torch_private.saved_tensors_are_hooked()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        assert torch_private.saved_tensors_are_hooked()
+
+
+def test_the_engine_accumulates_and_frees_the_graph_unless_told():
+    leaf = torch.tensor(3.0, requires_grad=True)
+    loss = leaf * leaf
+    for retain in (True, False):
+        torch_private.run_engine(loss, torch.tensor(2.0), retain)
+    assert leaf.grad == 24
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()
+
+
+def test_fused_norms_and_products():
+    source, target = torch.tensor([3.0, 4.0]), torch.tensor([3.0, 4.0])
     torch_private.multiply_([target], 2)
     assert [norm.item() for norm in torch_private.norms([source, target])] == [5, 10]
     repeated = torch.sparse_coo_tensor([[0, 0]], source, check_invariants=True)
@@ -111,8 +132,7 @@ def test_a_modules_own_members_and_compiled_wrappers():
     assert torch_private.children(torch.nn.Sequential(norm)) == {"0": norm}
     assert torch_private.is_compiled_wrapper(torch.compile(norm, backend="eager"))
     assert torch_private.compiler_loaded() and not torch_private.is_compiled_wrapper(norm)
-    former = torch_private.set_compiled_backward_autocast("off")
-    assert torch_private.set_compiled_backward_autocast(former) == "off"
+    assert torch_private.members(vars(norm))[2] is torch_private.own_buffers(norm)
 
 
 def test_a_distribution_says_whether_it_validates():

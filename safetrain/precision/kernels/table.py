@@ -64,7 +64,7 @@ MATMULS: dict[Function, Kernel] = {func: kernel for kernel, funcs in _FAMILIES f
 
 def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """Call a function of ``MATMULS`` whose floating operands share one dtype."""
-    first = args[0] if args and isinstance(args[0], Tensor) else next(tensors_in((args, kwargs)))
+    first = args[0] if args and type(args[0]) is Tensor else next(tensors_in((args, kwargs)))
     dtype, device_type = first.dtype, "cpu" if first.is_cpu else first.device.type
     if has_native(device_type, dtype) or (kwargs and kwargs.get("out") is not None):
         return func(*args, **kwargs)

@@ -1,0 +1,83 @@
+"""Graphs that ``torch.compile`` traces under a precision mode, and that then run without it.
+
+The operator table is part of such a graph. Left on, the mode would see each kernel of it again,
+in forward and in backward, and yet miss the writes that the compiler has fused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from safetrain.precision import torch_private
+from safetrain.precision.casting import Function
+
+if TYPE_CHECKING:
+    from safetrain.precision.mode import PrecisionMode
+
+
+def adopt_graph(mode_class: type[PrecisionMode]) -> None:
+    """Have the graph that is being traced take a ``mode_class`` off the stack when it runs."""
+
+    def compile_graph(backend: Callable[..., Function], graph: Any, inputs: Any) -> Function:
+        written = _written_inputs(graph)
+        # By default the compiler would narrow the backward matmuls of fp32 places again.
+        with torch_private.backward_traced_without_autocast():
+            return _unobserved(backend(graph, inputs), mode_class, written)
+
+    torch_private.intercept_compilation(compile_graph)
+
+
+def _unobserved(
+    graph: Function, mode_class: type[PrecisionMode], written: Sequence[int]
+) -> Function:
+    def leave_mode(*_: Any) -> None:
+        """For one node alone: autograd restores the thread's modes after each."""
+        if isinstance(torch_private.innermost_function_mode(), mode_class):
+            torch_private.pop_function_mode()
+
+    def run(*inputs: Any) -> Any:
+        mode = torch_private.innermost_function_mode()
+        if not isinstance(mode, mode_class):
+            return graph(*inputs)
+        torch_private.pop_function_mode()
+        try:
+            for index in written:
+                mode.note_edit(inputs[index])
+            outputs = graph(*inputs)
+            # Under checkpointing, backward runs the user's forward code, which needs the mode.
+            if not torch_private.saved_tensors_are_hooked():
+                for node in _compiled_nodes(outputs):
+                    node.register_prehook(leave_mode)
+            return outputs
+        finally:
+            torch_private.push_function_mode(mode)
+
+    return run
+
+
+def _compiled_nodes(outputs: Sequence[Any]) -> set[Any]:
+    nodes = {output.grad_fn for output in outputs if isinstance(output, Tensor)}
+    return set(filter(torch_private.is_compiled_node, nodes))
+
+
+def _written_inputs(graph: torch.fx.GraphModule) -> list[int]:
+    """The positions of the inputs whose memory the graph writes to."""
+    targets = (node.args[0] for node in graph.graph.nodes if node.args and _writes(node))
+    written = {torch_private.traced_storage(each) for each in _flattened(targets)} - {None}
+    inputs = graph.graph.find_nodes(op="placeholder")
+    return [i for i, node in enumerate(inputs) if torch_private.traced_storage(node) in written]
+
+
+def _writes(node: torch.fx.Node) -> bool:
+    name = getattr(node.target, "__name__", str(node.target))
+    bare = name.strip("_")
+    in_place = name.endswith("_") and not name.endswith("__")
+    return in_place or bare in ("setitem", "iadd", "isub", "imul", "itruediv", "idiv")
+
+
+def _flattened(values: Any) -> list[Any]:
+    return [each for value in values for each in (value if isinstance(value, list) else [value])]

@@ -1,0 +1,58 @@
+"""What several rules share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safetrain.precision import torch_private
+from safetrain.precision.casting import (
+    CASTABLE,
+    Args,
+    Function,
+    Kwargs,
+    map_call,
+    tensors_in,
+    widened,
+)
+from safetrain.precision.mode import PrecisionMode
+
+is_on = torch.is_autocast_enabled
+is_compiling = torch.compiler.is_dynamo_compiling
+
+
+def plainly(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Call past torch's own autocast, whose lists differ from device to device."""
+    if is_compiling():
+        with torch.autocast(mode.device, enabled=False):
+            return func(*args, **kwargs)
+    with torch_private.without_autocast():
+        return func(*args, **kwargs)
+
+
+def reconciled(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """The arguments in fp32 if their floating dtypes differ, else as they are."""
+    dtypes = set()
+    for value in (*args, *kwargs.values()):
+        for each in value if type(value) in (list, tuple) else (value,):
+            if isinstance(each, Tensor) and each.dtype in CASTABLE:
+                dtypes.add(each.dtype)
+    return widened(args, kwargs) if len(dtypes) > 1 else (args, kwargs)
+
+
+def into_out(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Give the sources the dtype of ``out=``, which itself must stay the caller's tensor."""
+    out = kwargs["out"]
+    dtype = next(tensors_in(out)).dtype
+    args, kwargs = cast(dtype, args, {**kwargs, "out": None})
+    return plainly(mode, func, args, {**kwargs, "out": out})
+
+
+def cast(dtype: torch.dtype, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    if dtype not in CASTABLE:
+        return args, kwargs
+    return map_call(
+        lambda value: value.to(dtype) if value.dtype in CASTABLE else value, args, kwargs
+    )

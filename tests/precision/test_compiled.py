@@ -1,0 +1,121 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from functorch.compile import make_boxed_func
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch.utils.checkpoint import checkpoint
+
+from safetrain import MixedPrecision
+from safetrain.precision import kernels
+from safetrain.precision.mode import active_mode
+from tests.cases.more_models import Net
+from tests.guard.rigs import BEYOND_HALF, Rig
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(module):
+    return torch.compile(module, fullgraph=True, backend="aot_eager")
+
+
+def test_a_compiled_model_is_repaired_at_one_recompilation():
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    attention = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0)
+    rig = Rig(nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), attention, nn.Linear(8, 1)))
+    compiled = torch.compile(rig.model, fullgraph=True, backend=counting)
+    precision, counts = MixedPrecision(compiled, rig.optimizer), []
+    for gain in (1, 1, BEYOND_HALF, 1):
+        rig.optimizer.zero_grad()
+        precision.backward(lambda gain=gain: rig.loss(gain, model=compiled))
+        assert rig.gradient_error(gain) < 0.01 and precision.step()
+        counts.append(len(graphs))
+    assert counts == [1, 1, 2, 2] and precision.promoted == ["0"]
+    assert 0.9 < precision.summary()["half_fraction"] < 1
+
+
+def test_the_mode_is_off_inside_a_graph_and_on_around_it():
+    seen = []
+
+    def note(where):
+        seen.append((where, active_mode() is not None))
+
+    def compiler(where):
+        def compile_graph(graph, inputs):
+            return make_boxed_func(lambda *args: note(where) or graph(*args))
+
+        return compile_graph
+
+    backend = aot_autograd(fw_compiler=compiler("forward"), bw_compiler=compiler("backward"))
+    rig = Rig(audit_every=0)
+    tail = torch.compile(rig.model[1:], fullgraph=True, backend=backend)
+
+    def model(x):
+        hidden = rig.model[0](x)
+        hidden.register_hook(lambda _: note("upstream"))
+        output = tail(hidden)
+        note("downstream")
+        return output
+
+    for _ in range(2):
+        seen.clear()
+        rig.precision.backward(lambda: rig.loss(weight=0.1, model=model))
+    assert seen == [
+        ("forward", False),
+        ("downstream", True),
+        ("backward", False),
+        ("upstream", True),
+    ]
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_an_fp32_place_has_fp32s_gradient(native):
+    rig = Rig(fp32_modules=["*"], audit_every=0)
+    with kernels.forced(native=native):
+        rig.precision.backward(lambda: rig.loss(model=compiled(rig.model)))
+    assert rig.gradient_error() < 1e-6
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_around_a_compiled_block_repeats_it_in_16_bits(reentrant):
+    rig = Rig()
+    block = compiled(rig.model[1:])
+
+    def model(x):
+        return checkpoint(block, rig.model[0](x), use_reentrant=reentrant)
+
+    rig.precision.backward(lambda: rig.loss(weight=0.1, model=model))
+    assert 1e-5 < rig.gradient_error(weight=0.1) < 0.01 and not rig.precision.events
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda m: m.codes.add_(1),
+        lambda m: m.codes.data.add_(1),
+        lambda m: m.codes[:].add_(1),
+        lambda m: m.codes.__setitem__(slice(None), m.codes + 1),
+        lambda m: torch._foreach_add_([m.codes], 1),
+    ],
+)
+def test_a_parameter_that_a_graph_updates_moves_once_and_not_for_a_bad_batch(update):
+    def forward(m, x):
+        update(m)
+        return m.head(F.normalize(m.first(x)))
+
+    codes = nn.Parameter(torch.zeros(2), requires_grad=False)
+    rig = Rig(Net(forward, first=nn.Linear(4, 4), head=nn.Linear(4, 1), codes=codes))
+    model = compiled(rig.model)
+    for gain in (1, math.nan):
+        rig.precision.backward(lambda gain=gain: rig.loss(gain, model=model))
+    assert rig.precision.dropped and codes.tolist() == [1, 1]
