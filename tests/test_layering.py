@@ -10,7 +10,7 @@ import safetrain
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    {"errors", "html"},
+    {"atomic", "errors", "html"},
     {"precision", "optim"},
     {"guard"},
     {"mixed_precision", "inference"},

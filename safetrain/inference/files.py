@@ -11,8 +11,8 @@ import safetensors
 import safetensors.torch
 from torch import Tensor, nn
 
+from safetrain import atomic
 from safetrain.errors import ConfigError
-from safetrain.inference import atomic
 
 FORMAT_VERSION = 1
 _KEY = "safetrain.half"

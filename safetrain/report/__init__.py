@@ -3,8 +3,8 @@
 from os import PathLike
 from pathlib import Path
 
+from safetrain import atomic
 from safetrain.errors import ConfigError, RunFolderError
-from safetrain.inference import atomic
 from safetrain.report.records import read_run
 from safetrain.report.sections import document
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from safetrain.inference import atomic
+from safetrain import atomic
 from safetrain.mixed_precision import MixedPrecision
 from safetrain.training import metrics, run_folder
 from safetrain.training.loggers import Logger

@@ -14,8 +14,8 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from safetrain import atomic
 from safetrain.errors import ConfigError, RunFolderError
-from safetrain.inference import atomic
 
 FORMAT_VERSION = 1
 CONFIG = "config.yaml"

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from safetrain import atomic
 from safetrain.errors import RunFolderError
-from safetrain.inference import atomic
 from safetrain.training import run_folder
 from safetrain.training.checkpoints import encoding, weights
 from safetrain.training.checkpoints.shards import ShardWriter

@@ -1,6 +1,6 @@
 import pytest
 
-from safetrain.inference import atomic
+from safetrain import atomic
 
 
 def test_a_file_is_replaced_only_once_it_is_whole(tmp_path):
