@@ -48,6 +48,19 @@ def test_a_healthy_step_synchronises_once():
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_transformer_is_repaired_once_its_batches_are_no_longer_counted(compiled):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0)
+    layers = nn.Linear(4, 8), nn.LayerNorm(8), layer, nn.BatchNorm1d(8), nn.Linear(8, 1)
+    rig = Rig(nn.Sequential(*layers), device="cuda")
+    model = torch.compile(rig.model, fullgraph=True) if compiled else rig.model
+    for gain in [1] * 19 + [BEYOND_HALF]:
+        rig.optimizer.zero_grad()
+        rig.precision.backward(lambda gain=gain: rig.loss(gain, model=model))
+        assert rig.gradient_error(gain) < 0.05
+    assert rig.precision.promoted == ["0"] and rig.model[3].num_batches_tracked == 20
+
+
 def test_a_nan_probability_does_not_trip_a_device_assert():
     rig = Rig(device="cuda")
     target = torch.ones_like(rig.y)

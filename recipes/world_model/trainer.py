@@ -104,6 +104,7 @@ class OfflineTrainer(Trainer):
     """Trains a world model on a folder of episodes."""
 
     config: OfflineConfig
+    resumable_keys = ("data.train", "data.eval", "replay.capacity")
 
     @functools.cached_property
     def recordings(self) -> Recordings:

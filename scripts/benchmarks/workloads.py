@@ -107,7 +107,7 @@ def rssm(size: Size, depth: int) -> Workload:
     width, classes, sequences = (256, 16, 16) if size == "full" else (4, 2, 1)
     # One block makes the cell an nn.GRUCell. torch.amp cannot run the recipe's block GRU.
     sizes = ModelSettings(recurrent=width, blocks=1, latents=classes, classes=classes, units=width)
-    steps = (32 if size == "full" else 4) * depth
+    steps = (16 if size == "full" else 4) * depth
     batch = torch.randn(steps, sequences, width), torch.randn(steps, sequences, 4)
     return Workload(Dynamics(width, 4, sizes), (*batch, torch.rand(steps, sequences) < 0.02))
 

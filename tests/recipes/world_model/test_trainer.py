@@ -112,11 +112,11 @@ def test_offline_training_beats_repeating_the_last_observation(tmp_path):
     assert metrics["open_loop_error"] < 0.6 * metrics["repeat_last_error"]
 
 
-def test_offline_training_resumes_to_the_same_bits(tmp_path):
+def test_offline_training_resumes_to_the_same_bits_after_its_data_has_moved(tmp_path):
     data = episode_folder(tmp_path / "data")
     run(tmp_path / "run", "recipe=dreamer_offline", f"data.train={data}", *TINY, *SIX_STEPS)
-    copy = interrupted_copy(tmp_path / "run")
-    assert main([f"resume={copy}"]) == 0
+    copy, moved = interrupted_copy(tmp_path / "run"), data.rename(tmp_path / "moved")
+    assert main([f"resume={copy}", f"data.train={moved}"]) == 0
     assert_same_run(tmp_path / "run", copy)
 
 
