@@ -54,7 +54,7 @@ class BatchMode(PrecisionMode):
         self.divisors: list[Tensor] = []  # The largest magnitude of each.
         self.earlier: EarlierGradients | None = None  # Set while backward runs.
 
-    def is_carefree(self) -> bool:
+    def may_skip_inner_calls(self) -> bool:
         return not self.tallies
 
     def reads_alarms(self) -> bool:

@@ -68,7 +68,7 @@ class BlockMode(PrecisionMode):
         self.blocks.promoted_alone = True
         return True
 
-    def is_carefree(self) -> bool:
+    def may_skip_inner_calls(self) -> bool:
         return torch.is_grad_enabled() and not (self.tallies or self.blocks.watch_left)
 
     def reads_alarms(self) -> bool:

@@ -8,7 +8,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from safetrain.precision import torch_private
+from safetrain.precision.casting import CASTABLE
 from safetrain.precision.tree import ModelTree, Slot
+
+_CHECKED = frozenset({*CASTABLE, torch.float64})  # torch has no norm for 8-bit floats.
 
 
 class Buffers:
@@ -19,19 +23,23 @@ class Buffers:
         self._slots: list[Slot] = []
         self._singly: dict[int, Tensor] = {}
         self._groups: dict[tuple[torch.dtype, torch.device, int], list[Tensor]] = {}
-        self.shapes: dict[int, torch.Size] = {}  # By id, of every buffer that is saved.
+        self._shapes: dict[int, torch.Size] = {}  # Of the grouped ones, by id.
         for slot in (*tree.buffer_slots, *others):
             tensor = slot[2]
             if type(tensor) is Tensor and _is_plain(tensor):
                 kind = tensor.dtype, tensor.device, tensor.ndim
                 self._groups.setdefault(kind, []).append(tensor)
-                self.shapes[id(tensor)] = tensor.shape
+                self._shapes[id(tensor)] = tensor.shape
             elif nn.parameter.is_lazy(tensor):
                 continue
             elif tensor is not None:
                 self._singly[id(tensor)] = tensor.detach().clone()
             self._slots.append(slot)
-        self._flat = list(map(_end_to_end, self._groups.values()))
+        with torch_private.without_autocast():  # The user's own may be on.
+            self._flat = list(map(_end_to_end, self._groups.values()))
+
+    def holds(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._shapes or id(tensor) in self._singly
 
     def restore(self) -> None:
         rebind(self._slots)
@@ -44,7 +52,7 @@ class Buffers:
         now, former = [], []
         for owner, name, tensor in self._slots:
             value = owner[name] if name in owner else None  # noqa: SIM401 - TorchScript has no get
-            if value is not None and value.is_floating_point() and value.layout is torch.strided:
+            if value is not None and value.dtype in _CHECKED and value.layout is torch.strided:
                 now.append(value.detach() if value.requires_grad else value)
                 former.append(tensor)
         return now, former
@@ -57,7 +65,7 @@ class Buffers:
     def _copies(self) -> dict[int, Tensor]:
         copies = dict(self._singly)
         for group, flat in zip(self._groups.values(), self._flat, strict=True):
-            shapes = [self.shapes[id(tensor)] for tensor in group]
+            shapes = [self._shapes[id(tensor)] for tensor in group]
             parts = flat.split([shape.numel() for shape in shapes])
             copies.update(zip(map(id, group), map(Tensor.view, parts, shapes), strict=True))
         return copies

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safetrain.precision import rules, torch_private
+from safetrain.precision import operators, rules, torch_private
 from safetrain.precision.casting import HALF, Args, Function, Kwargs, map_call, tensors_in, widen
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.places import LOSS
@@ -22,7 +22,7 @@ _CANNOT_OVERFLOW = {
     rules.pure.activation,
     rules.pure.narrow,
     rules.in_place.masking_in_place,
-    rules.matmuls.attention_layer,  # Its inner calls are checked.
+    rules.attentions.attention_layer,  # Its inner calls are checked.
     rules.differentiation.tensor_backward,
     rules.differentiation.backward,
     rules.differentiation.grad,
@@ -31,7 +31,6 @@ _QUESTIONS = {"get", "size", "dim", "numel", "len"}  # Frequent, and they comput
 # Their gates turn an operand that has become inf into a result that is finite and wrong.
 _SATURATING = {"lstm", "gru", "rnn_tanh", "lstm_cell", "gru_cell", "rnn_tanh_cell"}
 _OVERWRITING = {"setitem", "copy_", "index_copy_", "fill_", "zero_"}  # Safe to repeat.
-_IN_PLACE = {"iadd", "isub", "imul", "idiv", "itruediv", "ipow", "setitem"}
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,7 @@ def checked_call(
         if magnitude > torch.finfo(mode.dtype).max and on_overflow(name, magnitude):
             with scope(mode.device, mode.dtype, fp32=True):
                 return rule(mode, func, args, kwargs)
-    in_place = name in _IN_PLACE or (name.endswith("_") and name != "requires_grad_")
+    in_place = name in operators.ASSIGNMENTS or (name.endswith("_") and name != "requires_grad_")
     target = args[0] if in_place and args and isinstance(args[0], Tensor) else None
     if in_place and (target is None or target.dtype not in HALF):
         return rule(mode, func, args, kwargs)

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 import random
 import sys
 from typing import Any
 
 import torch
-
-_TWISTER_BYTES = 625 * 4  # MT19937's key and position.
-_latest_numpy: list[tuple[bytes, dict[str, Any]]] = []
 
 
 class RandomStreams:
@@ -27,7 +23,7 @@ class RandomStreams:
             self._torch.append(self._accelerator.get_rng_state(device))
         self._python = random.getstate()
         self._numpy = sys.modules.get("numpy.random")
-        self._numpy_state = _numpy_state(self._numpy) if self._numpy else None
+        self._numpy_state = self._numpy.get_state(legacy=False) if self._numpy else None
 
     def restore(self) -> None:
         for generator, state in zip(self._generators, self._torch, strict=False):
@@ -53,17 +49,3 @@ class RandomStreams:
     def _other_accelerator(self) -> Any:
         known = self._device.type in ("cpu", "cuda", "meta")
         return None if known else torch.get_device_module(self._device)
-
-
-def _numpy_state(numpy: Any) -> dict[str, Any]:
-    """``get_state`` is slow, so its answer is used again while the generator's memory is equal."""
-    generator = numpy.get_bit_generator()
-    if type(generator) is not numpy.MT19937:
-        return numpy.get_state(legacy=False)
-    memory = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
-    for known, state in _latest_numpy:
-        if known == memory and not state["has_gauss"]:  # A spare normal is kept elsewhere.
-            return state
-    state = numpy.get_state(legacy=False)
-    _latest_numpy[:] = [(memory, state)]
-    return state

@@ -33,7 +33,7 @@ class Snapshot:
 
     def before_edit(self, target: Tensor) -> None:
         """Save the parameters and tensor attributes that share the target's memory."""
-        if id(target) in self.buffers.shapes:
+        if self.buffers.holds(target):
             return
         for tensor in self._editable.get(_memory(target), ()):
             if id(tensor) not in self._edited:

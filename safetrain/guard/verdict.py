@@ -14,7 +14,8 @@ from torch import Tensor
 from safetrain.guard.buffers import Buffers
 from safetrain.precision import torch_private
 
-_SHORT = 4096
+_SHORT = 4096  # Elements: as in a bias or a gain, whose copy costs less than its own norm.
+_FP32 = torch.float32
 
 
 class Verdict(NamedTuple):
@@ -31,26 +32,14 @@ def read(
     divisors: Sequence[Tensor] = (),
 ) -> Verdict:
     """``scalars`` must be finite, and so must the gradients and every buffer that was before."""
-    now, former = buffers.floating()
-    # Only a model with a buffer that is never finite, such as a mask, needs a look at the past.
-    compares = buffers.tree.has_masks
-    before = list(map(buffers.saved, former)) if compares else []
-    kept = _norms(now) + _norms(before) if compares else _norms(_fewer(now))
-    groups = (scalars, divisors, kept, _norms(_fewer(gradients)))
+    check = _BufferCheck(buffers)
+    groups = (scalars, divisors, check.norms, _norms(_joined(gradients)))
     values = iter(to_host(list(itertools.chain(*groups))))
     scalar_values, divisor_values, buffer_norms, norms = [
         list(itertools.islice(values, len(group))) for group in groups
     ]
-    spoilt = not _finite(buffer_norms)
-    if spoilt:
-        if not compares:
-            before = list(map(buffers.saved, former))
-            buffer_norms = to_host(_norms(now) + _norms(before))
-        now_norms, before_norms = buffer_norms[: len(now)], buffer_norms[len(now) :]
-        buffers.tree.has_masks = not _finite(before_norms)
-        spoilt = any(map(_is_spoilt, now, now_norms, before, before_norms))
     return Verdict(
-        forward_finite=_finite(scalar_values) and not spoilt,
+        forward_finite=check.passes(buffer_norms) and _finite(scalar_values),
         gradients_finite=_finite(norms),
         divisors_finite=_finite(divisor_values),
         squared_norm=sum(map(operator.mul, norms, norms)),
@@ -65,20 +54,51 @@ def to_host(scalars: Sequence[Tensor]) -> list[float]:
     if len(devices) > 1:
         device = next(each for each in devices if each.type != "cpu")
         scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
-    return torch.stack(list(scalars)).tolist()
+    with torch_private.without_autocast():
+        return torch.stack(list(scalars)).tolist()
+
+
+class _BufferCheck:
+    """Whether a pass has spoilt a buffer. One that was not finite before, as a mask, is exempt.
+
+    Few models have such a buffer. The tree remembers if it does, and only then are the former
+    values part of the first read.
+    """
+
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers = buffers
+        self._now, self._former = buffers.floating()
+        self._in_detail = buffers.tree.has_masks
+        self.norms = self._detailed() if self._in_detail else _norms(_joined(self._now))
+
+    def passes(self, norms: list[float]) -> bool:
+        """``norms`` are the values of ``self.norms``."""
+        if _finite(norms):
+            return True
+        norms = norms if self._in_detail else to_host(self._detailed())
+        now, before = norms[: len(self._now)], norms[len(self._now) :]
+        self._buffers.tree.has_masks = not _finite(before)
+        return not any(map(_is_spoilt, self._now, now, self._before(), before))
+
+    def _before(self) -> list[Tensor]:
+        return list(map(self._buffers.saved, self._former))
+
+    def _detailed(self) -> list[Tensor]:
+        return _norms(self._now) + _norms(self._before())
 
 
 def _norms(tensors: Sequence[Tensor]) -> list[Tensor]:
     return list(torch_private.norms(tensors)) if tensors else []
 
 
-def _fewer(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The same numbers with the short vectors joined, since each tensor costs host time."""
+def _joined(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The same numbers with the short fp32 vectors end to end, as each tensor costs host time."""
     short: list[Tensor] = []
     rest: list[Tensor] = []
     for tensor in tensors:
-        (short if tensor.ndim == 1 and tensor.numel() <= _SHORT else rest).append(tensor)
-    if len(short) < 4 or len({tensor.device for tensor in short}) > 1:
+        is_short = tensor.ndim == 1 and tensor.dtype is _FP32 and tensor.numel() <= _SHORT
+        (short if is_short else rest).append(tensor)
+    if len(short) < 2 or len({tensor.device for tensor in short}) > 1:
         return tensors
     return [torch.cat(short), *rest]
 

@@ -34,7 +34,7 @@ def map_call(
     return tuple(_map_operands(convert, args)), kwargs
 
 
-def widened(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+def widen_call(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """``map_call(widen, ...)``, which is spared where there is plainly nothing to widen."""
     if kwargs and _may_hold_half(kwargs.values()):
         return map_call(widen, args, kwargs)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from safetrain.precision import torch_private
+from safetrain.precision import operators, torch_private
 from safetrain.precision.casting import Function
 
 if TYPE_CHECKING:
@@ -26,7 +26,10 @@ def adopt_graph(mode_class: type[PrecisionMode]) -> None:
         written = _written_inputs(graph)
         # By default the compiler would narrow the backward matmuls of fp32 places again.
         with torch_private.backward_traced_without_autocast():
-            return _unobserved(backend(graph, inputs), mode_class, written)
+            compiled = backend(graph, inputs)
+        # backend="eager" has no backward graph, and its checkpoints would meet the mode there.
+        is_as_traced = getattr(compiled, "__self__", compiled) is graph
+        return compiled if is_as_traced else _unobserved(compiled, mode_class, written)
 
     torch_private.intercept_compilation(compile_graph)
 
@@ -40,13 +43,16 @@ def _unobserved(
             torch_private.pop_function_mode()
 
     def run(*inputs: Any) -> Any:
-        mode = torch_private.innermost_function_mode()
-        if not isinstance(mode, mode_class):
+        modes = torch_private.function_modes()
+        for mode in modes if written else ():
+            if isinstance(mode, mode_class):
+                with torch_private.without_torch_function():
+                    for index in written:
+                        mode.note_edit(inputs[index])
+        if not (modes and isinstance(modes[-1], mode_class)):
             return graph(*inputs)
         torch_private.pop_function_mode()
         try:
-            for index in written:
-                mode.note_edit(inputs[index])
             outputs = graph(*inputs)
             # Under checkpointing, backward runs the user's forward code, which needs the mode.
             if not torch_private.saved_tensors_are_hooked():
@@ -54,7 +60,7 @@ def _unobserved(
                     node.register_prehook(leave_mode)
             return outputs
         finally:
-            torch_private.push_function_mode(mode)
+            torch_private.push_function_mode(modes[-1])
 
     return run
 
@@ -66,18 +72,16 @@ def _compiled_nodes(outputs: Sequence[Any]) -> set[Any]:
 
 def _written_inputs(graph: torch.fx.GraphModule) -> list[int]:
     """The positions of the inputs whose memory the graph writes to."""
-    targets = (node.args[0] for node in graph.graph.nodes if node.args and _writes(node))
-    written = {torch_private.traced_storage(each) for each in _flattened(targets)} - {None}
+    targets: list[torch.fx.Node] = []
+    for node in graph.graph.nodes:
+        target = node.args[:1] if _writes(node) else node.kwargs.get("out")
+        torch.fx.map_arg(target, targets.append)
+    written = set(map(torch_private.traced_storage, targets)) - {None}
     inputs = graph.graph.find_nodes(op="placeholder")
     return [i for i, node in enumerate(inputs) if torch_private.traced_storage(node) in written]
 
 
 def _writes(node: torch.fx.Node) -> bool:
     name = getattr(node.target, "__name__", str(node.target))
-    bare = name.strip("_")
     in_place = name.endswith("_") and not name.endswith("__")
-    return in_place or bare in ("setitem", "iadd", "isub", "imul", "itruediv", "idiv")
-
-
-def _flattened(values: Any) -> list[Any]:
-    return [each for value in values for each in (value if isinstance(value, list) else [value])]
+    return in_place or name.strip("_") in operators.ASSIGNMENTS

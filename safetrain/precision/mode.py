@@ -48,7 +48,7 @@ class Setup:
 
 
 @torch_private.constant_when_compiled
-def _class_of(func: Function) -> str:
+def _adopt_graph_and_classify(func: Function) -> str:
     """Runs while a graph is being traced, and is no part of it."""
     compiled.adopt_graph(PrecisionMode)
     return operators.classes().get(func, "untouched")
@@ -73,9 +73,11 @@ class PrecisionMode(TorchFunctionMode):
         self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         if is_dynamo_compiling():  # It cannot look up every function in a dict.
-            rule = self.setup.rules_by_name.get(_class_of(func))
+            rule = self.setup.rules_by_name.get(_adopt_graph_and_classify(func))
         else:
             rule = self.rules.get(func)
+            if kwargs and isinstance(kwargs.get("out"), Tensor):
+                self.note_edit(kwargs["out"])
         if rule is None:
             return func(*args, **kwargs) if kwargs else func(*args)
         return rule(self, func, args, kwargs or {})
@@ -99,7 +101,7 @@ class PrecisionMode(TorchFunctionMode):
 
     inspects = False  # True if it has to see every call, those inside distributions too.
 
-    def is_carefree(self) -> bool:
+    def may_skip_inner_calls(self) -> bool:
         """Whether the calls inside a layer may go unseen: none is counted, checked or sampled."""
         return False
 

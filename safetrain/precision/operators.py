@@ -17,6 +17,12 @@ from torch import Tensor
 from safetrain.precision import kernels, torch_private
 from safetrain.precision.casting import Function
 
+# Python's operators that write to their left side.
+ASSIGNMENTS = {
+    *("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow"),
+    *("iand", "ior", "ixor"),
+}
+
 # Each key names a function in rules/. A name stands for all of its spellings.
 TABLE = {
     # Exact or nearly so in 16 bits, and limited by memory traffic. torch promotes mixed operands.
@@ -44,6 +50,7 @@ TABLE = {
         amax amin topk sort flip roll rot90 tril triu gather index_select masked_select
         take_along_dim repeat tile unfold
     """,
+    # As activations, except that an audit turns them off.
     "dropout": """
         dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout
     """,
@@ -67,15 +74,14 @@ TABLE = {
         __setitem__ index_put_ index_add_ index_copy_ index_reduce_ scatter_ scatter_add_
         scatter_reduce_ masked_scatter_ put_ lerp_ addmm_ addmv_ addbmm_ baddbmm_ addr_
     """,
-    # In place and untouched; listed so that a write to a parameter can be undone for a replay.
-    "editing": """
-        copy_ add_ sub_ mul_ div_ addcmul_ addcdiv_ clamp_ clamp_min_ clamp_max_ clip_ fill_ zero_
-        neg_ abs_ sign_ renorm_ index_fill_ __iadd__ __isub__ __imul__ __idiv__
-    """,
+    # In place and untouched, but noted, so that a write to a parameter can be undone for a replay.
+    # So is every other function whose name ends in one underscore.
+    "editing": " ".join(f"__{name}__" for name in sorted(ASSIGNMENTS - {"setitem"})),
     "masking_in_place": "masked_fill_",
     # Untouched, except that an fp32 place does not follow its frozen weights down to 16 bits.
     "conversion": "to type_as",
     # Pure by their schemas, but they copy a dtype, may return their input, or write to it.
+    # The last line's are in place by their names, but change no value.
     "untouched": """
         clone data grad chalf empty_like zeros_like ones_like full_like randint_like
         new_empty new_empty_strided new_full new_ones new_zeros resize resize_as sum_to_size
@@ -86,6 +92,7 @@ TABLE = {
         batch_norm_elemt batch_norm_gather_stats batch_norm_gather_stats_with_counts
         batch_norm_backward_elemt batch_norm_backward_reduce batch_norm_update_stats
         grouped_mm scaled_mm scaled_grouped_mm
+        requires_grad_ share_memory_ detach_
     """,
     # Every other pure operator is wide. These few have no schema under their own name.
     "wide": "__pow__ __rpow__ __mod__ __rmod__ __floordiv__ __rfloordiv__",
@@ -117,6 +124,7 @@ SPECIAL: dict[Function, str] = {
 def classes() -> dict[Function, str]:
     """The rule of every function that has one."""
     table = dict.fromkeys(_pure_functions(), "wide")
+    table.update(dict.fromkeys(_in_place_functions(), "editing"))
     for rule, names in TABLE.items():
         table.update((function, rule) for name in names.split() for function in spellings(name))
     table.update(dict.fromkeys(kernels.MATMULS, "matmul"))
@@ -136,6 +144,13 @@ def spellings(name: str) -> list[Function]:
 def _is_operator(function: Function) -> bool:
     """False for a module's own methods, such as ``torch.__eq__``."""
     return type(function).__name__ != "method-wrapper"
+
+
+def _in_place_functions() -> Iterator[Function]:
+    for owner in (torch, Tensor, F, torch.nn.init):
+        for name, function in inspect.getmembers_static(owner):
+            if name.endswith("_") and not name.startswith("_") and inspect.isroutine(function):
+                yield getattr(owner, name)
 
 
 def _pure_functions() -> Iterator[Function]:

@@ -89,6 +89,8 @@ class Placement:
         """Everything in fp32, because the pass starts so and nothing switches back."""
         placement = cls(tree, setup, ())
         placement.starts_in_fp32 = True
+        decorated = (wrapper.module for wrapper in placement.wrappers)
+        placement.wrappers = [ScopedForward(module, setup, fp32=True) for module in decorated]
         return placement
 
     def install(self) -> None:
@@ -109,7 +111,9 @@ class Placement:
 
 def _has_autocast_decorator(module: nn.Module) -> bool:
     forward = inspect.getattr_static(module, "forward", None)
-    return torch_private.without_autocast_decorator(forward, device="") is not forward
+    while isinstance(forward, ScopedForward):  # A pass is running.
+        forward = forward.__wrapped__
+    return torch_private.without_autocast_decorator(forward) is not forward
 
 
 def _parameter_ids(modules: Iterable[nn.Module]) -> frozenset[int]:

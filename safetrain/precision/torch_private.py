@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 import operator
 import sys
 import types
@@ -147,8 +148,9 @@ def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def multiply_(tensors: Sequence[Tensor], factor: float) -> None:
-    # A number would be made into such a tensor for each of them, where the call is not fused.
-    torch._foreach_mul_(list(tensors), torch.full((), factor, dtype=torch.float32, device="cpu"))
+    # Where the call is not fused, torch would convert a Python number anew for each tensor.
+    exact = torch.float32 if math.frexp(factor)[0] == 0.5 else torch.float64
+    torch._foreach_mul_(list(tensors), torch.full((), factor, dtype=exact, device="cpu"))
 
 
 def fused_edits() -> list[Callable[..., Any]]:
@@ -195,8 +197,8 @@ def is_compiled_wrapper(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
 
 
-def without_autocast_decorator(function: Any, device: str) -> Any:
-    """What ``@torch.autocast`` has wrapped, unless it is there to keep it in fp32."""
+def without_autocast_decorator(function: Any, device: str | None = None) -> Any:
+    """What ``@torch.autocast`` has wrapped, unless it asks for fp32 or turns ``device``'s off."""
     if getattr(function, "__code__", None) is not _AUTOCAST_WRAPPER:
         return function
     contents = (cell.cell_contents for cell in function.__closure__)

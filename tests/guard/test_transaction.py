@@ -67,14 +67,19 @@ def test_buffers_of_any_shape_and_layout_are_put_back(seed):
     torch.testing.assert_close(model.state_dict(), rig.twin.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_numpys_normals_advance_once_whatever_is_drawn_between_batches(seed):
-    rng, rig, drawn = random.Random(seed), Rig(audit_every=1), []
-    np.random.seed(seed)
-    for inside in (rng.randint(0, 1) for _ in range(16)):
-        drawn += np.random.randn(rng.randint(0, 1)).tolist()
-        drawn += rig.precision.backward(lambda n=inside: (rig.loss(), list(np.random.randn(n))))[1]
-    assert drawn == np.random.RandomState(seed).randn(len(drawn)).tolist()
+def test_odd_buffers_are_saved_also_inside_torchs_own_autocast():
+    rig, criterion = Rig(), nn.MSELoss()
+    for dtype in (torch.float16, torch.float8_e4m3fn):
+        criterion.register_buffer(f"weights{dtype.itemsize}", torch.ones(2, dtype=dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        rig.precision.backward(lambda: criterion(rig.model(rig.x), rig.y))
+    assert rig.gradient_error() < 0.01
+
+
+def test_a_float64_gradient_is_unscaled_in_float64():
+    leaf = torch.tensor(1 / 3, dtype=torch.float64, requires_grad=True)
+    MixedPrecision(nn.Identity(), loss_scale={"init": 1000}).backward(leaf.square)
+    assert leaf.grad.item() == pytest.approx(2 / 3, rel=1e-14)
 
 
 def test_every_random_stream_advances_once_through_a_repair():
@@ -94,6 +99,10 @@ def test_every_random_stream_advances_once_through_a_repair():
         lambda m: m.codes.add_(1),
         lambda m: torch._foreach_add_([m.codes.data], 1),
         lambda m: torch._foreach_add_([m.codes], 1),
+        lambda m: m.codes.exp_(),
+        lambda m: m.codes.masked_fill_(m.codes == 1, 2).masked_fill_(m.codes == 0, 1),
+        lambda m: torch.add(m.codes, 1, out=m.codes),
+        lambda m: nn.init.constant_(m.codes, m.codes[0].item() + 1),
         lambda m: setattr(m, "codes", nn.Parameter(m.codes + 1, requires_grad=False)),
     ],
 )

@@ -1,3 +1,5 @@
+"""These fail if torch changes the compiler's private parts that ``torch_private`` uses."""
+
 import math
 
 import pytest
@@ -98,6 +100,14 @@ def test_a_checkpoint_around_a_compiled_block_repeats_it_in_16_bits(reentrant):
     assert 1e-5 < rig.gradient_error(weight=0.1) < 0.01 and not rig.precision.events
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_checkpoint_inside_a_graph_repeats_it_in_16_bits(backend):
+    rig = Rig()
+    model = torch.compile(lambda x: checkpoint(rig.model, x, use_reentrant=False), backend=backend)
+    rig.precision.backward(lambda: rig.loss(weight=0.1, model=model))
+    assert 1e-5 < rig.gradient_error(weight=0.1) < 0.01 and not rig.precision.events
+
+
 @pytest.mark.parametrize(
     "update",
     [
@@ -105,7 +115,8 @@ def test_a_checkpoint_around_a_compiled_block_repeats_it_in_16_bits(reentrant):
         lambda m: m.codes.data.add_(1),
         lambda m: m.codes[:].add_(1),
         lambda m: m.codes.__setitem__(slice(None), m.codes + 1),
-        lambda m: torch._foreach_add_([m.codes], 1),
+        lambda m: torch._foreach_add_((m.codes,), 1),
+        lambda m: torch.add(m.codes, 1, out=m.codes),
     ],
 )
 def test_a_parameter_that_a_graph_updates_moves_once_and_not_for_a_bad_batch(update):

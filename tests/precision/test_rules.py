@@ -37,7 +37,10 @@ EXPRESSIONS = {
         "x.clone().index_add_(0, torch.arange(4), h)", "torch.exp(h, out=torch.empty(4, 8))",
         "torch.sparse.mm(x.to_sparse(), h.T)", "F.binary_cross_entropy(h.sigmoid(), x.sigmoid())",
     ],
-    torch.float64: ["x.double() @ x.double().T", "h.sum(dtype=torch.float64)"],
+    torch.float64: [
+        "x.double() @ x.double().T", "h.sum(dtype=torch.float64)",
+        "F.scaled_dot_product_attention(*3 * [x.double()], attn_mask=x[:, :4])",
+    ],
 }  # fmt: skip
 
 
@@ -178,7 +181,9 @@ def test_numpy_is_given_bf16_as_fp32():
 def test_an_attention_layer_gives_the_same_bits_watched_or_not(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    flags = {name: rng.random() < 0.5 for name in ("bias", "add_zero_attn", "batch_first")}
+    flags = {
+        name: rng.random() < 0.5 for name in ("bias", "add_bias_kv", "add_zero_attn", "batch_first")
+    }
     layer = nn.MultiheadAttention(8, 2, dropout=rng.choice([0, 0.2]), **flags)
     query, other = torch.randn(2, 3, 3, 8)
     key = rng.choice([query, other])

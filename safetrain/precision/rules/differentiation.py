@@ -9,11 +9,7 @@ import torch
 from torch import Tensor
 
 from safetrain.precision import torch_private
-from safetrain.precision.casting import (
-    Args,
-    Function,
-    Kwargs,
-)
+from safetrain.precision.casting import Args, Function, Kwargs
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.scope import scope
 

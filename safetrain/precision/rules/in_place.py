@@ -7,20 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetrain.precision.casting import (
-    HALF,
-    Args,
-    Function,
-    Kwargs,
-)
+from safetrain.precision.casting import HALF, Args, Function, Kwargs, tensors_in
 from safetrain.precision.mode import PrecisionMode
-from safetrain.precision.rules.steps import cast, is_compiling
+from safetrain.precision.rules.calls import cast, is_compiling
 
 
 def drawing_in_place(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     target = args[0]
     if target.dtype not in HALF:
-        return func(*args, **kwargs)
+        return editing(mode, func, args, kwargs)
     drawn = func(torch.empty_like(target, dtype=torch.float32), *args[1:], **kwargs)
     if func is Tensor.exponential_:  # Gumbel noise takes its logarithm.
         drawn = drawn.clamp(min=torch.finfo(target.dtype).tiny)
@@ -37,7 +32,7 @@ def masking_in_place(mode: PrecisionMode, func: Function, args: Args, kwargs: Kw
         lowest = torch.finfo(args[0].dtype).min
         if float("-inf") < args[2] < lowest:  # Either hides a score from a softmax.
             args = (args[0], args[1], lowest)
-    return func(*args, **kwargs)
+    return editing(mode, func, args, kwargs)
 
 
 def editing_each(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -48,7 +43,7 @@ def editing_each(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs
 
 
 def editing(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    target = args[0]
+    target = args[0] if args else next(tensors_in(kwargs))  # nn.init passes it by keyword.
     if not is_compiling() and (target.grad_fn is None or not torch.is_grad_enabled()):
         mode.note_edit(target)
     return func(*args, **kwargs)

@@ -8,17 +8,9 @@ import torch
 from torch import Tensor
 
 from safetrain.precision import torch_private
-from safetrain.precision.casting import (
-    CASTABLE,
-    HALF,
-    Args,
-    Function,
-    Kwargs,
-    widen,
-    widened,
-)
+from safetrain.precision.casting import CASTABLE, HALF, Args, Function, Kwargs, widen, widen_call
 from safetrain.precision.mode import PrecisionMode
-from safetrain.precision.rules.steps import into_out, is_compiling, is_on, plainly, reconciled
+from safetrain.precision.rules.calls import into_out, is_compiling, is_on, plainly, reconciled
 from safetrain.precision.scope import in_fp32
 
 # Scalars outside this range push ordinary values out of fp16's, or vanish beside them.
@@ -82,7 +74,7 @@ def joining(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> 
 
 def batch_norm(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     # Running statistics are fp32 already, and stay the same objects. Frozen gains may not be.
-    rest, kwargs = widened(args[1:], kwargs)
+    rest, kwargs = widen_call(args[1:], kwargs)
     first = widen(args[0]) if in_fp32() and is_on(mode.device) else args[0]
     return plainly(mode, func, (first, *rest), kwargs)
 
@@ -97,7 +89,7 @@ def wide(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any
         args, kwargs = reconciled(args, kwargs)
         return func(*args, **kwargs)
     if not kwargs or (kwargs.get("dtype") is None and not kwargs.get("inplace")):
-        args, kwargs = widened(args, kwargs)
+        args, kwargs = widen_call(args, kwargs)
     return plainly(mode, func, args, kwargs)
 
 

@@ -1,4 +1,4 @@
-"""What several rules share."""
+"""Ways to prepare and make a call, which several rules share."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from safetrain.precision.casting import (
     Kwargs,
     map_call,
     tensors_in,
-    widened,
+    widen_call,
 )
 from safetrain.precision.mode import PrecisionMode
+from safetrain.precision.scope import in_fp32
 
 is_on = torch.is_autocast_enabled
 is_compiling = torch.compiler.is_dynamo_compiling
@@ -39,7 +40,7 @@ def reconciled(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         for each in value if type(value) in (list, tuple) else (value,):
             if isinstance(each, Tensor) and each.dtype in CASTABLE:
                 dtypes.add(each.dtype)
-    return widened(args, kwargs) if len(dtypes) > 1 else (args, kwargs)
+    return widen_call(args, kwargs) if len(dtypes) > 1 else (args, kwargs)
 
 
 def into_out(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -48,6 +49,13 @@ def into_out(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) ->
     dtype = next(tensors_in(out)).dtype
     args, kwargs = cast(dtype, args, {**kwargs, "out": None})
     return plainly(mode, func, args, {**kwargs, "out": out})
+
+
+def is_eager_half_scope(mode: PrecisionMode) -> bool:
+    """Whether the table is on and narrows, outside compiled code and ``torch.func`` transforms."""
+    if is_compiling() or in_fp32():
+        return False
+    return is_on(mode.device) and not torch_private.function_transforms_active()
 
 
 def cast(dtype: torch.dtype, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
