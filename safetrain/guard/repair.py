@@ -25,6 +25,7 @@ from safetrain.guard.ledger import Ledger
 from safetrain.guard.locate import Site, largest_finite
 from safetrain.guard.ranks import unvalidated
 from safetrain.guard.samples import Sampler
+from safetrain.precision import torch_private
 
 _ROUNDS = 128  # Two are usual. In place, or on several ranks, one overflow hides the next.
 _LEAP = 4  # Times the largest error before it.
@@ -123,10 +124,14 @@ def _culprits(batch: Batch, ledger: Ledger, failed: Outcome) -> list[Site]:
 
 def _run_in_fp32(batch: Batch, ledger: Ledger, failed: Outcome) -> Outcome:
     """The last resort, for a fault that does not repeat or appears only when compiled."""
+    if batch.ranks.any(torch_private.is_compiler_error(failed.error)):  # It would never compile.
+        raise failed.error or RuntimeError("torch.compile failed on another rank")
     with eagerly():
         outcome = batch.run(1.0, batch.all_fp32())
     if outcome.ok:
-        ledger.record("fp32_replay", "no one place could be blamed, so this batch ran in fp32")
+        fault = "" if failed.error is None else f" for {failed.error!r:.200}"
+        text = f"no one place could be blamed{fault}, so this batch ran in fp32"
+        ledger.record("fp32_replay", text)
         return outcome
     batch.undo()
     if failed.error is not None:

@@ -7,6 +7,7 @@ in forward and in backward, and yet miss the writes that the compiler has fused.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,49 +19,39 @@ from safetrain.precision.casting import Function
 if TYPE_CHECKING:
     from safetrain.precision.mode import PrecisionMode
 
-
-def adopt_graph(mode_class: type[PrecisionMode]) -> None:
-    """Have the graph that is being traced take a ``mode_class`` off the stack when it runs."""
-
-    def compile_graph(backend: Callable[..., Function], graph: Any, inputs: Any) -> Function:
-        written = _written_inputs(graph)
-        # By default the compiler would narrow the backward matmuls of fp32 places again.
-        with torch_private.backward_traced_without_autocast():
-            compiled = backend(graph, inputs)
-        # backend="eager" has no backward graph, and its checkpoints would meet the mode there.
-        is_as_traced = getattr(compiled, "__self__", compiled) is graph
-        return compiled if is_as_traced else _unobserved(compiled, mode_class, written)
-
-    torch_private.intercept_compilation(compile_graph)
+# The mode of the running forward pass. Newer versions of torch hide the stack from a graph.
+running: ContextVar[PrecisionMode | None] = ContextVar("running", default=None)
 
 
-def _unobserved(
-    graph: Function, mode_class: type[PrecisionMode], written: Sequence[int]
-) -> Function:
-    def leave_mode(*_: Any) -> None:
-        """For one node alone: autograd restores the thread's modes after each."""
-        if isinstance(torch_private.innermost_function_mode(), mode_class):
-            torch_private.pop_function_mode()
+def adopt_graph() -> None:
+    """Have the graph that is being traced report its writes, and run without the mode."""
+    torch_private.intercept_compilation(_compile)
+
+
+def _compile(backend: Callable[..., Function], graph: Any, inputs: Any) -> Function:
+    written = _written_inputs(graph)
+    # By default the compiler would narrow the backward matmuls of fp32 places again.
+    with torch_private.backward_traced_without_autocast():
+        compiled = backend(graph, inputs)
 
     def run(*inputs: Any) -> Any:
-        modes = torch_private.function_modes()
-        for mode in modes if written else ():
-            if isinstance(mode, mode_class):
-                with torch_private.without_torch_function():
-                    for index in written:
-                        mode.note_edit(inputs[index])
-        if not (modes and isinstance(modes[-1], mode_class)):
-            return graph(*inputs)
-        torch_private.pop_function_mode()
+        if (mode := running.get()) is None:
+            return compiled(*inputs)
+        leaves = torch_private.innermost_function_mode() is mode
+        if leaves:
+            torch_private.pop_function_mode()
         try:
-            outputs = graph(*inputs)
+            for index in written:
+                mode.note_edit(inputs[index])
+            outputs = compiled(*inputs)
             # Under checkpointing, backward runs the user's forward code, which needs the mode.
             if not torch_private.saved_tensors_are_hooked():
                 for node in _compiled_nodes(outputs):
-                    node.register_prehook(leave_mode)
+                    node.register_prehook(mode.leave_for_node)
             return outputs
         finally:
-            torch_private.push_function_mode(modes[-1])
+            if leaves:
+                torch_private.push_function_mode(mode)
 
     return run
 

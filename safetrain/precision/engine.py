@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from safetrain.precision import distributions, places, rules
+from safetrain.precision import compiled, distributions, places, rules
 from safetrain.precision.casting import HALF
 from safetrain.precision.mode import PrecisionMode, Setup, active_mode, without
 from safetrain.precision.places import Placement
@@ -100,8 +100,13 @@ class Engine:
             with mode if mode.inspects else contextlib.nullcontext():
                 yield
             return
-        with scope(mode.device, mode.dtype, fp32=placement.starts_in_fp32), mode:
-            yield
+        outer = compiled.running.get()
+        compiled.running.set(mode)
+        try:
+            with scope(mode.device, mode.dtype, fp32=placement.starts_in_fp32), mode:
+                yield
+        finally:
+            compiled.running.set(outer)
 
     def active_mode(self) -> PrecisionMode | None:
         mode = active_mode()

@@ -44,18 +44,32 @@ class Setup:
     half_parameters: bool = False  # Whether some frozen ones are stored in 16 bits.
 
     def __post_init__(self) -> None:
-        self.rules_by_name = {rule.__name__: rule for rule in set(self.rules.values())}
+        self.rules_by_name = {rule.__name__: rule for rule in {*self.rules.values(), checkpointed}}
+
+
+def checkpointed(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """The compiler hands a whole checkpoint to the mode, which is off inside what it intercepts."""
+
+    def body(*inputs: Any, **options: Any) -> Any:
+        return mode.call_within(args[0], inputs, options)
+
+    return func(body, *args[1:], **kwargs)
 
 
 @torch_private.constant_when_compiled
 def _adopt_graph_and_classify(func: Function) -> str:
     """Runs while a graph is being traced, and is no part of it."""
-    compiled.adopt_graph(PrecisionMode)
+    compiled.adopt_graph()
+    if torch_private.is_traced_checkpoint(func):
+        return "checkpointed"
     return operators.classes().get(func, "untouched")
 
 
 class PrecisionMode(TorchFunctionMode):
     """Sends each torch call through its rule. One is made for each pass."""
+
+    def __init_subclass__(cls) -> None:
+        torch_private.never_compile_alone(cls.__torch_function__)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
@@ -82,6 +96,18 @@ class PrecisionMode(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         return rule(self, func, args, kwargs or {})
 
+    def call_within(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """From a rule, call a function whose own calls are to pass through the table."""
+        if not is_dynamo_compiling():
+            with self:
+                return function(*args, **kwargs)
+        # To the compiler `with self` is a side effect, which it forbids inside a checkpoint.
+        torch_private.set_traced_mode(on=True)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            torch_private.set_traced_mode(on=False)
+
     def narrow(self, tensor: Tensor) -> Tensor:
         """A matmul's operand in 16 bits: a weight from the copy, anything else by a cast."""
         dtype = tensor.dtype
@@ -96,6 +122,12 @@ class PrecisionMode(TorchFunctionMode):
         self.setup.weights.invalidate(target)
         if not transforms_active():
             self.before_edit(target)
+
+    @staticmethod
+    def leave_for_node(gradients: Any) -> None:
+        """A hook that runs one node without the mode: autograd restores the stack after each."""
+        if isinstance(torch_private.innermost_function_mode(), PrecisionMode):
+            torch_private.pop_function_mode()
 
     # What a pass may want to know of the code that it runs.
 
@@ -121,6 +153,11 @@ class PrecisionMode(TorchFunctionMode):
     def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
         """The user's code differentiates ``roots``, into ``.grad`` if it accumulates."""
         return run()
+
+
+# After a graph break the compiler would make a graph of the handler itself, and use it again for
+# another function: it does not tell `tensor.shape` from `tensor.device`.
+torch_private.never_compile_alone(PrecisionMode.__torch_function__)
 
 
 def active_mode() -> PrecisionMode | None:

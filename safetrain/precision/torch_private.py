@@ -221,9 +221,31 @@ def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Run a function and all it calls eagerly, except where a traced graph takes it in."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def _tracer() -> Any:
+    return sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+
+
+@constant_when_compiled
+def set_traced_mode(on: bool) -> bool:
+    """While a mode's handler is being traced, put that mode back on the stack, or take it off."""
+    state = _tracer().symbolic_torch_function_state
+    if on:
+        state.push_torch_function_mode(state.cur_mode)
+    else:
+        state.pop_torch_function_mode()
+    return on
+
+
 def intercept_compilation(compile_graph: Callable[..., Callable[..., Any]]) -> None:
     """Send the graph now being traced to ``compile_graph(backend, graph, inputs)``."""
-    output = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx().output
+    output = _tracer().output
     if not output.export and "call_user_compiler" not in vars(output):
         output.call_user_compiler = functools.partial(compile_graph, output.call_user_compiler)
 
@@ -238,6 +260,16 @@ def traced_storage(node: Any) -> int | None:
     if not isinstance(value, Tensor) or value.layout is not torch.strided:
         return None
     return None if torch._C._functorch.is_functorch_wrapped_tensor(value) else storage_id(value)
+
+
+def is_traced_checkpoint(function: Any) -> bool:
+    """Whether this is what the compiler calls in place of ``torch.utils.checkpoint``."""
+    return getattr(function, "__name__", "").endswith("_activation_checkpoint")
+
+
+def is_compiler_error(error: Exception | None) -> bool:
+    errors = sys.modules.get("torch._dynamo.exc")
+    return errors is not None and isinstance(error, errors.TorchDynamoException)
 
 
 def is_compiled_node(node: Any) -> bool:

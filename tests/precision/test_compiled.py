@@ -1,5 +1,6 @@
 """These fail if torch changes the compiler's private parts that ``torch_private`` uses."""
 
+import functools
 import math
 
 import pytest
@@ -100,12 +101,47 @@ def test_a_checkpoint_around_a_compiled_block_repeats_it_in_16_bits(reentrant):
     assert 1e-5 < rig.gradient_error(weight=0.1) < 0.01 and not rig.precision.events
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_a_checkpoint_inside_a_graph_repeats_it_in_16_bits(backend):
+@pytest.mark.parametrize(
+    ("backend", "native"), [("eager", True), ("aot_eager", True), ("aot_eager", False)]
+)
+def test_a_checkpoint_inside_a_graph_follows_the_table_and_can_be_repaired(backend, native):
+    attention = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0)
+    rig = Rig(nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), attention, nn.Linear(8, 1)))
+
+    @torch.compile(backend=backend, fullgraph=True)
+    def model(x):
+        return checkpoint(rig.model, x, use_reentrant=False)
+
+    with kernels.forced(native=native):
+        for gain in (1, BEYOND_HALF):
+            rig.optimizer.zero_grad()
+            rig.precision.backward(lambda gain=gain: rig.loss(gain, 0.1, model))
+            assert 1e-5 < rig.gradient_error(gain, 0.1) < 0.01
+    assert [event.kind for event in rig.precision.events] == ["promoted"]
+
+
+@pytest.mark.parametrize("block", [True, False])
+def test_eager_code_between_graphs_is_not_compiled_operator_by_operator(block):
+    @torch.compiler.disable(recursive=False)
+    def between(x):
+        return x + torch.zeros(x.shape, device=x.device, dtype=x.dtype)
+
     rig = Rig()
-    model = torch.compile(lambda x: checkpoint(rig.model, x, use_reentrant=False), backend=backend)
-    rig.precision.backward(lambda: rig.loss(weight=0.1, model=model))
+    model = torch.compile(lambda x: rig.model[1:](between(rig.model[0](x))), backend="aot_eager")
+    loss = functools.partial(rig.loss, weight=0.1, model=model)
+    rig.precision.backward(rig.precision.autocast()(loss)() if block else loss)
     assert 1e-5 < rig.gradient_error(weight=0.1) < 0.01 and not rig.precision.events
+
+
+def test_code_that_cannot_be_compiled_raises_the_compilers_error():
+    @compiled
+    def model(x):
+        torch._dynamo.graph_break()
+        return rig.model(x)
+
+    rig = Rig()
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        rig.precision.backward(lambda: rig.loss(model=model))
 
 
 @pytest.mark.parametrize(

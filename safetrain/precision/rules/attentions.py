@@ -38,8 +38,7 @@ def attention(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -
 def attention_layer(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     if _runs_whole(mode, args, kwargs):
         return _whole_layer(mode, func, args, kwargs)
-    with mode:
-        return _opened_layer(*args, **kwargs)
+    return mode.call_within(_opened_layer, args, kwargs)
 
 
 def _runs_whole(mode: PrecisionMode, args: Args, kwargs: Kwargs) -> bool:
