@@ -7,10 +7,11 @@ import math
 import torch
 
 from safetrain.guard import repair, search
-from safetrain.guard.audit import Audit
+from safetrain.guard.audit import Audit, Trial
 from safetrain.guard.batch import Batch, Outcome
 from safetrain.guard.ledger import Ledger
 from safetrain.guard.locate import Site
+from safetrain.precision.places import Placement
 
 # A scaled gradient whose whole norm is below _FAINT has many elements below fp16's range.
 _FAINT, _COMFORTABLE = 2.0**-2, 2.0**10
@@ -81,8 +82,10 @@ def _audit(batch: Batch, ledger: Ledger, scale: float) -> float:
         if "memory" in str(yardstick.reference.error):  # The CPU allocator has no error class.
             raise MemoryError
         return scale
-    trial = yardstick.trial(scale)
-    if not trial.outcome.ok or yardstick.excess(trial) <= 1 or not _repeats(yardstick, scale):
+    trial, placement = _finite_trial(yardstick, ledger, scale)
+    if not trial.outcome.ok or yardstick.excess(trial) <= 1:
+        return scale
+    if not _repeats(yardstick, trial.outcome.scale, placement):
         return scale
     error = yardstick.relative_error(trial)
     del trial
@@ -94,12 +97,28 @@ def _audit(batch: Batch, ledger: Ledger, scale: float) -> float:
     return _promote(yardstick, ledger, scale, f"made the gradient {error:.0%} wrong")
 
 
-def _repeats(yardstick: Audit, scale: float) -> bool:
+def _finite_trial(yardstick: Audit, ledger: Ledger, scale: float) -> tuple[Trial, Placement]:
+    """A 16-bit trial to judge. It is eager, so it may overflow where a fused kernel has not."""
+    engine = yardstick.batch.engine
+    trial, placement = yardstick.trial(scale), engine.placement
+    if not trial.outcome.forward_ok:
+        placement = engine.placement_with(site.place for site in repair.overflows(yardstick.batch))
+        trial = yardstick.trial(scale, placement)
+    if trial.outcome.forward_ok and not trial.outcome.ok and ledger.scales:
+        floor = ledger.policy.loss_scale.min
+        lower = search.highest_scale(
+            lambda each: yardstick.trial(each, placement).outcome.ok, floor, scale
+        )
+        trial = yardstick.trial(lower, placement) if lower else trial
+    return trial, placement
+
+
+def _repeats(yardstick: Audit, scale: float, placement: Placement) -> bool:
     """A sample that rounding has flipped is chance, and does not flip under another seed."""
     if not yardstick.draws:
         return True
     second = Audit(yardstick.batch, reseeded=True)
-    return second.reference.ok and second.excess(second.trial(scale)) > 1
+    return second.reference.ok and second.excess(second.trial(scale, placement)) > 1
 
 
 def _curing_scale(yardstick: Audit, ledger: Ledger, scale: float) -> float | None:

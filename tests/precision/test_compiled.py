@@ -1,5 +1,6 @@
 """These fail if torch changes the compiler's private parts that ``torch_private`` uses."""
 
+import copy
 import functools
 import math
 
@@ -14,8 +15,10 @@ from torch.utils.checkpoint import checkpoint
 from safetrain import MixedPrecision
 from safetrain.precision import kernels
 from safetrain.precision.mode import active_mode
+from tests.cases.judge import flat_gradient
+from tests.cases.models import CASES
 from tests.cases.more_models import Net
-from tests.guard.rigs import BEYOND_HALF, Rig
+from tests.guard.rigs import BEYOND_HALF, Rig, relative_error
 
 
 @pytest.fixture(autouse=True)
@@ -131,6 +134,14 @@ def test_eager_code_between_graphs_is_not_compiled_operator_by_operator(block):
     loss = functools.partial(rig.loss, weight=0.1, model=model)
     rig.precision.backward(rig.precision.autocast()(loss)() if block else loss)
     assert 1e-5 < rig.gradient_error(weight=0.1) < 0.01 and not rig.precision.events
+
+
+def test_an_error_is_found_although_fused_kernels_do_not_overflow_as_the_audit_does():
+    case = CASES["sigmoid_then_bce"]()
+    twin, model = copy.deepcopy(case.model), torch.compile(case.model, fullgraph=True)
+    MixedPrecision(model).backward(lambda: model(*case.batch))
+    twin(*case.batch).backward()
+    assert relative_error(flat_gradient(model), flat_gradient(twin)) < 0.01
 
 
 def test_code_that_cannot_be_compiled_raises_the_compilers_error():
