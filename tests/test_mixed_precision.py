@@ -262,34 +262,32 @@ def test_saved_activations_take_half_the_bytes():
     assert saved_bytes("fp16") == saved_bytes("fp32") / 2
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
-def test_a_forward_decorated_for_torch_amp_runs_in_16_bits_and_can_be_repaired(device):
-    class ForDevice(nn.Linear):
-        @torch.autocast(device)
+def decorated(inputs, outputs, device="cpu", **options):
+    class Decorated(nn.Linear):
+        @torch.autocast(device, **options)
         def forward(self, x):
             return super().forward(x)
 
-    rig = Rig(nn.Sequential(ForDevice(4, 8), nn.LayerNorm(8), nn.Linear(8, 1)))
+    return Decorated(inputs, outputs)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+def test_a_forward_decorated_for_torch_amp_runs_in_16_bits_and_can_be_repaired(device):
+    rig = Rig(nn.Sequential(decorated(4, 8, device), nn.LayerNorm(8), nn.Linear(8, 1)))
     assert rig.step() and rig.precision.summary()["half_fraction"] == 1
     assert rig.step(BEYOND_HALF) and rig.precision.promoted == ["0"]
 
 
-class Decorated(nn.Linear):
-    @torch.autocast("cpu")
-    def forward(self, x):
-        return super().forward(x)
-
-
 def test_a_decorated_forward_is_repaired_behind_a_graph_from_outside():
-    rig = Rig(nn.Sequential(Decorated(4, 8), nn.LayerNorm(8), nn.Linear(8, 1)))
+    rig = Rig(nn.Sequential(decorated(4, 8), nn.LayerNorm(8), nn.Linear(8, 1)))
     fake = BEYOND_HALF * rig.x.requires_grad_()
     assert rig.precision.backward(lambda: rig.model(fake).mean()).isfinite()
     assert rig.precision.promoted == ["0"]
 
 
 def test_a_decorated_forward_stays_in_16_bits_after_a_promotion_in_a_block():
-    rig = Rig(nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), Decorated(8, 1)))
+    rig = Rig(nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), decorated(8, 1)))
     for _ in range(2):
         with torch.no_grad(), rig.precision.autocast():
             assert rig.model(BEYOND_HALF * rig.x).dtype is torch.float16
@@ -297,11 +295,6 @@ def test_a_decorated_forward_stays_in_16_bits_after_a_promotion_in_a_block():
 
 
 def test_a_forward_decorated_to_stay_out_of_autocast_does():
-    class Exact(nn.Linear):
-        @torch.autocast("cpu", enabled=False)
-        def forward(self, x):
-            return super().forward(x)
-
-    rig = Rig(Exact(4, 1))
+    rig = Rig(decorated(4, 1, enabled=False))
     rig.backward()
     assert rig.gradient_error() < 1e-6

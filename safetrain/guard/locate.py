@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from safetrain.precision import operators, rules, torch_private
-from safetrain.precision.casting import HALF, Args, Function, Kwargs, map_call, tensors_in, widen
+from safetrain.precision.casting import HALF, Args, Function, Kwargs, tensors_in, widen_call
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.places import LOSS
 from safetrain.precision.scope import in_fp32, scope
@@ -130,7 +130,7 @@ def checked_call(
         if magnitude > torch.finfo(mode.dtype).max and on_overflow(name, magnitude):
             with scope(mode.device, mode.dtype, fp32=True):
                 return rule(mode, func, args, kwargs)
-    in_place = name in operators.ASSIGNMENTS or (name.endswith("_") and name != "requires_grad_")
+    in_place = operators.is_in_place(name)
     target = args[0] if in_place and args and isinstance(args[0], Tensor) else None
     if in_place and (target is None or target.dtype not in HALF):
         return rule(mode, func, args, kwargs)
@@ -185,5 +185,5 @@ def _in_fp32(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     def wide_dtype(value: Any) -> Any:
         return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
 
-    args, kwargs = map_call(widen, args, kwargs)
+    args, kwargs = widen_call(args, kwargs)
     return tuple(map(wide_dtype, args)), {key: wide_dtype(each) for key, each in kwargs.items()}

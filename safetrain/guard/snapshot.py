@@ -17,6 +17,8 @@ from safetrain.precision import torch_private
 from safetrain.precision.casting import map_tuples, widen
 from safetrain.precision.tree import ModelTree, Slot
 
+_PLAIN = (Tensor, nn.Parameter)
+
 
 class Snapshot:
     """The state before a batch. Other tensors than buffers are saved when about to be edited."""
@@ -84,7 +86,7 @@ class Snapshot:
             if torch_private.was_lazy(saved)
         }
         candidates = [tensor for owner, _, tensor in self._parameter_slots if id(owner) not in lazy]
-        candidates += [value for value in _values(states) if type(value) is Tensor]
+        candidates += [value for value in _values(states) if type(value) in _PLAIN]
         editable: dict[int, list[Tensor]] = {}
         for tensor in candidates:
             if memory := _memory(tensor):
@@ -104,7 +106,7 @@ def _differ(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> bool:
 
 def _memory(value: Any) -> int:
     """The address of a plain, dense tensor's storage, or 0."""
-    plain = type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided
+    plain = type(value) in _PLAIN and value.layout is torch.strided
     return value.untyped_storage().data_ptr() if plain else 0
 
 

@@ -65,14 +65,9 @@ def _written_inputs(graph: torch.fx.GraphModule) -> list[int]:
     """The positions of the inputs whose memory the graph writes to."""
     targets: list[torch.fx.Node] = []
     for node in graph.graph.nodes:
-        target = node.args[:1] if _writes(node) else node.kwargs.get("out")
+        name = getattr(node.target, "__name__", str(node.target))
+        target = node.args[:1] if operators.is_in_place(name) else node.kwargs.get("out")
         torch.fx.map_arg(target, targets.append)
     written = set(map(torch_private.traced_storage, targets)) - {None}
     inputs = graph.graph.find_nodes(op="placeholder")
     return [i for i, node in enumerate(inputs) if torch_private.traced_storage(node) in written]
-
-
-def _writes(node: torch.fx.Node) -> bool:
-    name = getattr(node.target, "__name__", str(node.target))
-    in_place = name.endswith("_") and not name.endswith("__")
-    return in_place or name.strip("_") in operators.ASSIGNMENTS

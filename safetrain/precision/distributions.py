@@ -15,7 +15,7 @@ from torch.distributions import Distribution, TransformedDistribution
 from torch.distributions.utils import lazy_property
 
 from safetrain.precision import torch_private
-from safetrain.precision.casting import Function, map_call, widen
+from safetrain.precision.casting import Function, widen_call
 from safetrain.precision.mode import PrecisionMode, active_mode
 from safetrain.precision.scope import scope
 
@@ -67,11 +67,11 @@ def _in_fp32(method: Function, *, self_contained: bool) -> Function:
             torch_private.pop_function_mode()
             try:
                 with torch_private.without_autocast():
-                    args, kwargs = map_call(widen, args, kwargs)
+                    args, kwargs = widen_call(args, kwargs)
                     return method(*args, **kwargs)
             finally:
                 torch_private.push_function_mode(mode)
-        args, kwargs = map_call(widen, args, kwargs)
+        args, kwargs = widen_call(args, kwargs)
         enabled = torch.is_autocast_enabled(mode.device)
         with scope(mode.device, mode.dtype, enabled=enabled, fp32=True):
             return method(*args, **kwargs)
@@ -86,4 +86,4 @@ def _may_leave(mode: PrecisionMode, distribution: Distribution) -> bool:
     """
     if torch.compiler.is_dynamo_compiling() or mode.inspects:
         return False
-    return torch_private.validates(distribution) and torch_private.function_modes()[-1] is mode
+    return torch_private.validates(distribution) and torch_private.innermost_function_mode() is mode

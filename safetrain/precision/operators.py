@@ -18,7 +18,7 @@ from safetrain.precision import kernels, torch_private
 from safetrain.precision.casting import Function
 
 # Python's operators that write to their left side.
-ASSIGNMENTS = {
+_ASSIGNMENTS = {
     *("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow"),
     *("iand", "ior", "ixor"),
 }
@@ -76,7 +76,7 @@ TABLE = {
     """,
     # In place and untouched, but noted, so that a write to a parameter can be undone for a replay.
     # So is every other function whose name ends in one underscore.
-    "editing": " ".join(f"__{name}__" for name in sorted(ASSIGNMENTS - {"setitem"})),
+    "editing": " ".join(f"__{name}__" for name in sorted(_ASSIGNMENTS - {"setitem"})),
     "masking_in_place": "masked_fill_",
     # Untouched, except that an fp32 place does not follow its frozen weights down to 16 bits.
     "conversion": "to type_as",
@@ -139,6 +139,12 @@ def spellings(name: str) -> list[Function]:
     return [
         function for function in found if inspect.isroutine(function) and _is_operator(function)
     ]
+
+
+def is_in_place(name: str) -> bool:
+    """Whether an operator writes to its first argument. ``iadd`` and ``__iadd__`` are the same."""
+    name = name.strip("_") if name.endswith("__") else name
+    return name in _ASSIGNMENTS or (name.endswith("_") and name != "requires_grad_")
 
 
 def _is_operator(function: Function) -> bool:

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from safetrain import MixedPrecision
 from tests.cases.judge import flat_gradient
+from tests.cases.more_models import Net
 
 BEYOND_HALF = 1e6
 
@@ -46,6 +47,17 @@ class Rig:
 
     def events(self, kind):
         return [event for event in self.precision.events if event.kind == kind]
+
+
+def with_codes(update):
+    """A model that can overflow, whose forward calls ``update`` on it to edit its ``codes``."""
+
+    def forward(m, x):
+        update(m)
+        return m.head(F.normalize(m.first(x)))
+
+    codes = nn.Parameter(torch.zeros(2), requires_grad=False)
+    return Net(forward, first=nn.Linear(4, 4), head=nn.Linear(4, 1), codes=codes)
 
 
 def relative_error(actual, expected):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from safetrain import MixedPrecision
 from tests.cases.judge import flat_gradient
 from tests.cases.more_models import Net
-from tests.guard.rigs import BEYOND_HALF, HostReads, Rig, relative_error
+from tests.guard.rigs import BEYOND_HALF, HostReads, Rig, relative_error, with_codes
 
 
 def seed_everything(seed):
@@ -107,12 +107,7 @@ def test_every_random_stream_advances_once_through_a_repair():
     ],
 )
 def test_a_parameter_that_forward_updates_moves_once_and_not_for_a_bad_batch(update):
-    def forward(m, x):
-        update(m)
-        return m.head(F.normalize(m.first(x)))
-
-    codes = nn.Parameter(torch.zeros(2), requires_grad=False)
-    rig = Rig(Net(forward, first=nn.Linear(4, 4), head=nn.Linear(4, 1), codes=codes))
+    rig = Rig(with_codes(update))
     assert rig.step(BEYOND_HALF) and not rig.step(math.nan)
     assert rig.model.codes.tolist() == [1, 1]
 

@@ -6,7 +6,6 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 from functorch.compile import make_boxed_func
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
@@ -17,8 +16,7 @@ from safetrain.precision import kernels
 from safetrain.precision.mode import active_mode
 from tests.cases.judge import flat_gradient
 from tests.cases.models import CASES
-from tests.cases.more_models import Net
-from tests.guard.rigs import BEYOND_HALF, Rig, relative_error
+from tests.guard.rigs import BEYOND_HALF, Rig, relative_error, with_codes
 
 
 @pytest.fixture(autouse=True)
@@ -167,12 +165,8 @@ def test_code_that_cannot_be_compiled_raises_the_compilers_error():
     ],
 )
 def test_a_parameter_that_a_graph_updates_moves_once_and_not_for_a_bad_batch(update):
-    def forward(m, x):
-        update(m)
-        return m.head(F.normalize(m.first(x)))
-
-    codes = nn.Parameter(torch.zeros(2), requires_grad=False)
-    rig = Rig(Net(forward, first=nn.Linear(4, 4), head=nn.Linear(4, 1), codes=codes))
+    rig = Rig(with_codes(update))
+    codes = rig.model.codes
     model = compiled(rig.model)
     for gain in (1, math.nan):
         rig.precision.backward(lambda gain=gain: rig.loss(gain, model=model))

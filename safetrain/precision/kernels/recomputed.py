@@ -18,6 +18,7 @@ from safetrain.precision.casting import (
     map_tuples,
     tensors_in,
     widen,
+    widen_call,
 )
 from safetrain.precision.torch_private import without_autocast, without_torch_function
 
@@ -29,7 +30,7 @@ _SLOT = torch.empty(0, device="meta")
 
 def call_widened(func: Function, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Any:
     """Widen, call and round with ordinary operators, which would save the wide operands."""
-    args, kwargs = map_call(widen, args, kwargs)
+    args, kwargs = widen_call(args, kwargs)
     result = func(*args, **kwargs)
     return map_tuples(lambda x: x.to(dtype) if x.dtype is torch.float32 else x, result)
 
