@@ -1,10 +1,14 @@
 """The run folder's pictures: the return curve, and open-loop predictions beside the truth."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import matplotlib.style
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
 from torch import Tensor
 
 from .open_loop import OpenLoop
@@ -27,7 +31,7 @@ def return_curve(
 ) -> Image.Image:
     """Returns against the number of actions that the agent had taken."""
     lines = [Line("training episodes", GREY, training), Line("evaluation", BLUE, evaluation)]
-    return _chart("return by actions taken", lines, (720, 400))
+    return _charts([[("return by actions taken", lines)]], (720, 400))
 
 
 def open_loop_pictures(result: OpenLoop) -> list[Image.Image | list[Image.Image]]:
@@ -66,17 +70,17 @@ def _vector_charts(truth: np.ndarray, predicted: np.ndarray) -> Image.Image:
     """A row for each sequence and a column for each of the first entries."""
     length, sequences, entries = truth.shape
 
-    def chart(sequence: int, entry: int) -> Image.Image:
+    def chart(sequence: int, entry: int) -> tuple[str, list[Line]]:
         guesses = enumerate(predicted[:, sequence, entry], length - len(predicted))
         lines = [
             Line("truth", BLUE, list(enumerate(truth[:, sequence, entry]))),
             Line("model", ORANGE, list(guesses)),
         ]
-        # One range for a column keeps a small error in a still sequence from looking large.
-        return _chart(f"entry {entry}", lines, (280, 170), include=truth[..., entry])
+        return f"entry {entry}", lines
 
     columns = range(min(entries, ENTRIES))
-    return _grid([[chart(row, column) for column in columns] for row in range(sequences)])
+    rows = [[chart(row, column) for column in columns] for row in range(sequences)]
+    return _charts(rows, (280, 170))
 
 
 def _grid(rows: Sequence[Sequence[Image.Image]]) -> Image.Image:
@@ -88,35 +92,23 @@ def _grid(rows: Sequence[Sequence[Image.Image]]) -> Image.Image:
     return sheet
 
 
-def _chart(
-    title: str, lines: Sequence[Line], size: tuple[int, int], include: np.ndarray | None = None
+def _charts(
+    rows: Sequence[Sequence[tuple[str, Sequence[Line]]]], size: tuple[int, int]
 ) -> Image.Image:
-    """A line chart whose axes are labelled at their ends."""
-    image = Image.new("RGB", size, "white")
-    draw, font = ImageDraw.Draw(image), ImageFont.load_default(12)
-    left, top, right, bottom = 56, 26, size[0] - 12, size[1] - 22
-    xs, ys = np.array([point for line in lines for point in line.points]).T
-    ys = ys if include is None else np.append(ys, include)
-    x_range, y_range = (xs.min(), xs.max()), (ys.min(), ys.max())
-
-    draw.rectangle((left, top, right, bottom), outline=GREY)
-    draw.text((left, 6), title, "black", font)
-    for y, value in zip((bottom, top), y_range, strict=True):
-        draw.text((left - 5, y), f"{value:.4g}", "black", font, anchor="rm")
-    for x, value, anchor in zip((left, right), x_range, ("la", "ra"), strict=True):
-        draw.text((x, bottom + 4), f"{value:,.0f}", "black", font, anchor=anchor)
-    legend = float(right)
-    for name, colour, points in lines:
-        draw.text((legend, 6), name, colour, font, anchor="ra")
-        legend -= draw.textlength(name, font) + 12
-        pixels = [
-            (
-                float(np.interp(x, x_range, (left, right))),
-                float(np.interp(y, y_range, (bottom, top))),
-            )
-            for x, y in points
-        ]
-        draw.line(pixels, colour, width=2)
-        for across, down in pixels:
-            draw.ellipse((across - 2, down - 2, across + 2, down + 2), colour)
-    return image
+    """A sheet of titled line charts, each ``size`` pixels large."""
+    width, height = size[0] * len(rows[0]), size[1] * len(rows)
+    with matplotlib.style.context(["default", {"font.size": 8}]):
+        figure = Figure((width / 100, height / 100), dpi=100)
+        # One range for a column keeps a small error in a still sequence from looking large.
+        grid = figure.subplots(len(rows), len(rows[0]), sharey="col", squeeze=False)
+        margins = {"left": 56 / width, "bottom": 28 / height, "wspace": 0.3, "hspace": 0.45}
+        figure.subplots_adjust(right=1 - 16 / width, top=1 - 28 / height, **margins)
+        for axes, (title, lines) in zip(grid.flat, itertools.chain(*rows), strict=True):
+            axes.set_title(title, loc="left", y=1)
+            axes.locator_params(nbins=4)
+            for name, colour, points in lines:
+                axes.plot(*np.reshape(points, (-1, 2)).T, ".-", color=colour, label=name)
+        grid[0, 0].legend()
+        canvas = FigureCanvasAgg(figure)
+        canvas.draw()
+    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")

@@ -19,11 +19,6 @@ FORMAT_VERSION = 1
 _COLUMNS = ("module", "activation", "weight", "headroom", "underflow")
 _PRINTED_ROWS = 40
 _NOTICEABLE_ERROR = 0.01
-_LEGEND = (
-    "Activation is a module's largest output in fp32, and weight its largest parameter or buffer. "
-    "Headroom is 65,504 over the larger of the two. Underflow is the share of its non-zero outputs "
-    "that fp16 rounds to zero."
-)
 
 
 @dataclass(frozen=True)
@@ -116,14 +111,15 @@ class Diagnosis:
             ("Least headroom", _times(least)),
             ("Error of model.half()", error),
         ]
-        rows = [(*_cells(each), _bar(each)) for each in self.modules]
-        table = html.table([*_COLUMNS, "range used"], rows, numeric=range(1, len(_COLUMNS)))
-        return html.page(
-            f"{self.model} in fp16",
-            f"Measured on {self.examples} example{'s' if self.examples > 1 else ''}",
-            html.tiles(figures),
-            html.section("Findings", *(html.element("p", line) for line in self._findings())),
-            html.section("Modules", table, note=_LEGEND),
+        return html.render(
+            "diagnosis.html",
+            title=f"{self.model} in fp16",
+            subtitle=f"Measured on {self.examples} example{'s' if self.examples > 1 else ''}",
+            figures=figures,
+            findings=self._findings(),
+            columns=_COLUMNS[1:],
+            rows=[(each.name, _largest(each), _cells(each)[1:]) for each in self.modules],
+            limit=FP16_MAX,
         )
 
 
@@ -132,8 +128,8 @@ def _cells(module: ModuleRange) -> tuple[str, ...]:
     return module.name, *sizes, _times(module.headroom), f"{module.underflow:.1%}"
 
 
-def _bar(module: ModuleRange) -> html.Markup:
-    return html.range_bar(max(module.activation or 0.0, module.weight or 0.0), FP16_MAX)
+def _largest(module: ModuleRange) -> float:
+    return max(module.activation or 0.0, module.weight or 0.0)
 
 
 def _times(headroom: float) -> str:

@@ -6,13 +6,14 @@ from pathlib import Path
 from safetrain import atomic
 from safetrain.errors import ConfigError, RunFolderError
 from safetrain.report.records import read_run
-from safetrain.report.sections import document
 
 __all__ = ["write_report"]
 
 
 def write_report(run_dir: str | PathLike[str]) -> Path:
     """Write ``report.html`` in a run folder, finished or not, and return its path."""
+    from safetrain.report.sections import document  # matplotlib takes a second to import.
+
     folder = Path(run_dir)
     if not folder.is_dir():
         raise ConfigError(f"{folder} is not a folder; give the folder of a run")

@@ -1,5 +1,6 @@
 """Reading a run folder. The run may be unfinished or killed, so any file may be absent or torn."""
 
+import itertools
 import json
 import math
 from collections import Counter, deque
@@ -10,7 +11,8 @@ from typing import Any
 
 from safetrain.report.series import Series
 
-_EVENTS_KEPT = 200
+PLACEMENTS = ("promoted", "demoted")  # The events that change where fp32 runs.
+_EVENTS_KEPT = 200  # Of each other kind.
 _CURVE_POINTS, _HEADROOM_POINTS = 240, 60
 # Far beyond fp32, yet small enough for the arithmetic of a chart to stay finite.
 _LARGEST = 1e100
@@ -28,13 +30,13 @@ class Run:
     curves: dict[str, dict[str, Series]] = field(default_factory=dict)  # By kind of row, then key.
     activations: dict[str, Series] = field(default_factory=dict)  # The largest, by module.
     event_counts: Counter[str] = field(default_factory=Counter)
-    promotions: list[dict[str, Any]] = field(default_factory=list)
-    latest_events: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=_EVENTS_KEPT))
+    kept_events: dict[str, deque[tuple[int, dict[str, Any]]]] = field(default_factory=dict)
 
     @property
     def events(self) -> list[dict[str, Any]]:
-        """Every promotion, and the latest of the other events."""
-        return sorted([*self.promotions, *self.latest_events], key=lambda event: event["step"])
+        """Every promotion and demotion, and the latest of each other kind, as they happened."""
+        numbered = itertools.chain(*self.kept_events.values())
+        return [event for _, event in sorted(numbered, key=lambda pair: pair[0])]
 
     def add(self, row: dict[str, Any]) -> None:
         step, kind = as_number(row.get("step")), row.get("kind", "train")
@@ -54,7 +56,8 @@ class Run:
         kind = str(event.get("kind", "event"))
         own_step = event.get("step")
         event = {**event, "kind": kind, "step": own_step if type(own_step) is int else step}
-        (self.promotions if kind == "promoted" else self.latest_events).append(event)
+        kept = deque[Any](maxlen=None if kind in PLACEMENTS else _EVENTS_KEPT)
+        self.kept_events.setdefault(kind, kept).append((self.event_counts.total(), event))
         # The Trainer thins frequent events, and each row then says how many there have been.
         self.event_counts[kind] = count if type(count) is int else self.event_counts[kind] + 1
 

@@ -1,37 +1,59 @@
-"""The parts of the report. Each is None when the run has nothing to put in it."""
+"""What each part of the report shows. ``templates/report.html`` lays them out."""
 
 import base64
 import math
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from markupsafe import Markup
 
 from safetrain import html
-from safetrain.html import Markup, element, number
-from safetrain.report.charts import Mark, chart
-from safetrain.report.records import Run, as_number, mapping
+from safetrain.html import number
+from safetrain.report import charts
+from safetrain.report.charts import Curve
+from safetrain.report.records import PLACEMENTS, Run, as_number, mapping
 from safetrain.report.series import Series
 
 FP16_LARGEST = 65504.0
-_MOST_CHARTS, _MOST_CURVES, _LAYERS_SHOWN, _MOST_LAYERS, _EVENTS_SHOWN = 60, 5, 10, 2000, 12
+_MOST_CHARTS, _MOST_CURVES, _LAYERS_SHOWN, _MOST_LAYERS = 60, 5, 10, 2000
 _PICTURE_BYTES = 20 * 2**20
 _PICTURE_TYPES = {".png": "png", ".gif": "gif", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
 _TITLES = {"train": "Training", "eval": "Evaluation"}
-_EVENT_COLOURS = {"promoted": "c3", "rescaled": "c0", "dropped": "bad"}
+_BASELINES = ("bicubic", "baseline")  # ``bicubic_psnr`` is drawn on the chart of ``psnr``.
+_EVENT_COLOURS = {
+    "promoted": "c3",
+    "demoted": "good",
+    "rescaled": "c0",
+    "dropped": "bad",
+    "inaccurate": "bad",
+}
 
 
-def document(run: Run) -> Markup:
+class Card(NamedTuple):
+    """A chart with its words. An entry of the legend is a label, a colour and a shape."""
+
+    title: str
+    svg: Markup | None
+    remark: str = ""
+    legend: Sequence[tuple[str, str, str]] = ()
+
+
+def document(run: Run) -> str:
     kinds = [kind for kind in _TITLES if kind in run.curves] + sorted(run.curves.keys() - _TITLES)
-    curves = [_curves(run, kind) for kind in kinds]
-    parts = [
-        _headlines(run),
-        *curves,
-        _pictures(run),
-        _precision(run),
-        _headroom(run),
-        _config(run),
-    ]
-    return html.page(run.folder.resolve().name, _status(run), *parts)
+    pictures, large_pictures = _pictures(run)
+    return html.render(
+        "report.html",
+        title=run.folder.resolve().name,
+        subtitle=_status(run),
+        figures=_headlines(run),
+        sections=[section for kind in kinds if (section := _curves(run, kind))["cards"]],
+        pictures=pictures,
+        large_pictures=large_pictures,
+        precision=_precision(run),
+        headroom=_headroom(run),
+        config=run.config,
+    )
 
 
 def _status(run: Run) -> str:
@@ -41,40 +63,78 @@ def _status(run: Run) -> str:
         facts.append("unfinished: there is no summary")
     elif (status := run.summary.get("status")) != "finished":
         facts.append(status)
+    if cause := run.summary.get("stopped_by"):
+        facts.append(f"stopped early by {cause}")
+    if best := _best(run):
+        facts.append(f"best checkpoint: {mapping(run.summary['best']).get('checkpoint', best[1])}")
     if run.unreadable_rows:
         facts.append(f"unreadable rows in metrics.jsonl: {run.unreadable_rows:,}")
     return " · ".join(str(fact) for fact in facts if fact)
 
 
-def _headlines(run: Run) -> Markup:
+def _best(run: Run) -> tuple[str, float, float] | None:
+    """The best checkpoint's metric, step and value."""
+    best = mapping(run.summary.get("best"))
+    step, value = as_number(best.get("step")), as_number(best.get("value"))
+    if step is None or value is None or not math.isfinite(step + value):
+        return None
+    return str(best.get("metric")), step, value
+
+
+def _headlines(run: Run) -> list[tuple[str, str]]:
     latest = {name: series.latest for name, series in run.curves.get("eval", {}).items()}
     metrics = mapping(run.summary.get("metrics")) or latest
-    numbers = {name: as_number(value) for name, value in metrics.items()}
+    numbers = {name: as_number(metrics[name]) for name in _with_baselines(metrics)}
     figures = [(name, _shown(value)) for name, value in numbers.items() if value is not None]
     precision = mapping(run.summary.get("precision"))
     if isinstance(share := precision.get("half_fraction"), float):
         figures += [
             ("16-bit arithmetic", f"{share:.1%}"),
-            ("promotions", number(len(_promoted(run)))),
+            ("places in fp32", number(len(_promoted(run)))),
             ("replayed steps", number(precision.get("replayed_steps", 0))),
             ("dropped steps", number(precision.get("dropped_steps", 0))),
         ]
-    return html.tiles(figures)
+    if error := _uncured_error(run):
+        figures.append(("uncured error", error))
+    return figures
 
 
-def _curves(run: Run, kind: str) -> Markup | None:
-    curves = run.curves[kind]
-    names = sorted((name for name in curves if name != "loss_scale"), key=lambda n: n != "loss")
-    columns = 2 if len(names) == 4 else min(3, len(names))
-    charts = [
-        chart(
-            name, {"": curves[name]}, run.last_step, remark=_remark(curves[name]), columns=columns
-        )
-        for name in names[:_MOST_CHARTS]
-    ]
-    note = f"The first {len(charts)} of {len(names):,} curves." if names[_MOST_CHARTS:] else None
-    grid = element("div", *charts, class_="grid" if columns == 3 else "grid roomy")
-    return html.section(_TITLES.get(kind, kind.capitalize()), grid, note=note) if charts else None
+def _with_baselines(names: Mapping[str, object]) -> dict[str, dict[str, str]]:
+    """Each metric that is no other's baseline, with its own baselines' names by their labels."""
+    found = {}
+    for name in names:
+        group, slash, metric = name.rpartition("/")
+        candidates = {label: f"{group}{slash}{label}_{metric}" for label in _BASELINES}
+        found[name] = {label: other for label, other in candidates.items() if other in names}
+    taken = {other for baselines in found.values() for other in baselines.values()}
+    return {name: baselines for name, baselines in found.items() if name not in taken}
+
+
+def _curves(run: Run, kind: str) -> dict[str, Any]:
+    metrics = _with_baselines(run.curves[kind])
+    names = sorted((name for name in metrics if name != "loss_scale"), key=lambda n: n != "loss")
+    return {
+        "title": _TITLES.get(kind, kind.capitalize()),
+        "cards": [_metric(run, kind, name, metrics[name]) for name in names[:_MOST_CHARTS]],
+        "left_out": len(names[_MOST_CHARTS:]),
+    }
+
+
+def _metric(run: Run, kind: str, name: str, baselines: Mapping[str, str]) -> Card:
+    series, legend, star, moments = run.curves[kind][name], [], None, []
+    curves = [Curve(series, "c0")]
+    for label, other in baselines.items():
+        curves.append(Curve(run.curves[kind][other], "faint", dashed=True))
+        legend.append((f"{label} {_shown(curves[-1].series.latest)}", "faint", "dashed"))
+    if kind == "eval" and (best := _best(run)) and best[0] == name:
+        star = best[1:]
+        legend.append((f"best: {number(best[2])} at step {number(int(best[1]))}", "warn", "star"))
+    if (kind, name) == ("train", "loss"):
+        changes = [event for event in run.events if event["kind"] in PLACEMENTS]
+        moments = [(event["step"], _colour(event["kind"])) for event in changes]
+        legend += dict.fromkeys((e["kind"], _colour(e["kind"]), "dotted") for e in changes)
+    svg = charts.lines(curves, run.last_step, star=star, moments=moments)
+    return Card(name, svg, _remark(series), legend)
 
 
 def _remark(series: Series) -> str:
@@ -86,27 +146,27 @@ def _shown(value: float) -> str:
     return number(value) if math.isfinite(value) else "not finite"
 
 
-def _precision(run: Run) -> Markup | None:
-    parts = []
-    if promoted := _promoted(run):
-        setting = element("code", f"precision.fp32_modules=[{','.join(promoted)}]")
-        parts.append(element("p", "To start with the promoted modules in fp32: ", setting))
+def _precision(run: Run) -> dict[str, Any]:
+    cards, steady_scale, events = [], None, run.events
+    if rows := {e["kind"]: _colour(e["kind"]) for e in events}:
+        steps = {kind: [e["step"] for e in events if e["kind"] == kind] for kind in rows}
+        svg = charts.timeline({kind: (steps[kind], rows[kind]) for kind in rows}, run.last_step)
+        cards.append(Card("events", svg, "by step"))
     if scale := run.curves.get("train", {}).get("loss_scale"):
-        moments = [Mark(e["step"], str(e.get("message", "")), _colour(e)) for e in run.events]
-        drawing = chart(
-            "loss scale",
-            {"": scale},
-            run.last_step,
-            remark=("dashed lines are events · " if moments else "") + _remark(scale),
-            base=2,
-            moments=moments,
-        )
-        parts.append(element("div", drawing, class_="grid roomy"))
-    if not parts and not run.events:
-        return None
-    counts = ", ".join(f"{count:,} {kind}" for kind, count in run.event_counts.items())
-    note = f"Events: {counts}." if counts else "No event was recorded."
-    return html.section("Precision", *parts, *_events(run.events), note=note)
+        if len({end for bucket in scale.buckets for end in (bucket.low, bucket.high)}) == 1:
+            steady_scale = number(scale.buckets[0].low)
+        else:
+            svg = charts.lines([Curve(scale, "c0")], run.last_step, base=2)
+            cards.append(Card("loss scale", svg, _remark(scale)))
+    return {
+        "cards": cards,
+        "steady_scale": steady_scale,
+        "promoted": _promoted(run),
+        "uncured_error": _uncured_error(run),
+        "events": events,
+        "counts": ", ".join(f"{count:,} {kind}" for kind, count in run.event_counts.items()),
+        "colour": _colour,
+    }
 
 
 def _promoted(run: Run) -> list[str]:
@@ -114,62 +174,45 @@ def _promoted(run: Run) -> list[str]:
     return [str(name) for name in names] if isinstance(names, list) else []
 
 
-def _events(events: list[dict[str, Any]]) -> Iterator[Markup]:
-    def table(shown: list[dict[str, Any]]) -> Markup:
-        rows = (
-            (
-                event["step"],
-                element("span", event["kind"], class_=f"badge {_colour(event)}"),
-                element("code", event.get("module")),
-                event.get("operator"),
-                event.get("magnitude"),
-                event.get("message"),
-            )
-            for event in shown
-        )
-        header = ("step", "kind", "module", "operator", "magnitude", "message")
-        return html.table(header, rows, numeric=(0, 4))
-
-    if events:
-        yield table(events[:_EVENTS_SHOWN])
-    if others := events[_EVENTS_SHOWN:]:
-        yield _folded(f"{len(others):,} more", table(others))
+def _uncured_error(run: Run) -> str | None:
+    """By the summary; a run that has none yet has only its events to tell."""
+    sizes = [event.get("magnitude") for event in run.events if event["kind"] == "inaccurate"]
+    size = mapping(run.summary.get("precision")).get("uncured_error", sizes[-1] if sizes else None)
+    return f"{number(float(f'{100 * size:.3g}'))}%" if isinstance(size, int | float) else None
 
 
-def _colour(event: dict[str, Any]) -> str:
-    return _EVENT_COLOURS.get(event["kind"], "warn")
+def _colour(kind: str) -> str:
+    return _EVENT_COLOURS.get(kind, "warn")
 
 
-def _headroom(run: Run) -> Markup | None:
+def _headroom(run: Run) -> dict[str, Any] | None:
     layers = [(name or "(whole model)", series) for name, series in run.activations.items()]
     if not layers:
         return None
     tightest = sorted(layers, key=lambda layer: -layer[1].peak)
-    limit = Mark(FP16_LARGEST, "fp16's limit", "bad")
-    curves = dict(tightest[:_MOST_CURVES])
-    drawing = chart("largest activations", curves, run.last_step, base=10, limit=limit)
-    parts = [element("div", drawing, class_="grid roomy"), _layers(tightest[:_LAYERS_SHOWN])]
-    if len(layers) > _LAYERS_SHOWN:
-        shown = layers[:_MOST_LAYERS]
-        parts.append(_folded(f"{len(shown):,} of {len(layers):,} modules in order", _layers(shown)))
-    note = "How many times each module's output could grow before it passes fp16's 65,504."
-    return html.section("Headroom", *parts, note=note)
+    drawn = [(name, series, f"c{n}") for n, (name, series) in enumerate(tightest[:_MOST_CURVES])]
+    curves = [Curve(series, colour) for _, series, colour in drawn]
+    legend = [("fp16's limit", "bad", "dashed"), *((name, c, "solid") for name, _, c in drawn)]
+    svg = charts.lines(curves, run.last_step, base=10, limit=FP16_LARGEST)
+    return {
+        "card": Card("largest activations", svg, legend=legend),
+        "tightest": [_layer(*layer) for layer in tightest[:_LAYERS_SHOWN]],
+        "in_order": [_layer(*layer) for layer in layers[:_MOST_LAYERS]],
+        "count": len(layers),
+        "limit": FP16_LARGEST,
+    }
 
 
-def _layers(layers: list[tuple[str, Series]]) -> Markup:
-    def row(name: str, series: Series) -> tuple[object, ...]:
-        peak = series.peak
-        room = FP16_LARGEST / peak if peak > 0 else math.inf
-        times = "none" if room < 1 else f"{room:,.1f}\N{MULTIPLICATION SIGN}" if room < 1e9 else ""
-        bar = html.range_bar(peak, FP16_LARGEST)
-        return element("code", name), bar, _shown(series.latest), _shown(peak), times
-
-    header = ("module", "range used (log scale)", "latest", "largest", "headroom")
-    return html.table(header, (row(*layer) for layer in layers), numeric=(2, 3, 4))
+def _layer(name: str, series: Series) -> tuple[str, float, tuple[str, ...]]:
+    peak = series.peak
+    room = FP16_LARGEST / peak if peak > 0 else math.inf
+    times = "none" if room < 1 else f"{room:,.1f}\N{MULTIPLICATION SIGN}" if room < 1e9 else ""
+    return name, peak, (_shown(series.latest), _shown(peak), times)
 
 
-def _pictures(run: Run) -> Markup | None:
-    figures, left_out, budget = [], [], _PICTURE_BYTES
+def _pictures(run: Run) -> tuple[list[tuple[str, str]], list[str]]:
+    """Each picture's name and data address, and the files that are beyond the page's budget."""
+    pictures, left_out, budget = [], [], _PICTURE_BYTES
     for path in sorted(filter(_is_picture, (run.folder / "pictures").glob("*"))):
         if path.stat().st_size > budget:
             left_out.append(path.name)
@@ -177,24 +220,11 @@ def _pictures(run: Run) -> Markup | None:
         content = path.read_bytes()
         budget -= len(content)
         kind, encoded = _PICTURE_TYPES[path.suffix.lower()], base64.b64encode(content).decode()
-        image = element("img", src=f"data:image/{kind};base64,{encoded}", alt=path.stem)
-        caption = element("figcaption", element("b", path.stem))
-        figures.append(element("figure", caption, image, class_="card"))
-    note = f"Too large for this page, and in pictures/: {', '.join(left_out)}" if left_out else None
-    grid = element("div", *figures, class_="grid roomy")
-    return html.section("Pictures", grid, note=note) if figures or left_out else None
+        pictures.append((path.stem, f"data:image/{kind};base64,{encoded}"))
+    return pictures, left_out
 
 
 def _is_picture(path: Path) -> bool:
     # A report gets passed around, so a link must not pull in a file from elsewhere.
     own_file = path.is_file() and not path.is_symlink() and not path.name.startswith(".")
     return own_file and path.suffix.lower() in _PICTURE_TYPES
-
-
-def _config(run: Run) -> Markup | None:
-    text = _folded("config.yaml", element("pre", run.config, class_="card scroll"))
-    return html.section("Settings", text) if run.config else None
-
-
-def _folded(label: str, content: Markup) -> Markup:
-    return element("details", element("summary", label), content)

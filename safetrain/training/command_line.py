@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from omegaconf import OmegaConf
 
@@ -17,9 +17,7 @@ from safetrain.training.config.conversion import to_data
 from safetrain.training.config.files import Catalogue, is_yaml_path
 from safetrain.training.config.loading import load_config
 from safetrain.training.config.schema import Config
-
-if TYPE_CHECKING:
-    from safetrain.training.trainer import Trainer
+from safetrain.training.hooks import Hooks
 
 _KILLED_BY = 128  # A shell's exit status for a signal is this plus its number.
 
@@ -29,7 +27,7 @@ class _Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message}; settings are written key=value, and --help lists them")
 
 
-def run(cls: type["Trainer"], arguments: Sequence[str] | None, *, is_base: bool) -> int:
+def run(cls: type[Hooks], arguments: Sequence[str] | None, *, is_base: bool) -> int:
     """Run a command and return its exit status. For the base class, the config names the class."""
     try:
         return _Command(cls, is_base, sys.argv[1:] if arguments is None else arguments).run()
@@ -50,7 +48,7 @@ def _print_error(error: SafetrainError) -> None:
 
 
 class _Command:
-    def __init__(self, cls: type["Trainer"], is_base: bool, arguments: Sequence[str]) -> None:
+    def __init__(self, cls: type[Hooks], is_base: bool, arguments: Sequence[str]) -> None:
         parser = _Parser(add_help=False, allow_abbrev=False)
         parser.add_argument("overrides", nargs="*")
         parser.add_argument("-h", "--help", action="store_true")
@@ -100,7 +98,7 @@ class _Command:
                 failures += 1
         return 1 if failures else 0
 
-    def _trainer(self, arguments: Sequence[str]) -> "Trainer":
+    def _trainer(self, arguments: Sequence[str]) -> Hooks:
         config = load_config(*arguments, config_dir=self._folders)
         if not self._is_base:
             config.trainer_class, _ = classes.import_address(self._class)

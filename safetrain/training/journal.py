@@ -11,6 +11,7 @@ from typing import Any
 
 from safetrain import atomic
 from safetrain.mixed_precision import MixedPrecision
+from safetrain.report.records import PLACEMENTS
 from safetrain.training import metrics, run_folder
 from safetrain.training.loggers import Logger
 from safetrain.training.pictures import Pictures
@@ -77,12 +78,12 @@ class Journal:
             self._waiting, self._pictures.waiting = rows, pictures
 
     def add_events(self, step: int, precision: MixedPrecision) -> None:
-        """Queue the events since the last call. Promotions are few, and all of them are kept."""
+        """Queue the events since the last call. Every promotion and demotion is kept."""
         new, self._events_seen = precision.event_count - self._events_seen, precision.event_count
         for event in list(precision.events)[-new:] if new else ():
             self.event_counts[event.kind] += 1
             count = self.event_counts[event.kind]
-            if event.kind == "promoted" or count <= _EVENTS_IN_FULL or count.bit_count() == 1:
+            if event.kind in PLACEMENTS or count <= _EVENTS_IN_FULL or count.bit_count() == 1:
                 self.add(step, "event", {"event": dataclasses.asdict(event), "count": count})
 
     def flush(self, step: int) -> None:
@@ -98,7 +99,7 @@ class Journal:
                     row.parts = [self.latest]
             self._write(rows)
         for path, logger in itertools.product(
-            self._pictures.write(self._run, self._ranks), self._loggers
+            self._pictures.write(self._run / run_folder.PICTURES, self._ranks), self._loggers
         ):
             logger.picture(step, path)
 

@@ -7,16 +7,14 @@ import shlex
 import signal
 import time
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safetrain.errors import ConfigError, DivergenceError, Interrupted, RunFolderError
 from safetrain.training import console, metrics, preflight, run_folder, summary
 from safetrain.training.checkpoints import state, weights
 from safetrain.training.progress import find_metric
 from safetrain.training.signals import StopRequest
-
-if TYPE_CHECKING:
-    from safetrain.training.training_session import TrainingSession
+from safetrain.training.training_session import TrainingSession
 
 logger = logging.getLogger("safetrain")
 
@@ -26,7 +24,7 @@ _SECONDS_BETWEEN_FLUSHES = 1.0
 class Loop:
     """Takes a session that is set up to its end. Every rank makes the same decisions."""
 
-    def __init__(self, session: "TrainingSession") -> None:
+    def __init__(self, session: TrainingSession) -> None:
         self._session, self._trainer, self._ranks = session, session.trainer, session.ranks
         self._settings, self._journal = session.config.trainer, session.journal
         self._saved_at, self._flushed_at = self._trainer.step, 0.0

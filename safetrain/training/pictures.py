@@ -34,11 +34,10 @@ class Pictures:
             _as_image(image).save(content, "PNG")
             self.waiting[f"{stem}.png"] = content.getvalue()
 
-    def write(self, run: Path, ranks: Ranks) -> list[Path]:
+    def write(self, folder: Path, ranks: Ranks) -> list[Path]:
         """Write all ranks' pictures, the lowest rank's of each name. Every rank must call this."""
         gathered, self.waiting = ranks.gather(self.waiting), {}
         files = {name: content for share in reversed(gathered) for name, content in share.items()}
-        folder = run / run_folder.PICTURES
         for name, content in files.items():
             run_folder.create(folder, run_folder.PICTURES)
             with run_folder.replacing(folder / name) as partial:

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,14 +12,12 @@ from safetrain.precision.tree import ModelTree
 from safetrain.training import metrics, random_streams
 from safetrain.training.progress import find_metric
 from safetrain.training.session import evaluation_mode
-
-if TYPE_CHECKING:
-    from safetrain.training.training_session import TrainingSession
+from safetrain.training.training_session import TrainingSession
 
 logger = logging.getLogger("safetrain")
 
 
-def require_evaluable(session: "TrainingSession") -> None:
+def require_evaluable(session: TrainingSession) -> None:
     """Open the evaluation data, and refuse hooks that could not score it or give the monitor."""
     has_data, hooks = bool(session.eval_data), session.own_hooks
     name, monitor = type(session.trainer).__name__, session.config.trainer.monitor
@@ -32,7 +29,7 @@ def require_evaluable(session: "TrainingSession") -> None:
         raise ConfigError(f"trainer.monitor is {monitor}, but {name} has no evaluation; {remedy}")
 
 
-def foresee_metrics(session: "TrainingSession", monitor: str) -> list[str] | None:
+def foresee_metrics(session: TrainingSession, monitor: str) -> list[str] | None:
     """The names that ``eval_step`` gives, up to the first batch that has ``monitor``.
 
     None if only a real evaluation can tell. Every rank must call this.
@@ -51,7 +48,7 @@ def foresee_metrics(session: "TrainingSession", monitor: str) -> list[str] | Non
     return list(dict.fromkeys(name for share in shares for name in share or ()))
 
 
-def _names_until(session: "TrainingSession", monitor: str) -> list[str]:
+def _names_until(session: TrainingSession, monitor: str) -> list[str]:
     found = {}
     # Outside autocast(), where an overflow would promote a module and so change the training.
     with torch.no_grad(), contextlib.closing(session.eval_data.batches()) as batches:
@@ -63,7 +60,7 @@ def _names_until(session: "TrainingSession", monitor: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def _without_trace(session: "TrainingSession") -> Iterator[None]:
+def _without_trace(session: TrainingSession) -> Iterator[None]:
     trainer = session.trainer
     snapshot = Snapshot(ModelTree(trainer.model), trainer.device)
     with random_streams.set_aside(trainer.device), session.journal.discarding():

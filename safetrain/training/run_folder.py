@@ -5,13 +5,12 @@ import errno
 import itertools
 import json
 import math
-import os
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
 from omegaconf import OmegaConf
 
 from safetrain import atomic
@@ -24,6 +23,7 @@ SUMMARY = "summary.json"
 WEIGHTS = "model.safetensors"
 CHECKPOINTS = "checkpoints"
 PICTURES = "pictures"
+REPORT = "report.html"
 _LOCK = ".lock"
 
 
@@ -52,7 +52,18 @@ def locate(path: Path, key: str) -> Path:
 
 def holds_run(folder: Path) -> bool:
     """Whether a new run here would overwrite anything."""
-    return any((folder / name).exists() for name in (CONFIG, METRICS, CHECKPOINTS, WEIGHTS))
+    if (folder / SUMMARY).exists() and "task" not in read_summary(folder):
+        return True
+    return any((folder / name).exists() for name in (CONFIG, METRICS, CHECKPOINTS, WEIGHTS, REPORT))
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    """The folder's ``summary.json``; empty if there is none to read."""
+    try:
+        summary = json.loads((folder / SUMMARY).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return summary if isinstance(summary, dict) else {}
 
 
 def require_unused(folder: Path) -> None:
@@ -92,29 +103,17 @@ def _made_anew(folder: Path) -> bool:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the folder against other processes. The system frees it however this process ends."""
+    lock = filelock.FileLock(folder / _LOCK, blocking=False)
     with writing(folder / _LOCK):
-        descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            remedy = "wait for it, or stop it"
+            raise RunFolderError(f"{folder} is in use by another process; {remedy}") from None
     try:
-        if not _try_lock(descriptor):
-            raise RunFolderError(f"{folder} is in use by another process; wait for it, or stop it")
         yield
     finally:
-        os.close(descriptor)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            # Unlike flock, lockf is not inherited by loader workers, which outlive a killed run.
-            os.lockf(descriptor, os.F_TLOCK, 0)
-    except OSError as error:
-        # Any other error means a file system without locks, which is no reason not to train.
-        return error.errno not in (errno.EACCES, errno.EAGAIN)
-    return True
+        lock.release()
 
 
 @contextlib.contextmanager

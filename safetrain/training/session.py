@@ -5,20 +5,18 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from safetrain.errors import ConfigError
-from safetrain.training import console, metrics, random_streams, run_folder
+from safetrain.training import metrics, random_streams, run_folder
 from safetrain.training.data.evaluation import EvaluationData
+from safetrain.training.hooks import Hooks
 from safetrain.training.pictures import Pictures
 from safetrain.training.ranks import Ranks
 from safetrain.training.strategies import Sharded, SharedPrecision, Strategy
-
-if TYPE_CHECKING:
-    from safetrain.training.trainer import Trainer
 
 
 class Session(abc.ABC):
@@ -27,17 +25,9 @@ class Session(abc.ABC):
     strategy: Strategy
     precision: SharedPrecision
 
-    def __init__(self, trainer: "Trainer", ranks: Ranks) -> None:
+    def __init__(self, trainer: Hooks, ranks: Ranks) -> None:
         self.trainer, self.config, self.ranks = trainer, trainer.config, ranks
         self.pictures = Pictures()
-
-    def run(self) -> dict[str, Any]:
-        """Do the work, and return its summary."""
-        with console.showing_log(self.ranks.is_main):
-            return self._run()
-
-    @abc.abstractmethod
-    def _run(self) -> dict[str, Any]: ...
 
     @abc.abstractmethod
     def log(self, kind: str, values: dict[str, Any]) -> None:

@@ -1,23 +1,21 @@
 """``summary.json`` and ``report.html``, which a run writes however it ends."""
 
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safetrain.report import write_report
 from safetrain.training import run_folder
-
-if TYPE_CHECKING:
-    from safetrain.training.training_session import TrainingSession
+from safetrain.training.training_session import TrainingSession
 
 logger = logging.getLogger("safetrain")
 
 
-def write(session: "TrainingSession", status: str) -> dict[str, Any]:
+def write(session: TrainingSession, status: str) -> dict[str, Any]:
     """Write both on the main rank, and return the summary on every rank."""
     return session.ranks.on_main(lambda: _write(session, status))
 
 
-def _write(session: "TrainingSession", status: str) -> dict[str, Any]:
+def _write(session: TrainingSession, status: str) -> dict[str, Any]:
     trainer, folder = session.trainer, session.trainer.output_dir
     summary = run_folder.strict_json(
         {
@@ -37,7 +35,7 @@ def _write(session: "TrainingSession", status: str) -> dict[str, Any]:
     return summary
 
 
-def _best(session: "TrainingSession") -> dict[str, Any] | None:
+def _best(session: TrainingSession) -> dict[str, Any] | None:
     progress = session.progress
     if progress.best_step is None:
         return None

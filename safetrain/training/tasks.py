@@ -6,7 +6,7 @@ import itertools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -16,11 +16,9 @@ from safetrain.training import console, run_folder
 from safetrain.training.checkpoints import state, store, weights
 from safetrain.training.config.conversion import suggestion
 from safetrain.training.data.training import TrainingData
+from safetrain.training.hooks import Hooks
 from safetrain.training.session import Session
 from safetrain.training.strategies import SharedPrecision, Strategy
-
-if TYPE_CHECKING:
-    from safetrain.training.trainer import Trainer
 
 logger = logging.getLogger("safetrain")
 
@@ -39,7 +37,8 @@ class TaskSession(Session):
     def log(self, kind: str, values: dict[str, Any]) -> None:
         logger.info(f"{kind}: {console.describe(run_folder.strict_json(values))}")
 
-    def _run(self) -> dict[str, Any]:
+    def run(self) -> dict[str, Any]:
+        """Do the task, and return its summary."""
         trainer, config = self.trainer, self.config
         self._require_runnable()
         self._load_model()
@@ -50,7 +49,7 @@ class TaskSession(Session):
         try:
             with torch.no_grad():
                 values = getattr(trainer, f"task_{config.task}")()
-            self.pictures.write(trainer.output_dir, self.ranks)
+            self.pictures.write(self._beside_a_run(run_folder.PICTURES), self.ranks)
             return self.ranks.on_main(lambda: self._summarise(values))
         finally:
             if is_new:
@@ -83,30 +82,39 @@ class TaskSession(Session):
         trainer.precision = self.precision = SharedPrecision(self.strategy, {}, policy)
 
     def _find_checkpoint(self, path: Path) -> Path:
-        """The checkpoint named, else the run's newest, else its final weights."""
+        """The checkpoint named, else the run's latest weights: its checkpoint's, if it has one."""
         folder = run_folder.locate(path, "checkpoint")
         if folder != path:
             if fault := store.find_damage(path):
                 raise RunFolderError(fault)
             return path
-        newest = self.ranks.on_main(store.CheckpointStore(folder, self.ranks).newest_intact)
-        if newest is None and not (folder / run_folder.WEIGHTS).is_file():
+        saved, final = store.CheckpointStore(folder, self.ranks), folder / run_folder.WEIGHTS
+        summary = run_folder.read_summary(folder)
+        if summary.get("status") == "finished" and final.is_file():
+            last = saved.path(summary["steps"])
+            return final if store.find_damage(last) else last
+        newest = self.ranks.on_main(saved.newest_intact)
+        if newest is None and not final.is_file():
             raise RunFolderError(f"{folder} has no checkpoint yet; train on with resume={folder}")
-        return newest or folder / run_folder.WEIGHTS
+        return newest or final
+
+    def _beside_a_run(self, name: str) -> Path:
+        """Where a task's ``name`` goes: in a run's folder, not over the run's own."""
+        path = self.trainer.output_dir / name
+        shared = run_folder.holds_run(path.parent)
+        return path.with_stem(f"{path.stem}-{self.config.task}") if shared else path
 
     def _summarise(self, values: Mapping[str, Any] | None) -> dict[str, Any]:
-        task, folder = self.config.task, self.trainer.output_dir
         summary = run_folder.strict_json(
             {
                 "format_version": run_folder.FORMAT_VERSION,
-                "task": task,
+                "task": self.config.task,
                 "metrics": values or {},
                 "precision": self.trainer.precision.summary(),
             }
         )
         if values:
-            name = f"summary-{task}.json" if run_folder.holds_run(folder) else run_folder.SUMMARY
-            run_folder.write_json(folder / name, summary)
+            run_folder.write_json(self._beside_a_run(run_folder.SUMMARY), summary)
             print(console.describe(summary["metrics"]))
         return summary
 
@@ -118,7 +126,7 @@ def evaluate(session: Session) -> dict[str, Any]:
     raise ConfigError(f"{session.name} has nothing to evaluate; define eval_data() or evaluate()")
 
 
-def diagnose(trainer: "Trainer") -> None:
+def diagnose(trainer: Hooks) -> None:
     """``task=diagnose``."""
     diagnosis = measurement.diagnose(trainer.model, list(trainer.example_inputs()))
     print(diagnosis)
@@ -127,7 +135,7 @@ def diagnose(trainer: "Trainer") -> None:
     logger.info(f"saved {trainer.output_dir / 'diagnosis.html'}")
 
 
-def export(trainer: "Trainer") -> dict[str, Any]:
+def export(trainer: Hooks) -> dict[str, Any]:
     """``task=export``."""
     examples, kept = list(trainer.example_inputs()), trainer.config.precision.fp32_modules
     half = conversion.to_half(trainer.model, examples, fp32_modules=kept)

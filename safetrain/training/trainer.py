@@ -10,7 +10,7 @@ from torch import nn
 
 from safetrain.errors import ConfigError
 from safetrain.mixed_precision import MixedPrecision
-from safetrain.training import command_line, metrics, optimizers, tasks
+from safetrain.training import command_line, console, fitting, metrics, optimizers, tasks
 from safetrain.training.checkpoints import weights
 from safetrain.training.config import classes
 from safetrain.training.config.conversion import from_data
@@ -174,11 +174,12 @@ class Trainer:
 
     def run(self) -> dict[str, Any]:
         """Do what ``config.task`` says, and return its summary."""
-        if self.config.task == "train":
-            self._session = TrainingSession(self, self._ranks, self._own_hooks())
-        else:
+        with console.showing_log(self._ranks.is_main):
+            if self.config.task == "train":
+                self._session = TrainingSession(self, self._ranks, self._own_hooks())
+                return fitting.fit(self._session)
             self._session = tasks.TaskSession(self, self._ranks)
-        return self._session.run()
+            return self._session.run()
 
     @classmethod
     def main(cls, arguments: Sequence[str] | None = None) -> None:

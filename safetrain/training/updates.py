@@ -114,7 +114,11 @@ class Updates:
         if pending.max_norm is not None:
             for optimizer in chosen:
                 self._strategy.clip(parameters_of([optimizer]), pending.max_norm)
-        self._precision.step(*chosen)
+        if self._precision.dropped:  # ``step`` would refuse, but these are the batches before it.
+            for optimizer in chosen:
+                optimizer.step()
+        else:
+            self._precision.step(*chosen)
         for optimizer in chosen:
             optimizer.zero_grad()
 

@@ -1,13 +1,14 @@
 import base64
+import itertools
 import random
 import re
 from html.parser import HTMLParser
+from xml.etree import ElementTree
 
 import pytest
 
 from safetrain.errors import ConfigError
-from safetrain.report import sections, write_report
-from safetrain.report.axes import Axis
+from safetrain.report import charts, sections, write_report
 from safetrain.report.series import Series
 from tests.report.runs import full_run, write_run
 
@@ -25,32 +26,42 @@ class Page(HTMLParser):
         self.elements.append((tag, dict(attrs)))
 
     def handle_data(self, data):
-        self.texts.append(data)
+        if data.strip():
+            self.texts.append(data)
 
     def all(self, tag, attribute):
         return [attrs[attribute] for name, attrs in self.elements if name == tag]
 
-    def points(self, tag):
-        lines = [points.split() for points in self.all(tag, "points")]
-        return [[tuple(map(float, pair.split(","))) for pair in line] for line in lines]
+    def charts(self):
+        return [attrs["aria-label"] for _, attrs in self.elements if attrs.get("role") == "img"]
+
+    def points(self, group):
+        """For each of matplotlib's groups of that name, its line's corners, or else its marks."""
+        found = []
+        for svg in re.findall(r"<svg.*?</svg>", self.source.replace("xlink:", "")):
+            for each in ElementTree.fromstring(svg).iterfind(f".//g[@class='{group}']"):
+                marks = [(use.get("x"), use.get("y")) for use in each.iter("use")]
+                line = each.find("path")
+                pairs = marks or re.findall(r"([-\d.]+) ([-\d.]+)", line.get("d"))
+                found.append([(float(x), float(y)) for x, y in pairs])
+        return found
 
 
 def test_the_page_shows_every_part_of_a_run_and_needs_no_other_file(tmp_path):
     page = Page(full_run(tmp_path))
-    charts = ["loss", "lr", "psnr", "loss scale", "largest activations"]
-    assert page.all("svg", "aria-label") == charts
+    assert page.charts() == ["loss", "lr", "psnr", "events", "loss scale", "largest activations"]
     assert {"36.445", "96.2%", "84,089", "precision.fp32_modules=[body.7]"} <= set(page.texts)
     (source,) = page.all("img", "src")
     picture = (tmp_path / "pictures" / "comparison.png").read_bytes()
     assert base64.b64decode(source.removeprefix("data:image/png;base64,")) == picture
-    assert not re.search(r"https?:|<script|<link|url\(|href", page.source)
+    assert not re.search(r"https?:|<script|<link|url\((?!#)|href=\"(?!#)", page.source)
 
 
 def test_curves_are_drawn_to_scale(tmp_path):
     rows = [
         {"step": step, "kind": "train", "loss": loss} for step, loss in ((0, 4), (1, 2), (4, 1))
     ]
-    (((x0, y0), (x1, y1), (x2, y2)),) = Page(write_run(tmp_path, rows)).points("polyline")
+    (((x0, y0), (x1, y1), (x2, y2)),) = Page(write_run(tmp_path, rows)).points("curve")
     assert x0 < x1 and y0 < y1
     assert ((x1 - x0) / (x2 - x0), (y1 - y0) / (y2 - y0)) == pytest.approx((1 / 4, 2 / 3), abs=0.01)
 
@@ -73,16 +84,16 @@ def test_users_text_stays_text(tmp_path):
         file.write('{"step": 1, "kind": "<b id=mine>", "\\"><b id=mine>\\ud800": 1}\n')
     (folder / "pictures" / "comparison.png").rename(folder / "pictures" / f"{text}.png")
     page = Page(folder)
-    assert not any("id" in attributes for _, attributes in page.elements)
+    assert not any(attributes.get("id") == "mine" for _, attributes in page.elements)
     assert text in page.texts and page.all("img", "alt") == [text]
 
 
 def test_a_long_run_makes_a_small_page_that_keeps_its_spike(tmp_path):
     rows = [{"step": n, "kind": "train", "loss": 9 if n == 7777 else 1} for n in range(20_000)]
     page = Page(write_run(tmp_path, rows))
-    (band,) = page.points("polygon")
+    (band,) = page.points("band")
     top, bottom = min(y for _, y in band), max(y for _, y in band)
-    assert len(page.source) < 20_000
+    assert len(page.source) < 30_000
     assert bottom - top > 140 and sum(y == top for _, y in band) == 1
 
 
@@ -97,14 +108,18 @@ def test_thinning_keeps_the_mean_and_the_extremes():
         assert (min(b.low for b in series.buckets), series.peak) == (min(values), max(values))
 
 
-def test_any_range_gets_a_few_ticks_inside_it():
+def test_any_range_gets_a_few_distinct_short_labels():
     generator = random.Random(0)
-    for _ in range(500):
-        low = 10 ** generator.uniform(-320, 60)
-        high = low * (1 + generator.choice([0, 1e-15, 1e-6, 1, 1e30]))
-        for axis in (Axis.around(low, high), Axis.around(-high, -low), Axis.around(low, high, 10)):
-            shares = [axis.share(value) for value, _ in axis.ticks()]
-            assert 1 <= len(shares) <= 6 and shares == sorted(shares)
+    for growth, (sign, base) in itertools.product(
+        [0, 1e-15, 1e-6, 1e-3, 1, 1e30], [(1, None), (-1, None), (1, 10), (1, 2)]
+    ):
+        low, series = sign * 10 ** generator.uniform(-320, 60), Series(8)
+        series.add(0, low)
+        series.add(1, low * (1 + growth))
+        svg = charts.lines([charts.Curve(series, "c0")], 1, base=base)
+        labels = re.findall(r'"ytick_\d+".*?<text[^>]*>(.*?)</text>', svg)
+        assert 2 <= len(set(labels)) == len(labels) <= 7, labels
+        assert max(map(len, labels)) <= 12, labels
 
 
 def test_a_killed_runs_torn_and_odd_rows_are_counted_and_the_rest_is_shown(tmp_path):
@@ -121,7 +136,7 @@ def test_a_killed_runs_torn_and_odd_rows_are_counted_and_the_rest_is_shown(tmp_p
     with (tmp_path / "metrics.jsonl").open("ab") as file:
         file.write(b'\n\xff\x00\n{"step": 3, "ki')
     page = Page(tmp_path)
-    assert page.all("svg", "aria-label") == ["loss", "return", "loss scale"]
+    assert page.charts() == ["loss", "return", "events"]
     assert any("unfinished" in text and "metrics.jsonl: 4" in text for text in page.texts)
     assert "1 not finite · last not finite" in page.texts
 

@@ -1,6 +1,7 @@
 """From overrides and YAML files to a Trainer's validated config."""
 
 import enum
+import random
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from safetrain import load_config
 from safetrain.errors import ConfigError
 from safetrain.training.config.classes import import_class
 from safetrain.training.config.conversion import default_keys, to_data
-from safetrain.training.config.files import Catalogue
+from safetrain.training.config.files import Catalogue, read_text
 from safetrain.training.config.overrides import sweep
 from tests.training import toy
 from tests.training.toy import Toy
@@ -144,6 +145,33 @@ def test_a_file_as_people_write_it_gives_the_clean_result(tmp_path, variant):
     config = config_of("recipe=mine", cls=Toy, config_dir=tmp_path)
     assert config.precision == safetrain.Policy("bf16", adam_eps=1e-4)
     assert (config.trainer.compile, config.width) == (True, 16)
+
+
+def test_text_comes_back_as_it_was_in_each_encoding(tmp_path):
+    generator, path = random.Random(0), tmp_path / "mine.yaml"
+    words = [
+        "é",
+        "Jürgen",
+        "ñ",
+        "“x”",
+        "€5",
+        "…",
+        "±1",
+        "µm",
+        "20°",
+        "§",
+        "ß",
+        "œuvre",
+        "¿qué?",
+        "©",
+    ]
+    for _ in range(60):
+        text = "".join(f"# {generator.choice(words)}\n" for _ in range(generator.randint(1, 4)))
+        text += "seed: 1\n" * generator.choice([0, 1, 30, 600])
+        big_endian = b"\xfe\xff" + text.encode("utf-16-be")
+        for content in (*map(text.encode, ["utf-8", "utf-8-sig", "utf-16", "cp1252"]), big_endian):
+            path.write_bytes(content)
+            assert read_text(path) == text
 
 
 @pytest.mark.parametrize(

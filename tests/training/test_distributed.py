@@ -42,7 +42,14 @@ def test_two_ranks_match_one_with_the_doubled_batch(root, strategy, scenario):
     assert precision["promoted"] == expected["promoted"]
     assert bool(precision["promoted"]) == scenario.startswith("overflow")
     assert precision["dropped_steps"] == expected["dropped_steps"]
-    assert bool(precision["dropped_steps"]) == (scenario == "bad-sample")
+    assert bool(precision["dropped_steps"]) == scenario.startswith("bad")
+
+
+def test_a_bad_last_batch_does_not_cost_the_good_ones(root, tmp_path):
+    toy.fit(two_ranks.CleanEnding, tmp_path, *COMMON, *two_ranks.ENDING, DOUBLED)
+    for strategy in STRATEGIES:
+        for scenario in ("bad-ending", "bad-ending-own-step"):
+            assert_close_runs(root / strategy / scenario, tmp_path)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

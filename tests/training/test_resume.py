@@ -357,12 +357,9 @@ def test_a_new_run_refuses_a_folder_that_holds_one(run):
         fit(Toy, run)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="the other process uses lockf")
 def test_two_processes_cannot_share_a_folder(run, tmp_path):
     copy = toy.killed_after(run, 11, tmp_path / "copy")
-    hold = (
-        "import os, sys; os.lockf(os.open(sys.argv[1], os.O_RDWR), os.F_LOCK, 0); input('held\\n')"
-    )
+    hold = "import filelock, sys\nwith filelock.FileLock(sys.argv[1]): input('held\\n')"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", hold, copy / ".lock"], **pipes) as other:
         other.stdout.readline()

@@ -125,6 +125,44 @@ def test_a_bad_batch_leaves_no_trace_in_weights_or_schedule(tmp_path, accumulate
     assert toy.summary(tmp_path / "dirty")["precision"]["dropped_steps"] == 1
 
 
+class OwnStep(Toy):
+    def training_step(self, batch):
+        result = self.optimize(lambda: self.compute_loss(batch))
+        return result and {"loss": result[0]}
+
+
+@pytest.mark.parametrize("cls", [Toy, OwnStep])
+@pytest.mark.parametrize("dtype", ["fp16", "fp32"])
+def test_a_bad_batch_that_ends_the_data_does_not_cost_the_good_ones(tmp_path, cls, dtype):
+    def trained(name, data):
+        own = type("OnData", (cls,), {"train_data": lambda self: data})
+        return fit(own, tmp_path / name, "trainer.accumulate=3", f"precision={dtype}")
+
+    clean = batches(5)
+    trainer = trained("dirty", [*clean, poisoned(clean[0])])
+    assert trainer.step == 2
+    assert_same_model(trainer, trained("clean", clean).model)
+
+
+def test_a_loss_that_is_bad_in_the_last_batch_is_trained_on_the_batches_before(tmp_path):
+    class SecondLossFails(TwoLosses):
+        def train_data(self):
+            return list(enumerate(batches(2)))
+
+        def training_step(self, batch):
+            (number, (x, y)), body, head = batch, self.model.body, self.model.head
+            self.optimize(lambda: F.mse_loss(head(y), y), self.optimizers["head"])
+            x = x * math.nan if number else x
+            self.optimize(lambda: F.mse_loss(body(x), y), self.optimizers["body"])
+
+    trainer = fit(SecondLossFails, tmp_path, "precision=fp32", "trainer.accumulate=2")
+    torch.manual_seed(0)
+    body, (x, y) = trainer.build_model().body, batches(2)[0]
+    F.mse_loss(body(x), y).backward()
+    torch.optim.SGD(body.parameters(), 0.1).step()
+    torch.testing.assert_close(trainer.model.body.state_dict(), body.state_dict())
+
+
 def test_events_do_not_flood_the_record(tmp_path):
     good = batches(1)[0]
     fit(on([poisoned(good)] * 70 + [good]), tmp_path, "precision=fp32", "trainer.max_steps=1")

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from safetrain.errors import ConfigError, DivergenceError, Interrupted
 from safetrain.training.checkpoints import shards
@@ -56,6 +57,27 @@ class BadSample(Toy):
         return -torch.distributions.Normal(self.model(batch[0]), 1.0).log_prob(batch[1]).mean()
 
 
+class BadEnding(Toy):
+    """The data's last sample is bad, in the batch that would have completed an accumulation."""
+
+    def train_data(self):
+        x = Points(48).inputs
+        y = x[:, :1].clone()
+        x[-1] = math.nan
+        return DataLoader(TensorDataset(x, y), self.config.trainer.batch_size)
+
+
+class CleanEnding(BadEnding):
+    def train_data(self):
+        clean = TensorDataset(*super().train_data().dataset[:40])
+        return DataLoader(clean, self.config.trainer.batch_size)
+
+
+class BadEndingOwnStep(BadEnding):
+    def training_step(self, batch):
+        return super().training_step(batch)
+
+
 class Parts(Toy):
     """Calls submodules; has a scalar, an unused layer, and a parameter outside the model."""
 
@@ -92,12 +114,15 @@ class TwoOptimizers(Toy):
         return {"loss": loss}
 
 
+ENDING = ("trainer.accumulate=3", "trainer.max_epochs=1", "precision=fp32")
 # Each is compared with one rank that has twice the batch.
 SCENARIOS = {
     "fp32": (Toy, "precision=fp32"),
     "overflow": (Overflows,),
     "overflow-accumulated": (Overflows, "trainer.accumulate=2"),
     "bad-sample": (BadSample, "trainer.accumulate=2"),
+    "bad-ending": (BadEnding, *ENDING),
+    "bad-ending-own-step": (BadEndingOwnStep, *ENDING),
     "parts": (Parts,),
     "two-optimizers": (TwoOptimizers,),
 }

@@ -2,7 +2,7 @@
 
 import collections
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -70,15 +70,6 @@ def _decode(part: Any) -> Any:
     dtype = np.lib.format.descr_to_dtype(part[_ARRAY])
     array = raw.view(dtype) if raw.size else np.empty(0, dtype)
     return array[0] if part["shape"] is None else array.reshape(part["shape"])
-
-
-def tensors(state: Any, where: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """Every tensor in ``state``, with its dotted path."""
-    if isinstance(state, torch.Tensor):
-        yield where, state
-    elif isinstance(state, Mapping | list | tuple):
-        for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
-            yield from tensors(value, f"{where}.{key}")
 
 
 def write(encoded: Any, path: Path) -> None:

@@ -4,26 +4,25 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from safetrain.errors import ConfigError
+from safetrain.precision.casting import tensors_in
 from safetrain.training import random_streams, run_folder
 from safetrain.training.checkpoints import compatibility, encoding, shards, weights
+from safetrain.training.hooks import Hooks
 from safetrain.training.optimizers import parameters_of
 from safetrain.training.progress import Progress
-
-if TYPE_CHECKING:
-    from safetrain.training.trainer import Trainer
-    from safetrain.training.training_session import TrainingSession
+from safetrain.training.training_session import TrainingSession
 
 logger = logging.getLogger("safetrain")
 
 
-def save(session: "TrainingSession") -> None:
+def save(session: TrainingSession) -> None:
     """Write the checkpoint of the present step. Every rank must call this."""
     entries = session.trainer.model.state_dict()
     # Whole weights get a file of their own, which any program, or weights=FILE, can load.
@@ -34,7 +33,7 @@ def save(session: "TrainingSession") -> None:
     session.store.save(session.trainer.step, tensors, shared, _own_part(session))
 
 
-def _shared_parts(session: "TrainingSession", model_entries: dict[str, Any]) -> dict[str, Any]:
+def _shared_parts(session: TrainingSession, model_entries: dict[str, Any]) -> dict[str, Any]:
     """The state that all ranks have in common, by file name."""
     trainer = session.trainer
     return {
@@ -53,13 +52,13 @@ def _shared_parts(session: "TrainingSession", model_entries: dict[str, Any]) -> 
     }
 
 
-def require_saveable(session: "TrainingSession") -> None:
+def require_saveable(session: TrainingSession) -> None:
     """Find state that a checkpoint cannot hold now, and not hours into the run."""
     parts = _shared_parts(session, session.trainer.model.state_dict()) | _own_part(session)
     encoding.encode(parts, "state", tensor=lambda *_: None)
 
 
-def _own_part(session: "TrainingSession") -> dict[str, Any]:
+def _own_part(session: TrainingSession) -> dict[str, Any]:
     """The state that is this rank's alone."""
     return {
         "random": random_streams.capture(session.trainer.device),
@@ -68,14 +67,17 @@ def _own_part(session: "TrainingSession") -> dict[str, Any]:
     }
 
 
-def find_non_finite(session: "TrainingSession") -> str | None:
+def find_non_finite(session: TrainingSession) -> str | None:
     """The name of a weight, buffer or optimizer moment that is not fit to be saved, on any rank."""
     trainer = session.trainer
-    moments = {name: list(item.state.values()) for name, item in trainer.optimizers.items()}
     trained = [
         *trainer.model.named_parameters(),
-        *encoding.tensors(_outside_the_model(trainer), "parameters"),
-        *encoding.tensors(moments, "optimizers"),
+        *((f"parameters.{n}", p) for n, p in enumerate(_outside_the_model(trainer))),
+        *(
+            (f"optimizers.{name}.{n}", moment)
+            for name, optimizer in trainer.optimizers.items()
+            for n, moment in enumerate(tensors_in(list(optimizer.state.values())))
+        ),
     ]
     flags = {name: ~_values(tensor).isfinite().all() for name, tensor in trained}
     # An infinite buffer is legitimate: an attention mask, or a running minimum not yet begun.
@@ -89,13 +91,13 @@ def _values(tensor: torch.Tensor) -> torch.Tensor:
     return held.coalesce().values() if held.is_sparse else held
 
 
-def _outside_the_model(trainer: "Trainer") -> list[torch.Tensor]:
+def _outside_the_model(trainer: Hooks) -> list[torch.Tensor]:
     """Trained parameters that ``model.state_dict()`` lacks, such as a learnt temperature."""
     inside = set(trainer.model.parameters())
     return [p for p in parameters_of(trainer.optimizers.values()) if p not in inside]
 
 
-def read_run(checkpoint: Path, trainer: "Trainer") -> dict[str, Any]:
+def read_run(checkpoint: Path, trainer: Hooks) -> dict[str, Any]:
     """A checkpoint's small part, which says whether this config can resume it."""
     run = encoding.read(checkpoint / "run.pt")
     compatibility.require_compatible(run["config"], trainer.config, trainer.resumable_keys)
@@ -115,7 +117,7 @@ def _read_part(checkpoint: Path, name: str, mesh: DeviceMesh | None) -> dict[str
     return shards.fill(encoding.read(checkpoint / f"{name}.pt"), checkpoint, mesh)
 
 
-def restore(session: "TrainingSession", checkpoint: Path, run: Mapping[str, Any]) -> None:
+def restore(session: TrainingSession, checkpoint: Path, run: Mapping[str, Any]) -> None:
     """Put a freshly built session into the state of ``checkpoint``."""
     trainer, mesh = session.trainer, session.strategy.mesh
     if (trainer.total_steps or run["step"]) < run["step"]:
@@ -136,7 +138,7 @@ def restore(session: "TrainingSession", checkpoint: Path, run: Mapping[str, Any]
     _restore_own(session, encoding.read(checkpoint / "ranks.pt"))
 
 
-def _restore_own(session: "TrainingSession", saved: list[dict[str, Any]]) -> None:
+def _restore_own(session: TrainingSession, saved: list[dict[str, Any]]) -> None:
     trainer, ranks = session.trainer, session.ranks
     if len(saved) != ranks.size:
         logger.warning(

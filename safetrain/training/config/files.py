@@ -1,14 +1,15 @@
 """YAML files as people save them, and the catalogue of config groups that they form."""
 
-import codecs
 import importlib.resources
 import io
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import yaml
+from charset_normalizer import from_bytes
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -18,7 +19,7 @@ _BUILT_IN = Path(str(importlib.resources.files("safetrain.configs")))
 _SUFFIXES = (".yaml", ".yml")
 _GLOBAL_GROUPS = ("recipe", "preset")
 _GLOBAL_HEADER = "# @package _global_\n"
-_MARKS = ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def read_text(path: Path) -> str:
@@ -27,13 +28,14 @@ def read_text(path: Path) -> str:
         content = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8-sig")
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+    # Any reading that decodes will do, and the first in this order is right. The library's own
+    # ranking rejects short files with many symbols, and takes some UTF-8 for Windows-1252.
+    readings = from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)
+    text = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
+    if text is None:
+        raise ConfigError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
     # Text pasted from a web page has no-break spaces, which look like YAML's own.
-    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
+    return re.sub(r"\r\n?", "\n", str(text)).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def read_yaml(path: Path) -> DictConfig:

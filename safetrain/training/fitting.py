@@ -1,0 +1,95 @@
+"""``Trainer.fit``: claim a run folder or resume one, build the session, and run the loop."""
+
+import contextlib
+import logging
+from pathlib import Path
+from typing import Any
+
+from safetrain.errors import ConfigError
+from safetrain.training import preflight, random_streams, results, run_folder
+from safetrain.training.checkpoints import state
+from safetrain.training.checkpoints.store import CheckpointStore
+from safetrain.training.config.conversion import to_data
+from safetrain.training.loop import Loop
+from safetrain.training.training_session import TrainingSession
+
+logger = logging.getLogger("safetrain")
+
+
+def fit(session: TrainingSession) -> dict[str, Any]:
+    """Train, and return the summary."""
+    trainer, config = session.trainer, session.config
+    if config.checkpoint is not None:
+        remedy = "add task=eval or another task, or use resume=RUN_DIR to train on"
+        raise ConfigError(f"checkpoint= is not for training; {remedy}")
+    with contextlib.ExitStack() as exits:
+        exits.callback(session.close)
+        trainer.step = 0
+        if config.resume is None:
+            _start(session, exits)
+        else:
+            _resume(session, config.resume, exits)
+        session.store = CheckpointStore(trainer.output_dir, session.ranks)
+        session.ranks.on_main(lambda: _prepare_folder(session))
+        for record in session.held_log:
+            logger.handle(record)
+        exits.callback(session.journal.close)
+        session.journal.open(trainer.output_dir, trainer.step, session.precision, session.loggers)
+        return Loop(session).run()
+
+
+def _start(session: TrainingSession, exits: contextlib.ExitStack) -> None:
+    """A new run makes its folder last, so that a wrong setting leaves nothing behind."""
+    requested = session.config.output_dir
+
+    def claim_folder() -> Path:
+        folder = run_folder.create(requested, session.name)
+        exits.enter_context(run_folder.locked(folder))
+        run_folder.require_unused(folder)  # Another run may have begun there meanwhile.
+        return folder
+
+    if requested is not None:
+        session.ranks.on_main(lambda: run_folder.require_unused(requested))
+    _build(session, session.config.weights)
+    session.trainer.output_dir = session.ranks.on_main(claim_folder)
+
+
+def _resume(session: TrainingSession, path: Path, exits: contextlib.ExitStack) -> None:
+    trainer, ranks = session.trainer, session.ranks
+    folder = trainer.output_dir = run_folder.locate(path, "resume")
+    if folder != path:
+        raise ConfigError(f"resume= takes the run folder {folder}, not one of its checkpoints")
+    if session.config.output_dir not in (None, folder):
+        raise ConfigError(f"output_dir differs from resume={folder}; to branch a run, copy it")
+    store = CheckpointStore(folder, ranks)
+    ranks.on_main(lambda: results.require_resumable(folder, store.steps()))
+    ranks.on_main(lambda: exits.enter_context(run_folder.locked(folder)))
+    checkpoint = ranks.on_main(store.newest_intact)
+    if checkpoint is None:  # It was killed before its first checkpoint.
+        _build(session, session.config.weights)
+    else:
+        saved = state.read_run(checkpoint, trainer)
+        _build(session, initial_weights=None, saved=saved)
+        state.restore(session, checkpoint, saved)
+    ranks.on_main(lambda: results.keep_beyond(folder, trainer.step))
+
+
+def _build(
+    session: TrainingSession, initial_weights: Path | None, saved: dict[str, Any] | None = None
+) -> None:
+    trainer, ranks = session.trainer, session.ranks
+    session.build(initial_weights, saved)
+    preflight.require_evaluable(session)
+    session.loggers = trainer.build_loggers()
+    # Until here all ranks drew the same numbers, and so made the same split of the data.
+    if not ranks.is_main:
+        random_streams.reseed(session.config.seed, "rank", ranks.rank, device=trainer.device)
+
+
+def _prepare_folder(session: TrainingSession) -> None:
+    trainer, config, folder = session.trainer, session.config, session.trainer.output_dir
+    run_folder.write_config(folder, to_data(config))
+    (folder / run_folder.SUMMARY).unlink(missing_ok=True)  # It would say that the run is over.
+    session.store.set_aside_after(trainer.step)
+    verb = f"resuming after step {trainer.step}" if config.resume else "training"
+    logger.info(f"{verb} in {config.precision.dtype} on {trainer.device}: {folder}")
