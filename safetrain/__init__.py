@@ -1,6 +1,7 @@
 """Safe mixed-precision training for PyTorch."""
 
 import importlib
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,12 +9,16 @@ from safetrain import optim
 from safetrain.errors import SafetrainError
 from safetrain.mixed_precision import MixedPrecision
 from safetrain.precision.policy import Policy
-from safetrain.precision.scaler import GradScaler
+from safetrain.scaling.scaler import GradScaler
 
 # A checkout keeps configs/ and recipes/ beside this package; a wheel installs them inside it.
 _PACKAGE = Path(__file__).resolve().parent
 if not (_PACKAGE / "configs").is_dir():
     __path__.append(str(_PACKAGE.parent))
+
+# A pickled GradScaler names its classes by the modules that they were in when it was written.
+for _name in ("scaler", "loss_scale"):
+    sys.modules[f"{__name__}.precision.{_name}"] = sys.modules[f"{__name__}.scaling.{_name}"]
 
 # Names that need Hydra or other heavy packages load on first use.
 _LAZY = {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import math
@@ -15,22 +14,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from safetrain.errors import ConfigError
-from safetrain.guard import ranges, transaction
-from safetrain.guard.batch import Batch
 from safetrain.guard.blocks import Autocast, Blocks
-from safetrain.guard.events import Event
-from safetrain.guard.ledger import Ledger
-from safetrain.guard.ranks import Ranks
-from safetrain.optim import raise_eps
-from safetrain.precision.casting import map_tensors
+from safetrain.guard.controls import Controls
+from safetrain.guard.guard import Guard
+from safetrain.guard.losses import LossBatch
+from safetrain.guard.parallel import Parallel
+from safetrain.guard.passes import PassResult
+from safetrain.guard.reach import Reach
+from safetrain.guard.snapshot import Snapshot
 from safetrain.precision.engine import Engine
-from safetrain.precision.policy import Policy, updated
+from safetrain.precision.policy import Policy, chosen_policy
 from safetrain.precision.tree import Modules
+from safetrain.runtime.tensors import map_tensors
+from safetrain.scaling.adam import raise_eps
 
 Optimizers = Optimizer | Iterable[Optimizer] | Mapping[str, Optimizer]
 
 
-class MixedPrecision:
+class MixedPrecision(Controls):
     """Runs a model's matmuls in 16 bits, and repairs and replays whatever that breaks.
 
     The modules keep fp32 weights and receive true, unscaled fp32 gradients::
@@ -55,17 +56,11 @@ class MixedPrecision:
         process_group: Any = None,
         **policy_fields: Any,
     ) -> None:
-        if not isinstance(policy, Policy | None):
-            raise ConfigError(
-                f"policy is {policy!r}; pass a Policy, or fields such as dtype='bf16'"
-            )
-        self.policy = updated(policy or Policy(), policy_fields)
         self._optimizers = _listed(optimizers)
-        self._engine = Engine(modules, self.policy, self._optimizers)
-        self._ranks = Ranks([*self._engine.tree.all_modules(), *self._wrappers()], process_group)
-        self._engine.copies_weights = not self._ranks.sharded
-        self._ledger = Ledger(self._engine)
-        self._blocks = Blocks(self._ledger, self._ranks)
+        engine = Engine(modules, chosen_policy(policy, policy_fields), self._optimizers)
+        super().__init__(Guard(engine, len(self._optimizers)))
+        self._parallel = Parallel([*engine.tree.all_modules(), *self._wrappers()], process_group)
+        self._blocks = Blocks(self._guard, self._parallel)
         self._dropped = False
         self._last_result: tuple[Any, Any] = (None, None)  # A function's code, and what it gave.
         for index, optimizer in enumerate(self._optimizers):
@@ -73,7 +68,7 @@ class MixedPrecision:
                 raise_eps(optimizer, self.policy.adam_eps)
             # A hook, so that calling optimizer.step() directly counts too.
             optimizer.register_step_post_hook(
-                functools.partial(_after_step, weakref.ref(self._ledger), index)
+                functools.partial(_after_step, weakref.ref(self._guard), index)
             )
 
     def backward(
@@ -88,30 +83,24 @@ class MixedPrecision:
         A function returns a loss or ``(loss, extras)``, and may be called several times. A loss
         from ``autocast()`` cannot be replayed. A dropped batch gives a non-finite loss.
         """
-        replayable = callable(fn_or_loss)
-        function = fn_or_loss if callable(fn_or_loss) else lambda: fn_or_loss
         if inputs is not None and not isinstance(inputs, Tensor):
             inputs = list(inputs)
         engine, blocks = self._engine, self._blocks
         within = engine.active_mode()
         self._dropped = True  # Until it is accepted: an error must not be followed by a step.
         with engine.suspended(), blocks.expecting_gradients():
-            if replayable:
-                self._ranks.reset()
-                engine.refresh()
             blocks.share_promotions()
-            retain = retain_graph or None
-            batch = Batch(engine, self._ranks, function, retain_graph=retain, inputs=inputs)
             try:
-                outcome = (
-                    transaction.settle(batch, self._ledger)
-                    if replayable
-                    else blocks.backward(batch)
-                )
-                self._dropped = not outcome.ok
+                if callable(fn_or_loss):
+                    result = self._settle(fn_or_loss, retain_graph or None, inputs)
+                else:
+                    result = blocks.backward(
+                        fn_or_loss, retain_graph=bool(retain_graph), inputs=inputs
+                    )
+                self._dropped = not result.ok
             finally:
                 blocks.after_batch(within, dropped=self._dropped)
-            return self._result(function, outcome.result)
+            return self._result(fn_or_loss, result.output)
 
     def step(self, *optimizers: Optimizer, closure: Callable[[], Any] | None = None) -> bool:
         """Step the optimizers named, or all. False, with none stepped, if nothing can apply."""
@@ -125,7 +114,7 @@ class MixedPrecision:
                 return False
             ready = [optimizer for optimizer in chosen if _has_gradient(optimizer)]
             if not ready:
-                self._ledger.record(
+                self._history.record(
                     "no_gradient",
                     "step() found no gradient on any parameter of the optimizer. Is the loss "
                     "detached from them, or did zero_grad() run after backward()?",
@@ -142,61 +131,28 @@ class MixedPrecision:
         """A current snapshot of the 16-bit copy, by parameter name."""
         with self._engine.suspended():
             self._engine.refresh()
-            return self._engine.weights.snapshot(self._engine.tree.named_parameters())
-
-    @property
-    def promoted(self) -> list[str]:
-        """The places that were found to need fp32, as ``fp32_modules`` entries."""
-        return list(self._engine.promoted)
-
-    @property
-    def events(self) -> list[Event]:
-        """The latest thousand events, oldest first."""
-        return list(self._ledger.log.recent)
-
-    @property
-    def event_count(self) -> int:
-        """How many events there have been, including those that ``events`` has forgotten."""
-        return self._ledger.log.counts.total()
-
-    @property
-    def loss_scale(self) -> float:
-        return self._ledger.scale
+            return self._engine.setup.weights.snapshot(self._engine.tree.named_parameters())
 
     @property
     def dropped(self) -> bool:
         """Whether the latest batch was dropped."""
         return self._dropped
 
-    def summary(self) -> dict[str, Any]:
-        """The ``precision`` part of a run's ``summary.json``."""
-        ledger = self._ledger
-        return {
-            "dtype": self.policy.dtype,
-            "half_fraction": round(ledger.tally.half_fraction, 4),
-            "replayed_steps": ledger.counters.replayed,
-            "dropped_steps": ledger.counters.dropped,
-            "promoted": self.promoted,
-        }
-
-    def record_ranges(self) -> contextlib.AbstractContextManager[ranges.Ranges]:
-        """Within the block, record each module's largest output; ``.largest()`` gives them."""
-        self._engine.refresh()
-        return ranges.record_ranges(self._engine.tree.modules)
-
-    def state_dict(self) -> dict[str, Any]:
-        """The loss scale, counters and promotions, as plain data."""
-        return self._ledger.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._engine.refresh()
-        self._ledger.load_state_dict(state)
-
     def _wrappers(self) -> list[nn.Module]:
         """DDP or FSDP2 modules that a subclass calls the model through."""
         return []
 
-    def _result(self, function: Callable[[], Any], result: Any) -> Any:
+    def _settle(self, function: Callable[[], Any], retain: bool | None, inputs: Any) -> PassResult:
+        engine = self._engine
+        self._parallel.reset()
+        engine.refresh()
+        snapshot = Snapshot(Reach([*engine.tree.roots.values(), function]), engine.device)
+        batch = LossBatch(
+            self._history, self._parallel, snapshot, function, retain_graph=retain, inputs=inputs
+        )
+        return self._guard.settle(batch)
+
+    def _result(self, function: Any, result: Any) -> Any:
         """What ``backward`` returns. A dropped batch's has the usual structure and a NaN loss."""
         code = getattr(function, "__code__", type(function))
         if not self._dropped:
@@ -255,10 +211,10 @@ def _has_gradient(optimizer: Optimizer) -> bool:
     return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
 
 
-def _after_step(reference: weakref.ref[Ledger], index: int, *hook_arguments: Any) -> None:
-    if (ledger := reference()) is not None:
-        ledger.updates[index] += 1
-        ledger.engine.weights.invalidate()  # A fused optimizer may not bump a weight's version.
+def _after_step(reference: weakref.ref[Guard], index: int, *hook_arguments: Any) -> None:
+    if (guard := reference()) is not None:
+        guard.history.updates[index] += 1
+        guard.engine.setup.weights.invalidate()  # A fused optimizer may not bump a version.
 
 
 def _blank(tensor: Tensor) -> Tensor:

@@ -1,204 +1,161 @@
-"""Compares a batch's 16-bit gradient with fp32's, for errors that stay finite.
+"""Compares a finite batch with fp32, to promote what is wrong and demote what no longer is.
 
-A large difference alone proves nothing. Near convergence the gradient is a small remainder of
-large terms, and in a deep or sampling model any rounding changes it. So fp32 runs once more with
-its weights shaken by far more than 16-bit rounding, and a difference counts only if
-
-- the shake leaves that gradient steady, whole or of one parameter, or
-- the forward pass goes wrong suddenly, at one operator.
+A difference alone proves nothing: in a chaotic network any rounding changes the gradient. An error
+counts as the fault of some places if moving them to fp32 removes it. Any other is reported.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import math
-from collections.abc import Iterator
-from typing import NamedTuple
-
 import torch
-from torch import Tensor
 
-from safetrain.guard import gradients, samples, verdict
-from safetrain.guard.batch import Batch, Outcome
-from safetrain.guard.samples import Sampler, Samples
-from safetrain.precision import torch_private
-from safetrain.precision.places import Placement
+from safetrain.guard import cure, verdict
+from safetrain.guard.comparison import Comparison, Errors, Trial, values_of
+from safetrain.guard.history import History, Loss
+from safetrain.guard.locate import Site, quoted
+from safetrain.guard.passes import ROOMY, Batch, Failure, PassResult
+from safetrain.guard.verdict import Finding, Verdict
+from safetrain.precision import plan
+from safetrain.runtime.tensors import to_host
 
-# The relative error that always passes, of the whole gradient or of an activation.
-_TOLERANCE = {torch.float16: 0.05, torch.bfloat16: 0.12}
-_SHAKE = 8  # In units of the dtype's eps: about 40 times the typical rounding error.
-_STEADY = 0.7  # The most that the shake may change a steady gradient.
-_SHARE_OF_SHAKE = 0.6  # Of that change, the share that passes. ReLU's kinks alone give up to 0.45.
-_SUDDEN = 10  # Times the largest error before it.
-# One parameter has to be both steadier and more wrong. Adam gives it a say however small it is.
-_PARAMETER_STEADY, _PARAMETER_TOLERANCE = 0.3, 0.5
-_NEGLIGIBLE = 1e-4  # Beside the average element: such a gradient may be drowned, but not lost.
-_DEFAULT_EPS = 1e-8
+_RENEWED = 2  # An error that had no cure is looked into again once it has grown this much.
+_DEMOTION_TRIALS = 4
 
 
-class Trial(NamedTuple):
-    outcome: Outcome
-    samples: Samples
+def audit(batch: Batch, history: History, result: PassResult) -> list[Finding]:
+    """``result`` is that of the latest pass, whose state must not have been undone yet."""
+    try:
+        return _audit(batch, history, result)
+    except (torch.OutOfMemoryError, MemoryError):
+        if batch.parallel.many:  # The other ranks are waiting in a collective.
+            raise
+        return _skipped("ran out of memory")
+    except Exception as error:
+        if batch.parallel.many or not batch.is_from_a_replay(error):
+            raise
+        return _skipped(f"replays the batch, and that raised {quoted(error)}")
 
 
-class Noise(NamedTuple):
-    """How far fp32 moves by itself."""
+def _audit(batch: Batch, history: History, result: PassResult) -> list[Finding]:
+    loss, values = history.loss(batch.loss or ""), values_of(batch, result)
+    comparison = Comparison(batch)
+    if not comparison.reference.ok:
+        error = comparison.reference.error
+        cause = f"raised {quoted(error)}" if error else "is not finite"
+        return _skipped(f"replays the batch in fp32, which {cause}")
+    excess = comparison.excess(comparison.errors(result, values))
+    if excess > 1:  # So far it may be another dropout mask, a compiler's order, or a near tie.
+        trial = comparison.trial(batch.engine.plan, result.scale)
+        if not trial.result.ok:
+            return _examine_failed(comparison, history, trial)
+        if (excess := comparison.excess(trial.errors)) > 1:
+            return _examine_error(comparison, history, loss, trial)
+    loss.error = loss.incurable = 0.0
+    return _with_headroom(comparison, history, result.scale, excess)
 
-    shaken: list[float]  # Each gradient, under the shake.
-    repeated: list[float]  # Each gradient, from randomness or state that no snapshot restores.
-    activations: dict[samples.Key, float]  # Under the shake.
+
+def _examine_failed(comparison: Comparison, history: History, trial: Trial) -> list[Finding]:
+    """A trial is eager, so it may overflow where a fused kernel has not. That is cured first."""
+    batch, scale = comparison.batch, trial.result.scale
+    if trial.result.failure is Failure.BACKWARD and history.scales:
+        floor = history.policy.loss_scale.min
+        lower = batch.settled_scale(batch.engine.plan, scale, floor)
+        trial = comparison.trial(batch.engine.plan, lower) if lower else trial
+        if trial.result.ok and comparison.excess(trial.errors) <= 1:
+            return []
+        if trial.result.ok:
+            return _examine_error(comparison, history, history.loss(batch.loss or ""), trial)
+    if sites := verdict.overflows(batch)[0]:
+        return [Finding(Verdict.OVERFLOW, sites=sites)]
+    if trial.result.failure is Failure.ERROR:
+        return _skipped("replays the batch in 16 bits, which raised an error")
+    return _examine_error(comparison, history, history.loss(batch.loss or ""), trial)
 
 
-class Audit:
-    """One batch's fp32 pass, as a yardstick for 16-bit trials of it."""
-
-    def __init__(self, batch: Batch, *, reseeded: bool = False) -> None:
-        self.batch, self._reseeded = batch, reseeded
-        self._dtype = batch.engine.setup.dtype
-        self._fp32 = batch.all_fp32()
-        self.reference, self._samples = self.trial(1.0, self._fp32)
-        self.draws = batch.ranks.any(batch.snapshot.random.torch_has_advanced())
-        # Ranks must list the same leaves, so there only the modules' own count.
-        others = () if batch.ranks.many else self.reference.gradients
-        self._keys = list(dict.fromkeys([*batch.engine.tree.parameters, *others]))
-        self._sizes = self._distances(None) if self.reference.ok else []
-        self._size = math.hypot(*self._sizes)
-
-    def trial(self, scale: float, placement: Placement | None = None) -> Trial:
-        mode = Sampler(self.batch)
-        reseed = self.batch.snapshot.random.reseed if self._reseeded else None
-        return Trial(self.batch.trial(scale, placement, mode, before=reseed), mode.samples)
-
-    def excess(self, trial: Trial) -> float:
-        """The trial's error as a multiple of what is allowed."""
-        if not trial.outcome.ok:
-            return math.inf
-        errors = self._distances(trial.outcome)
-        whole = math.hypot(*errors) / max(_TOLERANCE[self._dtype] * self._size, 1e-30)
-        suspects = self._suspects(errors)
-        if whole <= 0.5 and not suspects:  # The usual case, which needs no further pass.
-            return whole
-        noise = self._noise
-        shaken, repeated = math.hypot(*noise.shaken), 2 * math.hypot(*noise.repeated)
-        whole = min(whole, math.hypot(*errors) / max(repeated, 1e-30))
-        if shaken < _STEADY * self._size:
-            whole = min(whole, math.hypot(*errors) / max(_SHARE_OF_SHAKE * shaken, 1e-30))
-        elif whole > 0.5 and not self._goes_wrong_suddenly(trial):
-            whole = 0.0
-        steady = (
-            excess
-            for index, excess in suspects.items()
-            if max(noise.shaken[index], 2 * noise.repeated[index])
-            < _PARAMETER_STEADY * self._sizes[index]
+def _examine_error(
+    comparison: Comparison, history: History, loss: Loss, trial: Trial
+) -> list[Finding]:
+    batch, excess = comparison.batch, comparison.excess(trial.errors)
+    what, size = _worst(comparison, trial.errors)
+    if excess <= _RENEWED * loss.incurable:
+        loss.error = size
+        return _with_headroom(comparison, history, trial.result.scale, excess)
+    if comparison.excess(comparison.trial(comparison.plan, 1.0).errors) > excess / _RENEWED:
+        loss.incurable = excess
+        return _skipped("needs a batch that repeats, and two replays of it in fp32 differ")
+    if higher := _curing_scale(comparison, history, trial):
+        return [Finding(Verdict.SCALE_TOO_LOW, higher)]
+    findings, errors = [], trial.errors
+    if found := cure.find(comparison, history, trial):
+        findings.append(Finding(Verdict.INACCURATE, found.scale, found.sites, what, size))
+        if not found.minimal:
+            text = "the search for a cure reached its bound, so fewer places might have been enough"
+            findings.append(Finding(Verdict.BOUNDED, cause=text))
+        errors = found.errors if history.policy.on_overflow == "repair" else errors
+    loss.error = loss.incurable = 0.0
+    if (left := comparison.excess(errors)) > 1:
+        what, loss.error = _worst(comparison, errors)
+        loss.incurable = left
+        text = (
+            f"the {batch.engine.dtype} {what} differs from fp32's by {loss.error:.0%}, and no few "
+            "places in fp32 cure that. It is harmless in a deep network early in training; if the "
+            f"result suffers, try {'precision=fp16 or ' * (not history.scales)}fp32_modules"
         )
-        return max([whole, *steady])
-
-    def relative_error(self, trial: Trial) -> float:
-        """The whole gradient's error, or the worst parameter's if only that is out of bounds."""
-        whole = math.hypot(*self._distances(trial.outcome)) / (self._size or math.inf)
-        if whole > _TOLERANCE[self._dtype]:
-            return whole
-        return _PARAMETER_TOLERANCE * self.excess(trial)
-
-    def typical_size(self) -> float:
-        """The median parameter's gradient norm."""
-        sizes = sorted(size for size in self._sizes if size > 0)
-        return sizes[(len(sizes) - 1) // 2] if sizes else 0.0
-
-    def _suspects(self, errors: list[float]) -> dict[int, float]:
-        """The parameters whose gradient is far off and large enough to move them."""
-        average = self._size / math.sqrt(max(1, sum(self._counts)))
-        suspects = {}
-        for index, (error, size) in enumerate(zip(errors, self._sizes, strict=True)):
-            element = size / math.sqrt(max(1, self._counts[index]))
-            matters = element > _NEGLIGIBLE * average or error <= 1.05 * size
-            moves = element > self._eps.get(self._keys[index], _DEFAULT_EPS)
-            if matters and moves and error > 0.5 * _PARAMETER_TOLERANCE * size:
-                suspects[index] = error / (_PARAMETER_TOLERANCE * size)
-        return suspects
-
-    def _goes_wrong_suddenly(self, trial: Trial) -> bool:
-        errors = samples.errors(trial.samples, self._samples, typical=True)
-        jumps = samples.jumps(errors, torch.finfo(self._dtype).eps)
-        return self.batch.ranks.any(
-            any(
-                # An output that cancels to nearly zero jumps too, but far more under the shake.
-                error > max(_TOLERANCE[self._dtype] / 2, self._noise.activations.get(key, 0) / 20)
-                and jumps[key] > _SUDDEN
-                for key, error in errors.items()
-            )
-        )
-
-    @functools.cached_property
-    def _counts(self) -> list[float]:
-        found = (self.reference.gradients.get(key) for key in self._keys)
-        counts = [
-            0.0 if pair is None else torch_private.local_shard(pair[1]).numel() for pair in found
-        ]
-        return self.batch.ranks.sum(counts)
-
-    @functools.cached_property
-    def _eps(self) -> dict[int, float]:
-        """A gradient below its Adam's eps hardly moves a parameter in fp32 either."""
-        groups = (group for each in self.batch.engine.optimizers for group in each.param_groups)
-        return {
-            id(parameter): group["eps"]
-            for group in groups
-            if isinstance(group.get("eps"), float)
-            for parameter in group["params"]
-        }
-
-    @functools.cached_property
-    def _noise(self) -> Noise:
-        repeated = self._distances_if_ok(self.trial(1.0, self._fp32).outcome)
-        self.batch.undo()
-        with self._shaken():
-            shaken = self.trial(1.0, self._fp32)
-            self.batch.undo()
-        activations = samples.errors(shaken.samples, self._samples, typical=True)
-        return Noise(self._distances_if_ok(shaken.outcome), repeated, activations)
-
-    @contextlib.contextmanager
-    def _shaken(self) -> Iterator[None]:
-        amount = _SHAKE * torch.finfo(self._dtype).eps
-        parameters = self.batch.engine.tree.parameters.values()
-        weights = [torch_private.local_shard(each).data for each in parameters]
-        weights = [each for each in weights if each.is_floating_point() and each.element_size() > 1]
-        saved = [each.to("cpu", copy=True) for each in weights]  # The device may be nearly full.
-        generator = torch.Generator().manual_seed(int(self._reseeded))
-        try:
-            for weight in weights:
-                signs = torch.empty(weight.shape, dtype=torch.int8, device="cpu")
-                signs = signs.random_(2, generator=generator).to(weight.device)
-                weight.mul_(1 + amount * (2 * signs - 1))
-            yield
-        finally:
-            for weight, value in zip(weights, saved, strict=True):
-                weight.copy_(value)
-
-    def _distances_if_ok(self, outcome: Outcome) -> list[float]:
-        return self._distances(outcome) if outcome.ok else [0.0] * len(self._keys)
-
-    def _distances(self, outcome: Outcome | None) -> list[float]:
-        """For each leaf, the norm of the reference less the outcome, over all ranks."""
-        registered = self.batch.engine.tree.parameters
-        norms = []
-        for key in self._keys:
-            difference = _true(self.reference, key)
-            if outcome is not None:
-                # A leaf that the function makes anew each time has nothing to be compared with.
-                comparable = key in registered or key in outcome.gradients
-                difference = difference - (_true(outcome, key) if comparable else difference)
-            norms.append(torch.linalg.vector_norm(difference))
-        squares = [norm * norm for norm in verdict.to_host(norms)]
-        return [math.sqrt(square) for square in self.batch.ranks.sum(squares)]
+        findings.append(Finding(Verdict.INCURABLE, cause=text, size=loss.error))
+    return findings
 
 
-def _true(outcome: Outcome, key: int) -> Tensor:
-    """A leaf's dense, unscaled gradient, or a zero if it has none."""
-    if key not in outcome.gradients:
-        return torch.zeros(())
-    gradient = outcome.gradients[key][1]
-    dense = gradients.stored(gradient) if gradient.layout is torch.strided else gradient.to_dense()
-    return dense.to(torch.promote_types(dense.dtype, torch.float32)) / outcome.scale
+def _curing_scale(comparison: Comparison, history: History, trial: Trial) -> float | None:
+    limits, batch = history.policy.loss_scale, comparison.batch
+    if not (history.scales and limits.dynamic and trial.result.ok):
+        return None
+    higher = min(limits.max, batch.highest_scale(trial.result) / 2)  # The next may be larger.
+    if higher <= trial.result.scale:
+        return None
+    errors = comparison.trial(batch.engine.plan, higher).errors
+    return higher if comparison.excess(errors) <= cure.CURED else None
+
+
+def _with_headroom(
+    comparison: Comparison, history: History, scale: float, excess: float
+) -> list[Finding]:
+    """The promoted places that have served their probation, and that this batch can do without."""
+    batch, engine = comparison.batch, comparison.batch.engine
+    ran = {step.place for step in comparison.sampler.steps.values()}
+    ran = set().union(*batch.ranks.all_gather(ran))
+    configured = engine.plan_of(()).places
+    due = {}
+    for pattern in engine.promoted:
+        probation, places = history.probation(pattern), plan.resolve(engine.tree, pattern)
+        if history.step - probation.since >= probation.wait and len(places & ran - configured) == 1:
+            due[pattern] = next(iter(places & ran))
+    released: list[str] = []
+    groups = [list(due), *([pattern] for pattern in due if len(due) > 1)] if due else []
+    for group in groups[:_DEMOTION_TRIALS]:
+        without = engine.plan_of(each for each in engine.promoted if each not in released + group)
+        trial = comparison.trial(without, scale, frozenset(map(due.__getitem__, group)))
+        crowded = batch.ranks.any(max(to_host(trial.sampler.sizes), default=0.0) > ROOMY)
+        if not crowded and comparison.excess(trial.errors) <= max(cure.CURED / 2, 1.1 * excess):
+            released += group
+            if len(released) == len(due):
+                break
+        elif len(group) == 1:
+            history.probation(group[0]).since = history.step
+    sites = [Site(due[pattern]) for pattern in released]
+    return [Finding(Verdict.HEADROOM, sites=sites)] if sites else []
+
+
+def _worst(comparison: Comparison, errors: Errors) -> tuple[str, float]:
+    """What is wrong, and by how much."""
+    if errors.gradient > comparison.tolerance:
+        return "gradient", min(errors.gradient, 1e6)
+    if errors.outputs > comparison.tolerance:
+        return "output", errors.outputs
+    key = max(errors.parameters, key=errors.parameters.__getitem__)
+    named = comparison.batch.engine.tree.named_parameters().items()
+    name = next((name for name, parameter in named if id(parameter) == key), "an input")
+    return f"gradient of {name}", errors.parameters[key]
+
+
+def _skipped(why: str) -> list[Finding]:
+    text = f"the comparison with fp32 {why}; precision.audit_every=0 turns it off"
+    return [Finding(Verdict.UNAUDITED, cause=text)]

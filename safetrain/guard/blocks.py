@@ -1,14 +1,14 @@
-"""Guards ``with precision.autocast():`` blocks, which cannot be replayed.
+"""Guards ``with precision.autocast():`` blocks, whose code cannot be run again.
 
-Under ``no_grad`` each operator is checked and, if it overflows, redone in fp32 on the spot: a
-replay would write to a generation cache twice. With gradients on, that would cost a host read per
+Under ``no_grad`` a module's call still can, and is an evaluation. Any other operator is checked
+and, if it overflows, redone in fp32 on the spot. With gradients on, that would cost a host read per
 operator, so it is done only for a while after a batch has been lost.
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
+import math
 import threading
 import warnings
 from collections import deque
@@ -16,75 +16,30 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor, nn
 
-from safetrain.guard import finite_errors, locate, repair, transaction, verdict
-from safetrain.guard.batch import Batch, Outcome, eagerly
-from safetrain.guard.buffers import Buffers
-from safetrain.guard.ledger import Ledger
-from safetrain.guard.locate import Site
-from safetrain.guard.ranks import Ranks
-from safetrain.precision.casting import Args, Function, Kwargs
-from safetrain.precision.mode import PrecisionMode
-from safetrain.precision.scope import in_fp32, scope
+from safetrain.compat import compiler
+from safetrain.guard import verdict
+from safetrain.guard.buffers import BufferCheck, Buffers
+from safetrain.guard.evaluation import evaluate
+from safetrain.guard.guard import Guard
+from safetrain.guard.locate import Checker, Site
+from safetrain.guard.losses import LossBatch
+from safetrain.guard.parallel import Parallel
+from safetrain.guard.passes import Objective, PassResult, PassSpec, Tally
+from safetrain.guard.reach import Reach
+from safetrain.guard.snapshot import Snapshot
+from safetrain.precision.mode import Observer, PrecisionMode, Proceed, Signals
+from safetrain.precision.scope import call_place, table
+from safetrain.runtime.tensors import Args, Function, Kwargs, map_tuples, to_host, widen
 
 _FIRST_WATCH, _LONGEST_WATCH = 8, 512  # In batches.
+_CAREFUL = 256  # Batches for which the graph is kept after one has needed another scale.
 _REMEMBERED_BLOCKS = 4
 _PLAIN_BACKWARD = (
     "loss.backward() does not scale the loss, so small fp16 gradients are lost and an overflow is "
     "not caught; call precision.backward(loss), or better precision.backward(lambda: ...)"
 )
-
-
-class BlockMode(PrecisionMode):
-    """The mode of one outermost ``autocast()`` block."""
-
-    def __init__(self, blocks: Blocks, stack: contextlib.ExitStack) -> None:
-        super().__init__(blocks.engine.setup)
-        self.blocks, self.stack = blocks, stack
-        self.tallies = blocks.ledger.tallies
-        self._matmuls = 0
-        self._reported: set[str] = set()
-
-    def __torch_function__(
-        self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        if is_dynamo_compiling() or (torch.is_grad_enabled() and not self.blocks.watch_left):
-            return super().__torch_function__(func, types, args, kwargs)
-        return locate.checked_call(self, func, args, kwargs or {}, self._on_overflow)
-
-    def _on_overflow(self, operator: str, magnitude: float) -> bool:
-        engine, ledger = self.blocks.engine, self.blocks.ledger
-        place = locate.current_place(engine.tree)
-        if place in engine.placement.places:  # It was already running when it was promoted.
-            return True
-        if place in self._reported:
-            return False
-        self._reported.add(place)
-        if not ledger.overflowed([Site(place, operator, magnitude)]):
-            return False
-        self.stack.enter_context(engine.placed(self, engine.placement))
-        self.blocks.promoted_alone = True
-        return True
-
-    def may_skip_inner_calls(self) -> bool:
-        return torch.is_grad_enabled() and not (self.tallies or self.blocks.watch_left)
-
-    def reads_alarms(self) -> bool:
-        return torch.is_grad_enabled()
-
-    def on_matmul(self, result: Any) -> None:
-        # A hook on the 1st, 2nd, 4th, ... result is cheap, and some lie on the way to any loss.
-        tensor = result if isinstance(result, Tensor) else result[0]
-        if tensor.requires_grad and self.blocks.ledger.scales:
-            self._matmuls += 1
-            if self._matmuls.bit_count() == 1:
-                tensor.register_hook(self.blocks.warn_if_unscaled)
-
-    def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
-        with contextlib.nullcontext() if accumulates else self.blocks.expecting_gradients():
-            return run()
 
 
 class Autocast(contextlib.ContextDecorator):
@@ -99,8 +54,8 @@ class Autocast(contextlib.ContextDecorator):
         if (mode := engine.active_mode()) is None:
             context: contextlib.AbstractContextManager[None] = self._blocks.block()
         else:
-            engine.weights.invalidate()
-            context = scope(mode.device, mode.dtype, enabled=engine.mixed, fp32=in_fp32())
+            mode.setup.weights.invalidate()
+            context = table(mode, on=engine.mixed)
         context.__enter__()
         vars(self._open).setdefault("contexts", []).append(context)
 
@@ -108,45 +63,172 @@ class Autocast(contextlib.ContextDecorator):
         self._open.contexts.pop().__exit__(*exception)
 
 
+class _Block(Observer):
+    """Watches one outermost block."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks, self._engine = blocks, blocks.engine
+        self._matmuls = 0
+        self._reported: set[str] = set()
+        self.tally = Tally()
+        self._counting = [self.tally] if blocks.guard.history.tallies else []
+        checks = _Checks(Checker(self._engine.tree, self._repairs), blocks)
+        signals = Signals(awaited=torch.is_grad_enabled)
+        observers = [self, *self._counting, checks]
+        self.mode = PrecisionMode(
+            self._engine.setup, self._engine.plan, observers, signals=signals, door=self._door
+        )
+
+    def on_result(self, result: Tensor) -> None:
+        # A hook on the 1st, 2nd, 4th, ... result is cheap, and some lie on the way to any loss.
+        if result.requires_grad and self._blocks.guard.history.scales:
+            self._matmuls += 1
+            if self._matmuls.bit_count() == 1:
+                result.register_hook(self._blocks.warn_if_unscaled)
+
+    def before_write(self, target: Tensor) -> None:
+        for buffers, _ in self._blocks.recent:
+            buffers.before_write(target)
+
+    def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
+        with contextlib.nullcontext() if accumulates else self._blocks.expecting_gradients():
+            return run()
+
+    def _door(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+        engine, mode = self._engine, self._engine.active_mode()
+        assert mode is not None
+        # A replay on one rank alone would not meet the others in a collective.
+        alone = not (self._blocks.parallel.many or self._blocks.parallel.sharded)
+        if torch.is_grad_enabled() or not (alone and torch.is_autocast_enabled(mode.device)):
+            return call_place(mode, engine.tree.names.get(id(module), ""), forward, args, kwargs)
+        with engine.suspended():
+            call = self._blocks.guard, module, forward, args, kwargs, self._counting
+            result = compiler.outside_compiler(lambda _: evaluate(*call))
+        self.mode.plan = engine.plan
+        return map_tuples(widen, result) if mode.fp32 else result
+
+    def _repairs(self, site: Site) -> bool:
+        if site.place in self._engine.plan.places:  # It was already running when it was promoted.
+            return True
+        if site.place in self._reported:
+            return False
+        self._reported.add(site.place)
+        promoted = self._blocks.guard.promote([site])
+        self._blocks.promoted_alone |= promoted
+        self.mode.plan = self._engine.plan
+        return promoted
+
+
+class _Checks(Observer):
+    """A ``Checker`` that rests while there are gradients and no batch has been lost."""
+
+    def __init__(self, checker: Checker, blocks: Blocks) -> None:
+        self._checker, self._blocks = checker, blocks
+
+    def call(
+        self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
+    ) -> Any:
+        if torch.is_grad_enabled() and not self._blocks.watch_left:
+            return proceed(func, args, kwargs)
+        return self._checker.call(mode, proceed, func, args, kwargs)
+
+
+class _Differentiation(LossBatch):
+    """A loss that a block has computed. Only its backward pass can be repeated."""
+
+    replays = False
+    why_no_replay = (
+        "backward(loss) cannot replay it, so the next batches are checked for an overflow; "
+        "backward(lambda: ...) finds the cause and loses no batch"
+    )
+
+    def __init__(self, blocks: Blocks, loss: Any, *, retain_graph: bool, inputs: Any) -> None:
+        engine, parallel = blocks.engine, blocks.parallel
+        snapshot = Snapshot(Reach(()), engine.device)
+        snapshot.buffers, self._alarms = blocks.recent[-1] if blocks.recent else (Buffers(()), [])
+        history = blocks.guard.history
+        doubts = history.scales and (
+            blocks.careful_left or blocks.proven != history.latest_scale.value
+        )
+        self.retries = bool(doubts) and not (parallel.replicated or parallel.sharded)
+        self._frees = self.retries and not retain_graph
+        options = {"retain_graph": retain_graph or self.retries, "inputs": inputs}
+        super().__init__(history, parallel, snapshot, lambda: loss, **options)
+
+    def objective(self, computed: Any, spec: PassSpec) -> Objective:
+        objective = super().objective(computed, spec)
+        return objective._replace(checks=[*objective.checks, *self._alarms])
+
+    def rewind(self) -> None:
+        """Its passes change nothing, and what the block did must stay."""
+
+    def discard(self) -> bool:
+        self.parallel.reset()
+        self.snapshot.buffers.restore()
+        return True
+
+    def accept(self, result: PassResult) -> None:
+        super().accept(result)
+        if self._frees:  # Only a backward pass frees what the graph has saved.
+            self.retain_graph = False
+            self.trial(self.engine.plan, scale=result.scale)
+
+
 class Blocks:
     """Runs ``autocast()`` blocks, and the ``backward(loss)`` calls that follow them."""
 
-    def __init__(self, ledger: Ledger, ranks: Ranks) -> None:
-        self.engine, self.ledger, self.ranks = ledger.engine, ledger, ranks
+    def __init__(self, guard: Guard, parallel: Parallel) -> None:
+        self.guard, self.engine, self.parallel = guard, guard.engine, parallel
         self.watch_left, self._watch_length = 0, _FIRST_WATCH
+        self.proven, self.careful_left = 0.0, 0  # The latest scale that has worked.
         self.promoted_alone = False  # Without the other ranks, which may not be in a block.
-        self._expecting = 0
-        self._proven_scale = 0.0
         # For each recent block with gradients: the buffers before it, and its alarms.
-        self._recent: deque[tuple[Buffers, list[Tensor]]] = deque(maxlen=_REMEMBERED_BLOCKS)
+        self.recent: deque[tuple[Buffers, list[Tensor]]] = deque(maxlen=_REMEMBERED_BLOCKS)
+        self._expecting = 0
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
         engine = self.engine
         engine.refresh()
-        with contextlib.ExitStack() as stack:
-            mode = BlockMode(self, stack)
-            if torch.is_grad_enabled():
-                self._recent.append((Buffers(engine.tree), mode.alarms))
-            if engine.mixed and (self.watch_left or not torch.is_grad_enabled()):
-                stack.enter_context(eagerly())
-            stack.enter_context(engine.placed(mode, engine.placement))
-            try:
-                with engine.forward(mode, engine.placement):
-                    yield
-            except (RuntimeError, ValueError):  # Perhaps a check that an overflow has tripped.
-                self._watch()
-                raise
+        if not engine.mixed:
+            self._remember([])
+            yield
+            return
+        block = _Block(self)
+        self._remember(block.mode.signals.alarms)
+        checked = self.watch_left or not torch.is_grad_enabled()
+        eagerly = compiler.eagerly() if checked else contextlib.nullcontext()
+        try:
+            with eagerly, engine.passing(block.mode), engine.forward(block.mode):
+                yield
+        except (RuntimeError, ValueError):  # Perhaps a check that an overflow has tripped.
+            self._watch()
+            raise
         engine.tree.widen_buffers()
-        self.ledger.count(mode.tally)
+        self.guard.count(block.tally)
+
+    def backward(self, loss: Any, *, retain_graph: bool, inputs: Any) -> PassResult:
+        """Differentiate a loss that cannot be computed again."""
+        history = self.guard.history
+        batch = _Differentiation(self, loss, retain_graph=retain_graph, inputs=inputs)
+        result = self.guard.settle(batch)
+        unfit = result.failure is not None and result.forward_ok and history.scales
+        if unfit and not batch.retries:
+            history.latest_scale.overflowed()
+        retried = batch.passes > 2 and history.batches > 1
+        if unfit or retried or (result.ok and verdict.is_faint(history, result)):
+            self.careful_left = _CAREFUL
+        self.careful_left = max(0, self.careful_left - 1)
+        self.proven = result.scale if result.ok else math.nan
+        return result
 
     def share_promotions(self) -> None:
         """Give every rank the promotions that any has made in a block."""
-        if self.ranks.many and self.ranks.any(self.promoted_alone):
-            lists = self.ranks.gather(json.dumps(self.engine.promoted))
-            merged = (pattern for text in lists for pattern in json.loads(text))
-            self.engine.promoted = list(dict.fromkeys(merged))
-            self.engine.place()
+        ranks = self.parallel.ranks
+        if self.parallel.many and ranks.any(self.promoted_alone):
+            self.engine.promote(p for each in ranks.all_gather(self.engine.promoted) for p in each)
+            for pattern in self.engine.promoted:
+                self.guard.history.probation(pattern).since = self.guard.history.step
         self.promoted_alone = False
 
     @contextlib.contextmanager
@@ -163,65 +245,25 @@ class Blocks:
 
     def after_batch(self, within: PrecisionMode | None, *, dropped: bool) -> None:
         """A dropped batch may have been spoilt by a graph from a block, buffers and all."""
-        if dropped and self._recent:
+        if dropped and self.recent:
             self._watch()
-            for buffers, _ in reversed(self._recent):
-                if not verdict.read([], buffers, []).forward_finite:
+            for buffers, _ in reversed(self.recent):
+                check = BufferCheck(buffers)
+                if not check.passes(to_host(check.norms)):
                     buffers.restore()
         elif self.watch_left:
             self.watch_left -= 1
-        self._recent.clear()
+        self.recent.clear()
         if within is not None:  # The block goes on, into the next batch.
-            within.alarms.clear()
-            self._recent.append((Buffers(self.engine.tree), within.alarms))
+            within.signals.alarms.clear()
+            within.signals.doubts.clear()
+            within.plan = self.engine.plan
+            self._remember(within.signals.alarms)
 
-    def backward(self, batch: Batch) -> Outcome:
-        """Differentiate a loss that cannot be computed again."""
-        ledger, ranks = self.ledger, self.ranks
-        if self._recent:
-            batch.snapshot.buffers, batch.alarms = self._recent[-1]
-        tries = ledger.scales and ledger.scale > self._proven_scale
-        tries = tries and not (ranks.replicated or ranks.sharded)
-        batch.retain_graph, batch.keeps_state = bool(batch.retain_graph), True
-        try:
-            outcome = self._try_scales(batch) if tries else batch.run(ledger.scale)
-            if outcome.ok:
-                doubtful = outcome.scale > ledger.scale or finite_errors.is_faint(outcome, ledger)
-                self._proven_scale = 0.0 if doubtful else outcome.scale
-                transaction.accept(batch, ledger, outcome)
-                return outcome
-        finally:
-            batch.keeps_state = False
-            batch.undo()
-        if outcome.error is not None and not (self.watch_left and not ledger.tally.total):
-            raise outcome.error  # Unless a repair in mid-block has changed what is recomputed.
-        self._drop(outcome, tried_lower_scales=tries)
-        return outcome
-
-    def _try_scales(self, batch: Batch) -> Outcome:
-        """Backward alone can be repeated, so a scale in doubt is tried with the graph kept."""
-        ledger = self.ledger
-        retain, batch.retain_graph = batch.retain_graph, True
-        outcome = batch.run(ledger.scale)
-        if outcome.ok:
-            scale = finite_errors.raise_faint_scale(batch, ledger, outcome).scale
-        elif lower := repair.working_scale(batch, ledger, outcome):
-            ledger.rescale(scale := lower, "gradients overflowed")
-        else:
-            return outcome
-        batch.retain_graph = retain
-        return batch.run(scale)
-
-    def _drop(self, outcome: Outcome, *, tried_lower_scales: bool) -> None:
-        ledger = self.ledger
-        self._proven_scale = 0.0
-        if outcome.forward_ok and ledger.scales and not tried_lower_scales:
-            ledger.loss_scale.overflowed()
-        what = "gradient" if outcome.forward_ok else "loss"
-        ledger.drop(
-            f"its {what} is not finite. backward(loss) cannot replay it, so the next batches are "
-            "checked for an overflow; backward(lambda: ...) finds the cause and loses no batch"
-        )
+    def _remember(self, alarms: list[Tensor]) -> None:
+        if torch.is_grad_enabled():
+            buffers = Buffers(self.engine.tree.buffer_slots)
+            self.recent.append((buffers, alarms))
 
     def _watch(self) -> None:
         if self.engine.mixed and not self.watch_left:

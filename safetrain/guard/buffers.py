@@ -3,72 +3,149 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from safetrain.precision import torch_private
-from safetrain.precision.casting import CASTABLE
-from safetrain.precision.tree import ModelTree, Slot
+from safetrain.compat import autograd, modes, operators
+from safetrain.precision.tree import Slot
+from safetrain.runtime.tensors import CASTABLE, to_host
 
 _CHECKED = frozenset({*CASTABLE, torch.float64})  # torch has no norm for 8-bit floats.
+# Smaller buffers are copied together in one launch, which also covers writes that no mode sees.
+_LARGE = 2**16
+_SHORT = 4096  # Elements: as in a bias or a gain, whose copy costs less than its own norm.
+# The ids of buffer dicts that have held a mask. Only a hint, which spares a second read.
+_with_masks: set[int] = set()
 
 
 class Buffers:
     """Every buffer's identity and value: forward code may rebind one, or edit it in place."""
 
-    def __init__(self, tree: ModelTree, others: Iterable[Slot] = ()) -> None:
-        self.tree = tree
-        self._slots: list[Slot] = []
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self.slots = [slot for slot in slots if not nn.parameter.is_lazy(slot[2])]
         self._singly: dict[int, Tensor] = {}
+        self._large: dict[int, Tensor] = {}  # By storage. Copied only before they are written to.
         self._groups: dict[tuple[torch.dtype, torch.device, int], list[Tensor]] = {}
         self._shapes: dict[int, torch.Size] = {}  # Of the grouped ones, by id.
-        for slot in (*tree.buffer_slots, *others):
-            tensor = slot[2]
-            if type(tensor) is Tensor and _is_plain(tensor):
-                kind = tensor.dtype, tensor.device, tensor.ndim
-                self._groups.setdefault(kind, []).append(tensor)
-                self._shapes[id(tensor)] = tensor.shape
-            elif nn.parameter.is_lazy(tensor):
+        for owner, _, tensor in self.slots:
+            if tensor is None:
                 continue
-            elif tensor is not None:
+            if not (type(tensor) is Tensor and _is_plain(tensor)):
                 self._singly[id(tensor)] = tensor.detach().clone()
-            self._slots.append(slot)
-        with torch_private.without_autocast():  # The user's own may be on.
+            elif tensor.numel() > _LARGE and isinstance(owner, dict):  # Not TorchScript's.
+                self._large[autograd.storage_id(tensor)] = tensor
+            else:
+                self._groups.setdefault((tensor.dtype, tensor.device, tensor.ndim), []).append(
+                    tensor
+                )
+                self._shapes[id(tensor)] = tensor.shape
+        with modes.without_autocast():  # The user's own may be on.
             self._flat = list(map(_end_to_end, self._groups.values()))
 
-    def holds(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._shapes or id(tensor) in self._singly
+    def before_write(self, target: Tensor) -> bool:
+        """Whether the edit can be undone from here."""
+        if self._large and type(target) is Tensor and target.layout is torch.strided:
+            buffer = self._large.get(autograd.storage_id(target))
+            if buffer is not None and id(buffer) not in self._singly:
+                self._singly[id(buffer)] = buffer.detach().clone()
+        return id(target) in self._shapes or id(target) in self._singly
+
+    def present(self) -> Buffers:
+        """The same buffers as they are now."""
+        now = Buffers([(owner, name, _get(owner, name)) for owner, name, _ in self.slots])
+        for buffer in self._large.values():
+            if id(buffer) in self._singly:
+                now.before_write(buffer)
+        return now
 
     def restore(self) -> None:
-        rebind(self._slots)
-        for _, _, tensor in self._slots:
-            if tensor is not None:
-                put_back(tensor, self._copies[id(tensor)])
+        for owner, name, tensor in self.slots:
+            if _get(owner, name) is not tensor:
+                owner[name] = tensor
+            if tensor is not None and (saved := self.saved(tensor)) is not tensor:
+                _put_back(tensor, saved)
 
-    def floating(self) -> tuple[list[Tensor], list[Tensor | None]]:
-        """The floating buffers as they are now, and the tensor that was in the place of each."""
-        now, former = [], []
-        for owner, name, tensor in self._slots:
-            value = owner[name] if name in owner else None  # noqa: SIM401 - TorchScript has no get
-            if value is not None and value.dtype in _CHECKED and value.layout is torch.strided:
-                now.append(value.detach() if value.requires_grad else value)
-                former.append(tensor)
-        return now, former
+    def changeable(self) -> list[tuple[Slot, Tensor]]:
+        """The floating buffers that a pass may have changed, each with its present tensor."""
+        found = []
+        for slot in self.slots:
+            now = _get(slot[0], slot[1])
+            if now is None or now.dtype not in _CHECKED or now.layout is not torch.strided:
+                continue
+            if now is not slot[2] or id(now) in self._shapes or id(now) in self._singly:
+                found.append((slot, now.detach() if now.requires_grad else now))
+        return found
 
     def saved(self, buffer: Tensor | None) -> Tensor:
         """The value that a buffer had, which is empty if there was none."""
-        return torch.empty(0) if buffer is None else self._copies[id(buffer)]
+        if buffer is None:
+            return torch.empty(0)
+        key = id(buffer)
+        return self._copies[key] if key in self._shapes else self._singly.get(key, buffer)
 
     @functools.cached_property
     def _copies(self) -> dict[int, Tensor]:
-        copies = dict(self._singly)
+        copies: dict[int, Tensor] = {}
         for group, flat in zip(self._groups.values(), self._flat, strict=True):
             shapes = [self._shapes[id(tensor)] for tensor in group]
             parts = flat.split([shape.numel() for shape in shapes])
             copies.update(zip(map(id, group), map(Tensor.view, parts, shapes), strict=True))
         return copies
+
+
+class BufferCheck:
+    """Whether a pass has spoilt a buffer. One that was not finite before, as a mask, is exempt."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers, self._found = buffers, buffers.changeable()
+        self._now = [now for _, now in self._found]
+        self._in_detail = any(id(slot[0]) in _with_masks for slot, _ in self._found)
+        self.norms = self._detailed() if self._in_detail else joined_norms(self._now)
+
+    def passes(self, norms: list[float]) -> bool:
+        """``norms`` are the values of ``self.norms``."""
+        if all(map(math.isfinite, norms)):
+            return True
+        norms = norms if self._in_detail else to_host(self._detailed())
+        now, before = norms[: len(self._now)], norms[len(self._now) :]
+        for (slot, _), norm in zip(self._found, before, strict=True):
+            if not math.isfinite(norm):
+                _with_masks.add(id(slot[0]))
+        return not any(map(_is_spoilt, self._now, now, self._before(), before))
+
+    def _before(self) -> list[Tensor]:
+        return [self._buffers.saved(slot[2]) for slot, _ in self._found]
+
+    def _detailed(self) -> list[Tensor]:
+        return operators.norms(self._now) + operators.norms(self._before())
+
+
+def joined_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Norms that cover all the numbers. Short fp32 vectors share one, as each costs host time."""
+    short: list[Tensor] = []
+    rest: list[Tensor] = []
+    for tensor in tensors:
+        is_short = tensor.ndim == 1 and tensor.dtype is torch.float32 and tensor.numel() <= _SHORT
+        (short if is_short else rest).append(tensor)
+    if len(short) < 2 or len({tensor.device for tensor in short}) > 1:
+        return operators.norms(tensors)
+    return operators.norms([torch.cat(short), *rest])
+
+
+def _is_spoilt(buffer: Tensor, norm: float, before: Tensor, norm_before: float) -> bool:
+    if not math.isfinite(norm_before):
+        return False
+    if not math.isinf(norm):
+        return math.isnan(norm)
+    # A buffer of a new shape is a cache, perhaps of a mask. And the norm alone may have overflowed.
+    return buffer.shape == before.shape and not bool(buffer.isfinite().all())
+
+
+def _get(owner: dict[str, Tensor | None], name: str) -> Tensor | None:
+    return owner[name] if name in owner else None  # noqa: SIM401 - TorchScript's has no get
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -83,15 +160,12 @@ def _end_to_end(tensors: list[Tensor]) -> Tensor:
     return torch.cat(tensors if tensors[0].ndim == 1 else list(map(torch.flatten, tensors)))
 
 
-def rebind(slots: list[Slot]) -> None:
-    for owner, name, tensor in slots:
-        if name not in owner or owner[name] is not tensor:
-            owner[name] = tensor
-
-
-def put_back(tensor: Tensor, value: Tensor) -> None:
+def _put_back(tensor: Tensor, value: Tensor) -> None:
     """Write through ``.data``: a version bump would invalidate graphs that saved the tensor."""
+    if tensor.grad_fn is not None and autograd.base(tensor) is tensor:
+        tensor.detach_()
     if tensor.layout is not torch.strided or tensor.shape != value.shape:
         tensor.data = value.clone()
-    elif 0 not in tensor.stride() and not tensor.is_inference():  # Else it cannot have been edited.
-        tensor.data.copy_(value)
+    elif 0 not in tensor.stride():  # Else it cannot have been edited.
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data.copy_(value)

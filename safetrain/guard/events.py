@@ -11,7 +11,7 @@ logger = logging.getLogger("safetrain")
 CAPACITY = 1000
 # A scale that settles is routine. The rest is worth a user's attention.
 _LEVELS = {"rescaled": logging.INFO}
-_ALWAYS_LOUD = {"promoted", "mostly_fp32"}
+_ALWAYS_LOUD = {"promoted", "demoted", "mostly_fp32"}
 _LOUD_REPEATS = 5
 
 

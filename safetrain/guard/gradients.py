@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from safetrain.precision import torch_private
+from safetrain.compat import autograd, operators
 from safetrain.precision.scope import NOTHING
+from safetrain.runtime.tensors import floats_in
 
 Gradients = dict[int, tuple[Tensor, Tensor]]  # By the id of a leaf: the leaf and its gradient.
 _DENSE = torch.strided
@@ -19,24 +21,45 @@ _DENSE = torch.strided
 
 class Graph(NamedTuple):
     leaves: list[Tensor]
-    has_older_nodes: bool
+    nodes: list[Any]
 
 
-def survey(roots: Iterable[Tensor], first_node_number: int = 0) -> Graph:
-    """The leaves that ``roots`` reach, and whether a node on the way predates the given number."""
-    leaves = [root for root in roots if root.is_leaf and root.requires_grad]
-    nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen: set[Any] = {None, *nodes}
-    for node in nodes:
-        for following, _ in node.next_functions:
-            if following not in seen:
-                seen.add(following)
-                if type(following) is torch_private.LeafNode:
-                    leaves.append(following.variable)
+def survey(roots: Iterable[Any]) -> Graph:
+    """What lies behind some tensors or gradient edges."""
+    leaves, nodes, seen = [], [], {None}
+    first = [
+        (each.node if isinstance(each, GradientEdge) else get_gradient_edge(each).node, 0)
+        for each in roots
+        if isinstance(each, GradientEdge) or each.requires_grad
+    ]
+    pending = [first]
+    for edges in pending:
+        for node, _ in edges:
+            if node not in seen:
+                seen.add(node)
+                if type(node) is autograd.LeafNode:
+                    leaves.append(node.variable)
                 else:
-                    nodes.append(following)
-    oldest = min(map(torch_private.node_number, nodes), default=first_node_number)
-    return Graph(leaves, oldest < first_node_number)
+                    nodes.append(node)
+                    pending.append(node.next_functions)
+    return Graph(leaves, nodes)
+
+
+class Peak:
+    """The largest 16-bit gradient in a backward pass, from which the highest scale follows."""
+
+    def __init__(self) -> None:
+        self.sizes: list[Tensor] = []
+        self.hooks = contextlib.ExitStack()
+
+    def watch(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            self.hooks.enter_context(node.register_hook(self._note))
+
+    def _note(self, *gradients: Any) -> None:
+        for gradient in floats_in(gradients):
+            if gradient.dtype is torch.float16:
+                self.sizes.append(gradient.detach().abs().amax())
 
 
 class EarlierGradients:
@@ -72,24 +95,19 @@ class EarlierGradients:
         return fresh
 
 
-def hooks_unscaled(
-    leaves: Iterable[Tensor], scale: float
+def hooks_replaced(
+    leaves: Iterable[Tensor], call: Callable[[Any, Tensor], Tensor | None]
 ) -> contextlib.AbstractContextManager[None]:
-    """Show a leaf's hooks its true gradient, so that one that clamps or adds noise is right."""
-    hooks = list(filter(None, map(torch_private.tensor_hooks, leaves)))
-    return _unscaling(hooks, scale) if hooks else NOTHING
+    """For a block, have ``call(hook, gradient)`` run in place of each hook of the leaves."""
+    hooks = list(filter(None, map(autograd.tensor_hooks, leaves)))
+    return _replacing(hooks, call) if hooks else NOTHING
 
 
 @contextlib.contextmanager
-def _unscaling(leaves_hooks: list[dict[int, Any]], scale: float) -> Iterator[None]:
-    def on_true_gradient(hook: Callable[[Tensor], Any], gradient: Tensor) -> Tensor | None:
-        changed = hook(true := gradient / scale)
-        # The zero keeps an overflow visible that a clamp would hide.
-        return (true if changed is None else changed) * scale + 0 * gradient
-
+def _replacing(leaves_hooks: list[dict[int, Any]], call: Callable[..., Any]) -> Iterator[None]:
     found = [(hooks, dict(hooks)) for hooks in leaves_hooks]
     for hooks, originals in found:
-        hooks.update((key, functools.partial(on_true_gradient, h)) for key, h in originals.items())
+        hooks.update((key, functools.partial(call, hook)) for key, hook in originals.items())
     try:
         yield
     finally:
@@ -97,28 +115,41 @@ def _unscaling(leaves_hooks: list[dict[int, Any]], scale: float) -> Iterator[Non
             hooks.update((key, hook) for key, hook in originals.items() if key in hooks)
 
 
+def on_true_gradient(scale: float, hook: Callable[[Tensor], Any], gradient: Tensor) -> Tensor:
+    """Show a hook the unscaled gradient, so that one that clamps or adds noise is right."""
+    changed = hook(true := gradient / scale)
+    # The zero keeps an overflow visible that a clamp would hide.
+    return (true if changed is None else changed) * scale + 0 * gradient
+
+
 def stored(gradient: Tensor) -> Tensor:
     """The dense, local tensor that holds a gradient's numbers."""
     if type(gradient) is not Tensor:
-        gradient = torch_private.local_shard(gradient)
-    return gradient if gradient.layout is torch.strided else torch_private.sparse_values(gradient)
+        gradient = autograd.local_shard(gradient)
+    return gradient if gradient.layout is torch.strided else autograd.sparse_values(gradient)
 
 
 def all_stored(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
     return [g if type(g) is Tensor and g.layout is _DENSE else stored(g) for _, g in pairs]
 
 
-def commit(gradients: Gradients, scale: float, *, include_earlier: bool) -> None:
-    """Unscale an accepted pass's gradients and add them to ``.grad``."""
+def unscaled(gradients: Gradients, scale: float) -> list[tuple[Tensor, Tensor]]:
+    """Each leaf with its gradient, which is divided in place."""
     pairs = list(gradients.values())
     if pairs and scale != 1:
         numbers = all_stored(pairs)
-        # DDP's gradients share a bucket, and never overlap.
-        if not include_earlier and len(set(map(torch_private.storage_id, numbers))) < len(pairs):
+        if len(set(map(autograd.storage_id, numbers))) < len(pairs):
             pairs = list(_unshared(pairs))
             numbers = all_stored(pairs)
-        torch_private.multiply_(numbers, 1 / scale)
-    for leaf, gradient in pairs:
+        operators.multiply_(numbers, 1 / scale)
+    return pairs
+
+
+def commit(gradients: Gradients, scale: float, *, include_earlier: bool) -> None:
+    """Unscale an accepted pass's gradients and add them to ``.grad``."""
+    if include_earlier and gradients and scale != 1:  # DDP's share a bucket, and never overlap.
+        operators.multiply_(all_stored(gradients.values()), 1 / scale)
+    for leaf, gradient in unscaled(gradients, 1 if include_earlier else scale):
         earlier = leaf.grad
         if earlier is None:
             leaf.grad = gradient
@@ -134,7 +165,7 @@ def _unshared(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tens
     """Autograd may give two leaves views of one tensor, which would then be unscaled twice."""
     storages = set()
     for leaf, gradient in pairs:
-        storage = torch_private.storage_id(stored(gradient))
+        storage = autograd.storage_id(stored(gradient))
         shared = storage in storages and type(gradient) is Tensor  # FSDP's are as DDP's.
         storages.add(storage)
         yield leaf, gradient.clone() if shared else gradient

@@ -10,17 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safetrain.guard import locate, verdict
-from safetrain.precision import torch_private
-from safetrain.precision.casting import tensors_in
-
-# Attention code hides a score with -1e9 or with its dtype's lowest number, plus perhaps a bias.
-_MASK, _FP16_MASK = -1e9, 0.99 * torch.finfo(torch.float16).min
-
-
-def is_mask(tensor: Tensor) -> Tensor:
-    """The elements that only hide a score, and say nothing of a model's range."""
-    return tensor <= (_FP16_MASK if tensor.dtype is torch.float16 else _MASK)
+from safetrain.compat import modes
+from safetrain.runtime.tensors import floats_in, is_mask, to_host
 
 
 class Ranges:
@@ -30,14 +21,14 @@ class Ranges:
         self._peaks: dict[str, Tensor] = {}
 
     def observe(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
-        with torch_private.without_torch_function():
-            for tensor in filter(locate.is_dense_float, tensors_in(output)):
+        with modes.without_torch_function():
+            for tensor in floats_in(output):
                 values = tensor.detach().nan_to_num(0, 0, 0)
                 peak = values.masked_fill_(is_mask(values), 0).abs_().amax().float()
                 self._peaks[name] = torch.maximum(self._peaks.get(name, peak), peak)
 
     def largest(self) -> dict[str, float]:
-        return dict(zip(self._peaks, verdict.to_host(list(self._peaks.values())), strict=True))
+        return dict(zip(self._peaks, to_host(list(self._peaks.values())), strict=True))
 
 
 @contextlib.contextmanager

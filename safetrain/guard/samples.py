@@ -1,73 +1,202 @@
-"""Samples of a pass's activations, to find where a 16-bit pass parts company with fp32."""
+"""Makes two passes in different dtypes comparable, and samples them to see where they part."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from safetrain.guard import locate
-from safetrain.guard.batch import Batch, BatchMode
-from safetrain.precision import kernels, operators, torch_private
-from safetrain.precision.casting import Args, Function, Kwargs, tensors_in
+from safetrain import emulation
+from safetrain.compat import autograd, modes
+from safetrain.guard.locate import operator_name
+from safetrain.guard.writes import called_by_fsdp
+from safetrain.precision import operators
+from safetrain.precision.mode import Observer, PrecisionMode, Proceed
+from safetrain.precision.scope import running_place
+from safetrain.precision.tree import ModelTree
+from safetrain.runtime.tensors import Args, Function, Kwargs, floats_in, map_tensors, widen
 
-_SIZE = 257  # Elements kept of each result.
-# What a model goes on to use. Other results, such as prediction less target, cancel harmlessly.
-_LANDMARKS = {*kernels.MATMULS, *operators.spellings("sin"), *operators.spellings("cos")}
+_SIZE = 257  # Elements kept of each tensor, which gives its error to about a tenth.
+_UNSAMPLED = {None, "conversion", "aliasing", "method", "to_numpy", "collective"}
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+# The result of these leaps, and that of the kinks bends, when rounding breaks a near tie.
+_DECISIONS = {
+    *("argmax", "argmin", "max", "min", "topk", "sort", "argsort", "kthvalue", "median"),
+    *("multinomial", "bernoulli", "gumbel_softmax", "round", "floor", "ceil", "sign"),
+    *("gt", "ge", "lt", "le", "max_pool1d", "max_pool2d", "max_pool3d"),
+}
+_KINKS = {"relu", "relu_", "leaky_relu", "leaky_relu_", "prelu"}
+# Among more elements, single flips average out. In all, at most 256 MB go to the host.
+_MOST_PINNED, _MOST_PINNED_IN_ALL = 2**20, 2**26
 
-Key = tuple[str, str, int]  # A place, an operator, and how often it has run there before.
-Samples = dict[Key, Tensor]
+Key = tuple[str, int]  # An operator, and how often it has run before.
 
 
-class Sampler(BatchMode):
-    """Runs without dropout, whose masks depend on the dtype on CUDA, and keeps samples."""
+def sample(tensor: Tensor, size: int = _SIZE) -> Tensor:
+    values = tensor.detach().flatten()
+    stride = max(1, len(values) // size) | 1  # Odd, so as to visit every channel.
+    return values[::stride].to(torch.float32, copy=True)
 
-    def __init__(self, batch: Batch, *, every_operator: bool = False) -> None:
-        super().__init__(batch)
-        self.dropout = False
-        self.samples: Samples = {}
-        self._every_operator = every_operator
-        self._calls: Counter[tuple[str, str]] = Counter()
 
-    def __torch_function__(
-        self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
+@dataclass(frozen=True)
+class Step:
+    """An operator's run, with the share of the arithmetic that it is."""
+
+    place: str
+    operator: str
+    multiply_adds: int
+
+
+class Sampler(Observer):
+    """Keeps a sample of each operator's result, and of its gradient, in the order they come."""
+
+    inspects = True
+
+    def __init__(self, tree: ModelTree, watched: frozenset[str] = frozenset()) -> None:
+        self._tree, self._watched = tree, watched
+
+    def on_start(self) -> None:
+        self.steps: dict[Key, Step] = {}
+        self.results: dict[Key, Tensor] = {}
+        self.gradients: dict[Key, Tensor] = {}
+        self.sizes: list[Tensor] = []  # Of the watched places' 16-bit results.
+        self._calls: Counter[str] = Counter()
+        self._multiply_adds = 0
+
+    def on_matmul(
+        self, mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs, result: Any
+    ) -> None:
+        self._multiply_adds = emulation.flops(func, args, kwargs, result)
+
+    def call(
+        self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
     ) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)
-        wanted = self.earlier is None and (self._every_operator or func in _LANDMARKS)
-        tensor = next(tensors_in(result), None) if wanted else None
-        if tensor is None or torch_private.function_transforms_active():
+        result = proceed(func, args, kwargs)
+        cost, self._multiply_adds = self._multiply_adds, 0
+        if operators.classes().get(func) in _UNSAMPLED or not _is_models(forward_only=True):
             return result
-        if locate.is_dense_float(tensor) and not locate.called_by_fsdp():
-            place = locate.current_place(self.tree) if self._every_operator else ""
-            call = place, locate.operator_name(func)
-            values = tensor.detach().flatten()
-            stride = max(1, len(values) // _SIZE) | 1  # Odd, so as to visit every channel.
-            self.samples[*call, self._calls[call]] = values[::stride].to(torch.float32, copy=True)
-            self._calls[call] += 1
+        name = operator_name(func)
+        # A place's wrapper copies what was written to its inputs, and only in some plans.
+        for tensor in floats_in(result)[:1] if name != "copy_" else ():
+            key = name, self._calls[name]
+            self._calls[name] += 1
+            self.steps[key] = Step(running_place(self._tree), name, cost)
+            self.results[key] = sample(tensor)
+            if tensor.grad_fn is not None:
+                tensor.register_hook(lambda gradient, key=key: self._keep(key, gradient))
+            if self.steps[key].place in self._watched and tensor.dtype is torch.float16:
+                self.sizes.append(tensor.detach().nan_to_num(0, neginf=0).abs().amax())
         return result
 
-
-def errors(samples: Samples, reference: Samples, *, typical: bool) -> dict[Key, float]:
-    """Each result's relative error, in order. A typical error ignores a few flipped decisions."""
-    found = {}
-    for key, expected in reference.items():
-        actual = samples.get(key)
-        if actual is None or actual.shape != expected.shape:
-            continue
-        actual, expected = actual.cpu().double(), expected.cpu().double()
-        difference = (actual - expected).abs().nan_to_num(1e15, 1e15).where(actual != expected, 0)
-        size = expected.nan_to_num(0, 0, 0).square().mean().sqrt()
-        error = difference.median() if typical else difference.square().mean().sqrt()
-        found[key] = float(error / size) if size else 0.0
-    return found
+    def _keep(self, key: Key, gradient: Tensor | None) -> None:
+        with modes.without_torch_function():
+            self.gradients.update((key, sample(each)) for each in floats_in(gradient))
 
 
-def jumps(relative_errors: dict[Key, float], eps: float) -> dict[Key, float]:
-    """Each error as a multiple of the largest before it. Rounding's error grows only gradually."""
-    found, largest = {}, eps
-    for key, error in relative_errors.items():
-        found[key] = error / largest
-        largest = max(largest, error)
-    return found
+class SameMasks(Observer):
+    """Draws dropout masks that do not depend on the dtype, as CUDA's fused kernels' do."""
+
+    def call(
+        self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
+    ) -> Any:
+        if operators.classes().get(func) == "dropout" and args and args[0].dtype is mode.dtype:
+            in_place = kwargs.get("inplace")
+            wide = proceed(func, (args[0].float(), *args[1:]), kwargs)
+            return proceed(Tensor.copy_, (args[0], wide), {}) if in_place else wide.to(mode.dtype)
+        if operator_name(func) in _RECURRENT and mode.device != "cpu":
+            # cuDNN keeps a generator of its own. The probability is the only float.
+            args = tuple(0.0 if type(value) is float else value for value in args)
+        fused = func is F.scaled_dot_product_attention and mode.device != "cpu"
+        if fused and (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
+            with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+                return proceed(func, args, kwargs)
+        return proceed(func, args, kwargs)
+
+
+class Decisions(Observer):
+    """Records what the fp32 pass's samples, selections and ReLUs were decided on."""
+
+    def on_start(self) -> None:
+        self.operands: dict[tuple[str, torch.Size], list[Tensor]] = defaultdict(list)
+        self._room = _MOST_PINNED_IN_ALL
+
+    def call(
+        self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
+    ) -> Any:
+        name = operator_name(func)
+        if _decides(name, args) and args[0].numel() <= self._room and not autograd.in_backward():
+            self._room -= args[0].numel()
+            operand = args[0].detach().to("cpu", torch.float32, copy=True)
+            self.operands[name, args[0].shape].append(operand)
+        return proceed(func, args, kwargs)
+
+
+class SameDecisions(Observer):
+    """Breaks each near tie as the fp32 pass did, so that a flip by chance is not an error.
+
+    That is only done while the operand as a whole is within ``tolerance`` of fp32's.
+    """
+
+    def __init__(self, decisions: Decisions, tolerance: float) -> None:
+        self._operands, self._tolerance = decisions.operands, tolerance
+        self._samples = {
+            key: torch.stack([sample(each, 32) for each in operands]).nan_to_num(0, 0, 0)
+            for key, operands in self._operands.items()
+        }
+
+    def call(
+        self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
+    ) -> Any:
+        name = operator_name(func)
+        expected = self._twin(name, args[0]) if _decides(name, args) else None
+        if expected is None:
+            return proceed(func, args, kwargs)
+        operand = args[0]
+        if name in _KINKS:
+            in_place = name.endswith("_") or kwargs.get("inplace")
+            pinned = operand if in_place else operand.clone()
+            if in_place:
+                mode.note_write(operand)
+            tiny = torch.finfo(operand.dtype).tiny * expected.sign()
+            pinned.data.copy_(torch.where((operand > 0) == (expected > 0), operand.data, tiny))
+            return proceed(func, (pinned, *args[1:]), kwargs)
+        pinned = widen(operand).clone()
+        pinned.data.copy_(expected)
+        result = proceed(func, (pinned, *args[1:]), kwargs)
+        keeps_dtype = operators.classes().get(func) not in ("wide", "probabilities")
+        narrow = keeps_dtype and not mode.fp32
+        return map_tensors(
+            lambda each: each.to(operand.dtype) if narrow and each.is_floating_point() else each,
+            result,
+        )
+
+    def _twin(self, name: str, operand: Tensor) -> Tensor | None:
+        """It is found by its values, as a checkpoint repeats calls in an order of its own."""
+        key = name, operand.shape
+        if key not in self._samples:
+            return None
+        distances = (self._samples[key] - sample(operand, 32).cpu().nan_to_num(0, 0, 0)).norm(dim=1)
+        expected = self._operands[key][int(distances.argmin())].to(operand.device)
+        shown = expected.abs() < torch.finfo(torch.float16).max  # Not masked.
+        values, found = expected[shown], operand.detach()[shown]
+        spread = values if name in _KINKS or len(values) < 2 else values - values.mean()
+        return expected if (found - values).norm() <= self._tolerance * spread.norm() else None
+
+
+def _decides(name: str, args: Args) -> bool:
+    if not ((name in _DECISIONS or name in _KINKS) and args and floats_in(args[0])):
+        return False
+    small = isinstance(args[0], Tensor) and args[0].numel() <= _MOST_PINNED
+    return small and args[0].dtype is not torch.float64 and _is_models(forward_only=False)
+
+
+def _is_models(*, forward_only: bool) -> bool:
+    """Whether the intercepted call is the model's own, with values that can be read."""
+    if forward_only and autograd.in_backward():
+        return False
+    return not (modes.function_transforms_active() or called_by_fsdp())

@@ -1,116 +1,166 @@
-"""Decides with one host read whether a pass was finite."""
+"""Says what a pass's result means, running the batch again where the result cannot tell.
+
+Every rank takes every branch together: each test is of a result that the ranks agree on.
+"""
 
 from __future__ import annotations
 
-import itertools
+import dataclasses
+import enum
 import math
-import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+from safetrain.compat import compiler, distributions
+from safetrain.guard import messages, search
+from safetrain.guard.history import History
+from safetrain.guard.locate import Finder, Site, quoted
+from safetrain.guard.passes import Batch, Failure, PassResult
+from safetrain.guard.tracer import Tracer
 
-from safetrain.guard.buffers import Buffers
-from safetrain.precision import torch_private
-
-_SHORT = 4096  # Elements: as in a bias or a gain, whose copy costs less than its own norm.
-_FP32 = torch.float32
-
-
-class Verdict(NamedTuple):
-    forward_finite: bool  # The loss, the alarms and the buffers.
-    gradients_finite: bool  # Their squares too, or an optimizer's state would not be.
-    divisors_finite: bool
-    squared_norm: float  # Of the gradients, as scaled.
+# A scaled gradient whose whole norm is below FAINT has many elements below fp16's range.
+FAINT, _COMFORTABLE = 2.0**-2, 2.0**10
+_BLIND_RAISE = 2.0**24  # For a gradient that has vanished altogether.
 
 
-def read(
-    scalars: Sequence[Tensor],
-    buffers: Buffers,
-    gradients: Sequence[Tensor],
-    divisors: Sequence[Tensor] = (),
-) -> Verdict:
-    """``scalars`` must be finite, and so must the gradients and every buffer that was before."""
-    check = _BufferCheck(buffers)
-    groups = (scalars, divisors, check.norms, _norms(_joined(gradients)))
-    values = iter(to_host(list(itertools.chain(*groups))))
-    scalar_values, divisor_values, buffer_norms, norms = [
-        list(itertools.islice(values, len(group))) for group in groups
-    ]
-    return Verdict(
-        forward_finite=check.passes(buffer_norms) and _finite(scalar_values),
-        gradients_finite=_finite(norms),
-        divisors_finite=_finite(divisor_values),
-        squared_norm=sum(map(operator.mul, norms, norms)),
-    )
+class Verdict(enum.Enum):
+    GOOD = enum.auto()
+    SCALE_TOO_HIGH = enum.auto()  # Forward is finite, and a lower scale cures backward.
+    SCALE_TOO_LOW = enum.auto()  # The gradient is faint, or a higher scale cures its error.
+    OVERFLOW = enum.auto()  # Some places fail in 16 bits and not in fp32.
+    UNEXPLAINED = enum.auto()  # fp32 works, and no place is to blame.
+    BAD_BATCH = enum.auto()  # It is not finite in fp32 either.
+    ERROR = enum.auto()  # It raises in fp32 too, and no non-finite value explains that.
+    INACCURATE = enum.auto()  # It is finite and differs from fp32, and some places cure that.
+    INCURABLE = enum.auto()  # Likewise, and no affordable places do.
+    BOUNDED = enum.auto()  # The search for those places had to stop early.
+    HEADROOM = enum.auto()  # Promoted places no longer need fp32.
+    UNAUDITED = enum.auto()  # The comparison with fp32 could not be made.
 
 
-def to_host(scalars: Sequence[Tensor]) -> list[float]:
-    """Scalars of any dtypes and devices, in one transfer."""
-    if not scalars:
+@dataclass(frozen=True)
+class Finding:
+    """A verdict, with what its response needs to know."""
+
+    verdict: Verdict
+    scale: float | None = None
+    sites: Sequence[Site] = ()
+    cause: str = ""
+    size: float = 0.0  # Of a relative error.
+    result: PassResult | None = None  # Of the fp32 pass that it rests on.
+
+
+def examine(batch: Batch, history: History, result: PassResult, tried: set[Verdict]) -> Finding:
+    """``tried`` are this batch's earlier verdicts."""
+    if result.ok:
+        return _examine_finite(batch, history, result, tried)
+    engine = batch.engine
+    if result.failure is Failure.BACKWARD and history.scales and batch.retries:
+        floor = history.policy.loss_scale.min
+        if lower := batch.settled_scale(engine.plan, result.scale, floor):
+            return Finding(Verdict.SCALE_TOO_HIGH, lower)
+    if not batch.replays:
+        if result.error is not None:
+            return Finding(Verdict.ERROR)
+        what = "gradient" if result.forward_ok else "loss"
+        return Finding(Verdict.BAD_BATCH, cause=f"its {what} is not finite. {batch.why_no_replay}")
+    sites, repaired = overflows(batch) if engine.mixed else ([], False)
+    if sites and repaired:
+        return Finding(Verdict.OVERFLOW, sites=sites)
+    tracer = Tracer(engine.tree)
+    reference = batch.trial(batch.all_fp32(), tracer, scale=1.0, backward=batch.differentiates)
+    # An error in fp32 alone comes from a kernel that needs 16 bits, and says nothing of the data.
+    refused = reference.failure is Failure.ERROR and result.failure is not Failure.ERROR
+    if not (reference.ok or refused):
+        return _blame_batch(batch, reference, tracer)
+    if sites := sites or _culprits(batch, history, result, tracer):
+        return Finding(Verdict.OVERFLOW, sites=sites)
+    if batch.ranks.any(compiler.is_compiler_error(result.error)):
+        return Finding(Verdict.ERROR)  # It would never compile.
+    return Finding(Verdict.UNEXPLAINED)
+
+
+def _examine_finite(
+    batch: Batch, history: History, result: PassResult, tried: set[Verdict]
+) -> Finding:
+    if result.in_fp32 or not batch.engine.mixed:
+        return Finding(Verdict.GOOD)
+    # A division, or the user's own test for NaN, may have hidden an overflow.
+    suspect = result.doubtful or (batch.loss is not None and not result.norm)
+    hidden = history.backoffs["hidden"]
+    if suspect and batch.replays and Verdict.SCALE_TOO_LOW not in tried and not hidden.waits():
+        with batch.aside(result):
+            sites, _ = overflows(batch)
+        hidden.searched(found=bool(sites))  # If not, fp32 has that inf or zero too.
+        if sites:
+            return Finding(Verdict.OVERFLOW, sites=sites)
+    may_rise = batch.loss is not None and batch.retries and Verdict.SCALE_TOO_HIGH not in tried
+    faint = may_rise and is_faint(history, result)
+    if faint and (Verdict.SCALE_TOO_LOW in tried or not history.backoffs["faint"].waits()):
+        exponent = math.floor(math.log2(_COMFORTABLE / result.norm)) if result.norm else None
+        factor = _BLIND_RAISE if exponent is None else 2.0**exponent
+        higher = min(history.policy.loss_scale.max, result.scale * factor)
+        return Finding(Verdict.SCALE_TOO_LOW, higher)
+    return Finding(Verdict.GOOD)
+
+
+def is_faint(history: History, result: PassResult) -> bool:
+    """Whether the gradient is very small, and the scale may rise."""
+    limits = history.policy.loss_scale
+    return history.scales and limits.dynamic and result.norm < FAINT and result.scale < limits.max
+
+
+def overflows(batch: Batch) -> tuple[list[Site], bool]:
+    """The places that fail in forward, in order, and whether repairing them made it finite."""
+    # An fp32 result on one rank alone would not fit a collective in the user's loss.
+    finder, plan = Finder(batch.engine.tree, repairs=not batch.parallel.many), batch.engine.plan
+    result = batch.trial(plan, finder, backward=False)
+    own = [site for site in finder.sites.values() if site.place not in plan.places]
+    return shared(batch, own), result.ok
+
+
+def shared(batch: Batch, sites: Sequence[Site]) -> list[Site]:
+    """All ranks' sites, each place once."""
+    merged: dict[str, Site] = {}
+    for site in (site for each in batch.ranks.all_gather(list(sites)) for site in each):
+        merged.setdefault(site.place, site)
+    return list(merged.values())
+
+
+def _culprits(batch: Batch, history: History, failed: PassResult, tracer: Tracer) -> list[Site]:
+    """By bisection, for faults that no one operator shows: in backward, or from an underflow."""
+    engine = batch.engine
+    scale = history.policy.loss_scale.min if history.scales else 1.0
+    in_forward = not (failed.forward_ok or batch.trial(engine.plan, backward=False).ok)
+    backward = batch.differentiates and not in_forward
+
+    def cures(places: list[str]) -> bool:
+        return batch.trial(engine.plan_with(places), scale=scale, backward=backward).ok
+
+    if (backward and cures([])) or not (backward or in_forward) or not cures(engine.half_places()):
         return []
-    devices = {scalar.device for scalar in scalars}
-    if len(devices) > 1:
-        device = next(each for each in devices if each.type != "cpu")
-        scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
-    with torch_private.without_autocast():
-        return torch.stack(list(scalars)).tolist()
+    places = search.smallest_cure(cures, search.cheapest_first(engine), budget=96).places
+    error = None if failed.error is None else quoted(failed.error)
+    sites = [tracer.peaks.get(place, Site(place)) for place in places]
+    if error is not None:
+        sites = [Site(site.place, error=error) for site in sites]
+    return shared(batch, sites)
 
 
-class _BufferCheck:
-    """Whether a pass has spoilt a buffer. One that was not finite before, as a mask, is exempt.
-
-    Few models have such a buffer. The tree remembers if it does, and only then are the former
-    values part of the first read.
-    """
-
-    def __init__(self, buffers: Buffers) -> None:
-        self._buffers = buffers
-        self._now, self._former = buffers.floating()
-        self._in_detail = buffers.tree.has_masks
-        self.norms = self._detailed() if self._in_detail else _norms(_joined(self._now))
-
-    def passes(self, norms: list[float]) -> bool:
-        """``norms`` are the values of ``self.norms``."""
-        if _finite(norms):
-            return True
-        norms = norms if self._in_detail else to_host(self._detailed())
-        now, before = norms[: len(self._now)], norms[len(self._now) :]
-        self._buffers.tree.has_masks = not _finite(before)
-        return not any(map(_is_spoilt, self._now, now, self._before(), before))
-
-    def _before(self) -> list[Tensor]:
-        return list(map(self._buffers.saved, self._former))
-
-    def _detailed(self) -> list[Tensor]:
-        return _norms(self._now) + _norms(self._before())
-
-
-def _norms(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return list(torch_private.norms(tensors)) if tensors else []
-
-
-def _joined(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The same numbers with the short fp32 vectors end to end, as each tensor costs host time."""
-    short: list[Tensor] = []
-    rest: list[Tensor] = []
-    for tensor in tensors:
-        is_short = tensor.ndim == 1 and tensor.dtype is _FP32 and tensor.numel() <= _SHORT
-        (short if is_short else rest).append(tensor)
-    if len(short) < 2 or len({tensor.device for tensor in short}) > 1:
-        return tensors
-    return [torch.cat(short), *rest]
-
-
-def _finite(values: list[float]) -> bool:
-    return all(map(math.isfinite, values))
-
-
-def _is_spoilt(buffer: Tensor, norm: float, before: Tensor, norm_before: float) -> bool:
-    if not math.isfinite(norm_before):
-        return False
-    if not math.isinf(norm):
-        return math.isnan(norm)
-    # A buffer of a new shape is a cache, perhaps of a mask. And the norm alone may have overflowed.
-    return buffer.shape == before.shape and not bool(buffer.isfinite().all())
+def _blame_batch(batch: Batch, reference: PassResult, tracer: Tracer) -> Finding:
+    """Name what is wrong with a batch that fp32 fails too, unless its error is a bug."""
+    if batch.ranks.any(reference.error is not None and not tracer.explains_error):
+        return Finding(Verdict.ERROR, result=reference)
+    origin = tracer.backward_origin if reference.forward_ok else tracer.forward_origin
+    if reference.failure is Failure.ERROR:  # The caller expects a result of the usual structure.
+        with distributions.unvalidated():
+            output = batch.trial(batch.all_fp32(), backward=False).output
+        reference = dataclasses.replace(reference, output=output)
+    # A rank with a clean batch sees only the NaN gradients that the reduction brought it.
+    own = [] if origin is None else [dataclasses.replace(origin.site, error=origin.description)]
+    sites, cause = shared(batch, own)[:1], "the loss, a buffer or a gradient's norm is not finite"
+    if sites:
+        cause = f"in {messages.name(Site(sites[0].place))}, {sites[0].error}"
+    also = ", in fp32 too" if batch.engine.mixed else ""
+    cause = f"{cause}{also}. Check the data and the learning rate"
+    return Finding(Verdict.BAD_BATCH, sites=sites, cause=cause, result=reference)

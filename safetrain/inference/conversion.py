@@ -8,20 +8,22 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from safetrain.errors import ConfigError
-from safetrain.guard import locate, search
+from safetrain.guard import search
 from safetrain.guard.events import logger
 from safetrain.inference import files, magnitudes
+from safetrain.inference.checked import CheckedRun
 from safetrain.inference.copies import frozen_copy, tree_of
 from safetrain.inference.examples import Examples, Outputs
-from safetrain.inference.guard import CheckedMode
 from safetrain.inference.half_model import HalfModel
-from safetrain.precision import places
+from safetrain.precision import plan
 from safetrain.precision.engine import Engine
+from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.policy import Policy
 from safetrain.precision.tree import ModelTree
+from safetrain.runtime.tensors import Args, Function, Kwargs, largest_finite
 
 _SAFE = magnitudes.FP16_MAX / magnitudes.MARGIN
 _CURED = 0.5  # As a share of the tolerance, so that a cure is not a near miss.
@@ -74,16 +76,13 @@ def load_half(model: nn.Module, path: str | os.PathLike[str]) -> HalfModel:
     return HalfModel(module, header.fp32_modules, header.error)
 
 
-class _MarginMode(CheckedMode):
+class _MarginRun(CheckedRun):
     """Also lists the places whose matmuls come too close to the limit."""
 
-    def narrow(self, tensor: Tensor) -> Tensor:
-        narrowed = super().narrow(tensor)
-        self.on_matmul(narrowed)
-        return narrowed
-
-    def on_matmul(self, result: Any) -> None:
-        if (magnitude := magnitudes.peak(result)) > _SAFE:
+    def on_matmul(
+        self, mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs, result: Any
+    ) -> None:
+        if (magnitude := magnitudes.peak((args, kwargs, result))) > _SAFE and not mode.fp32:
             self.note("matmul", magnitude)
 
 
@@ -92,29 +91,31 @@ class _Trials:
 
     def __init__(self, tree: ModelTree, examples: Examples) -> None:
         self.tree, self.examples = tree, examples
-        mode = CheckedMode(self._engine(set(places.all_places(tree))))
-        self.reference = examples.reference(mode.call)
+        run = CheckedRun(self._engine(set(plan.all_places(tree))))
+        self.reference = examples.reference(run.call_model)
         _require_measurable(self.reference)
 
     def with_headroom(self, chosen: set[str]) -> tuple[set[str], float]:
         """``chosen`` and the places that lack headroom, with the error that all these leave."""
         while True:
-            mode = _MarginMode(self._engine(chosen))
-            error = self.examples.error(mode.call, self.reference)
-            if mode.sites.keys() <= chosen:
+            run = _MarginRun(self._engine(chosen))
+            error = self.examples.error(run.call_model, self.reference)
+            if run.sites.keys() <= chosen:
                 return chosen, error
-            chosen = chosen.union(mode.sites)
-            del mode  # Its copy of the model, before the next is made.
+            chosen = chosen.union(run.sites)
+            del run  # Its copy of the model, before the next is made.
 
     def cure(self, chosen: set[str], target: float) -> set[str]:
         """The fewest further places that bring the error down to ``target``, or none if none do."""
 
         def cures(more: list[str]) -> bool:
-            mode = CheckedMode(self._engine(chosen.union(more)))
-            return self.examples.error(mode.call, self.reference) <= target
+            run = CheckedRun(self._engine(chosen.union(more)))
+            return self.examples.error(run.call_model, self.reference) <= target
 
         candidates = search.cheapest_first(self._engine(chosen))
-        return set(search.smallest_cure(cures, candidates) if cures(candidates) else ())
+        return set(
+            search.smallest_cure(cures, candidates, budget=96).places if cures(candidates) else ()
+        )
 
     def _engine(self, chosen: set[str]) -> Engine:
         policy = Policy(fp32_modules=_patterns(self.tree, chosen))
@@ -139,14 +140,14 @@ def _holding_large_weights(tree: ModelTree) -> set[str]:
     return {
         name
         for name, module in tree.modules.items()
-        if locate.largest_finite(list(module.parameters(recurse=False))) > _SAFE
+        if largest_finite(list(module.parameters(recurse=False))) > _SAFE
     }
 
 
 def _resolved(tree: ModelTree, patterns: Sequence[str], source: str) -> set[str]:
-    places.require_matches(tree, patterns, source)
-    return {place for pattern in patterns for place in places.resolve(tree, pattern)}
+    plan.require_matches(tree, patterns, source)
+    return {place for pattern in patterns for place in plan.resolve(tree, pattern)}
 
 
 def _patterns(tree: ModelTree, chosen: set[str]) -> list[str]:
-    return [places.pattern_for(tree, each) for each in places.all_places(tree) if each in chosen]
+    return [plan.pattern_for(tree, each) for each in plan.all_places(tree) if each in chosen]

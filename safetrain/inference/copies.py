@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from safetrain.errors import ConfigError
 from safetrain.inference.guard import Guard
 from safetrain.inference.half_model import HalfModel
-from safetrain.precision.casting import CASTABLE
 from safetrain.precision.tree import ROOT, ModelTree
+from safetrain.runtime.tensors import CASTABLE
 
 
 def tree_of(model: nn.Module) -> ModelTree:

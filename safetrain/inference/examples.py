@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,9 +13,8 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from safetrain.errors import ConfigError
-from safetrain.guard.ranges import is_mask
-from safetrain.guard.snapshot import RandomStreams
-from safetrain.precision.casting import Args, Kwargs, map_tensors, widen
+from safetrain.runtime import random_streams
+from safetrain.runtime.tensors import Args, Kwargs, is_mask, leaves, map_tensors, widen
 
 Outputs = list[list[Tensor]]  # For each example, the tensors that the model returned.
 _OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
@@ -65,15 +63,12 @@ class Examples:
         return _relative_error(outputs, reference)
 
     def _run(self, run: Callable[..., Any], outputs: Outputs) -> None:
-        streams = RandomStreams(self._device)
-        try:
+        with random_streams.set_aside(self._device):
             for call in self._calls:
                 args, kwargs = copy.deepcopy(call)  # A model may write to its input or its cache.
                 with torch.no_grad():
                     result = run(*args, **kwargs)
                 outputs.append([each.detach().to("cpu", copy=True) for each in _tensors(result)])
-        finally:
-            streams.restore()
 
 
 def _as_call(example: Any) -> tuple[Args, Kwargs]:
@@ -85,20 +80,15 @@ def _as_call(example: Any) -> tuple[Args, Kwargs]:
     return map_tensors(lambda tensor: widen(tensor.detach()), call)
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield from value.unbind() if value.is_nested else [value.to_dense()]
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from _tensors(item)
-    elif isinstance(value, Mapping):
-        yield from _tensors(list(value.values()))
-    elif dataclasses.is_dataclass(value):
-        yield from _tensors([getattr(value, each.name) for each in dataclasses.fields(value)])
-    elif isinstance(value, Distribution):
-        yield from _tensors(vars(value))
-    elif isinstance(value, float):
-        yield torch.tensor(value)
+def _tensors(result: Any) -> Iterator[Tensor]:
+    """With a distribution's parameters, and a Python number as a tensor."""
+    for value in leaves(result):
+        if isinstance(value, Tensor):
+            yield from value.unbind() if value.is_nested else [value.to_dense()]
+        elif isinstance(value, Distribution):
+            yield from _tensors(vars(value))
+        elif isinstance(value, float):
+            yield torch.tensor(value)
 
 
 def _relative_error(outputs: Outputs, reference: Outputs) -> float:

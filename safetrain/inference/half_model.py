@@ -36,7 +36,7 @@ class HalfModel(nn.Module):
         return list(self._guard.fp32_modules)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._guard.call(self.module, *args, **kwargs)
+        return self._guard.call(self.module, self.module, *args, **kwargs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights and the policy as one safetensors file, for ``load_half``."""
@@ -62,7 +62,7 @@ class HalfModel(nn.Module):
         value = getattr(self.module, name)
         if not inspect.ismethod(value):
             return value
-        return functools.wraps(value)(functools.partial(self._guard.call, value))
+        return functools.wraps(value)(functools.partial(self._guard.call_method, value))
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A setting such as ``generation_config`` goes where the model's code will read it."""

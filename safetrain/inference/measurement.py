@@ -12,20 +12,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safetrain.guard import locate
+from safetrain.compat import modes
 from safetrain.inference import magnitudes
+from safetrain.inference.checked import CheckedRun
 from safetrain.inference.copies import frozen_copy, tree_of
 from safetrain.inference.diagnosis import Diagnosis, ModuleRange, Overflow
 from safetrain.inference.examples import Examples, Outputs
-from safetrain.inference.guard import CheckedMode
 from safetrain.inference.magnitudes import FP16_MAX
-from safetrain.precision import places, torch_private
-from safetrain.precision.casting import Args, Function, Kwargs, map_tensors, tensors_in
+from safetrain.precision import plan
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode, Rule
 from safetrain.precision.policy import Policy
-from safetrain.precision.scope import scope
+from safetrain.precision.scope import table
 from safetrain.precision.tree import ROOT, ModelTree
+from safetrain.runtime.tensors import (
+    Args,
+    Function,
+    Kwargs,
+    floats_in,
+    is_dense_float,
+    map_tensors,
+    tensors_in,
+)
 
 _ROUNDS_TO_ZERO = 2.0**-25  # Half of fp16's smallest number.
 
@@ -40,8 +48,8 @@ def diagnose(model: nn.Module, examples: Iterable[Any]) -> Diagnosis:
     tree = tree_of(model)
     calls = Examples(examples, tree.device())
     activations, reference = _fp32_pass(tree, calls)
-    mode = _HalvedMode(tree)
-    error = calls.error(mode.call, reference)
+    halved = _HalvedRun(tree)
+    error = calls.error(halved.call_model, reference)
     if any(tensor.isnan().any() for tensor in tensors_in(reference)):
         error = math.inf
     weights = {name: _weights(module) for name, module in tree.modules.items()}
@@ -49,7 +57,7 @@ def diagnose(model: nn.Module, examples: Iterable[Any]) -> Diagnosis:
         _range_of(name, activations.get(name), weights[name])
         for name in dict.fromkeys([*activations, *filter(weights.get, weights)])
     ]
-    overflow = _stored_overflow(weights) or mode.first_overflow()
+    overflow = _stored_overflow(weights) or halved.first_overflow()
     return Diagnosis(type(tree.modules[ROOT]).__name__, len(calls), modules, overflow, error)
 
 
@@ -71,37 +79,35 @@ def _fp32_pass(tree: ModelTree, examples: Examples) -> tuple[dict[str, _Activati
     activations: dict[str, _Activations] = defaultdict(_Activations)
 
     def observe(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        with torch_private.without_torch_function():
-            for tensor in filter(locate.is_dense_float, tensors_in(output)):
+        with modes.without_torch_function():
+            for tensor in floats_in(output):
                 activations[name].add(tensor)
 
     for name, module in engine.tree.modules.items():
         if not isinstance(module, torch.jit.ScriptModule):
             module.register_forward_hook(functools.partial(observe, name))
-    return activations, examples.reference(CheckedMode(engine).call)
+    return activations, examples.reference(CheckedRun(engine).call_model)
 
 
-class _HalvedMode(CheckedMode):
+class _HalvedRun(CheckedRun):
     """Runs a copy as ``model.half()`` would: nothing is widened, and nothing is repaired."""
-
-    repairs = False
 
     def __init__(self, tree: ModelTree) -> None:
         model = frozen_copy(tree, ())
-        super().__init__(Engine(model, Policy(fp32_distributions=False)))
+        super().__init__(Engine(model, Policy(fp32_distributions=False)), repairs=False)
         model.half()  # The buffers too, which a copy keeps in fp32.
-        self.rules = {func: _as_written(rule) for func, rule in self.rules.items()}
+        setup = self.engine.setup
+        setup.rules = {func: _as_written(rule) for func, rule in setup.rules.items()}
 
-    def call(self, *args: Any, **kwargs: Any) -> Any:
-        with self.running():
-            args, kwargs = map_tensors(_halved, (args, kwargs))
-        return super().call(*args, **kwargs)
+    def call_model(self, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self.run(lambda: map_tensors(_halved, (args, kwargs)))
+        return super().call_model(*args, **kwargs)
 
     def first_overflow(self) -> Overflow | None:
         site = next(iter(self.sites.values()), None)
         if site is None or site.operator is None or site.magnitude is None:
             return None
-        if site.place == places.LOSS:  # Only the cast of the inputs runs outside the model.
+        if site.place == plan.LOSS:  # Only the cast of the inputs runs outside the model.
             return Overflow(ROOT, "input", site.magnitude)
         return Overflow(site.place, site.operator, site.magnitude)
 
@@ -111,7 +117,7 @@ def _as_written(rule: Rule) -> Rule:
     """With the flag off, a rule keeps its operands' dtype and only picks a fast kernel."""
 
     def unswitched(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-        with scope(mode.device, mode.dtype, enabled=False):
+        with table(mode, on=False):
             return rule(mode, func, args, kwargs)
 
     return unswitched
@@ -127,7 +133,7 @@ def _weights(module: nn.Module) -> dict[str, float]:
     return {
         name: math.inf if _has_overflowed(tensor) else magnitudes.peak(tensor)
         for name, tensor in named
-        if locate.is_dense_float(tensor)
+        if is_dense_float(tensor)
     }
 
 

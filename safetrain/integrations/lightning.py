@@ -17,8 +17,8 @@ from torchmetrics import Metric
 
 from safetrain.errors import ConfigError
 from safetrain.mixed_precision import MixedPrecision
-from safetrain.precision.casting import map_tensors, widen
-from safetrain.precision.policy import Policy, updated
+from safetrain.precision.policy import Policy, chosen_policy
+from safetrain.runtime.tensors import map_tensors, widen
 
 _LIGHTNING_NAMES: dict[str, Any] = {"fp16": "16-mixed", "bf16": "bf16-mixed", "fp32": "32-true"}
 
@@ -27,11 +27,7 @@ class _Plugin(fabric.plugins.Precision):
     """What the two plugins share. The arguments are those of ``MixedPrecision``."""
 
     def __init__(self, policy: Policy | None = None, **policy_fields: Any) -> None:
-        if not isinstance(policy, Policy | None):
-            raise ConfigError(
-                f"policy is {policy!r}; pass a Policy, or fields such as dtype='bf16'"
-            )
-        self.policy = updated(policy or Policy(), policy_fields)
+        self.policy = chosen_policy(policy, policy_fields)
         self.precision = _LIGHTNING_NAMES[self.policy.dtype]
         self._mixed: MixedPrecision | None = None
 

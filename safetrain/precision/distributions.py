@@ -1,46 +1,49 @@
 """Builds and evaluates ``torch.distributions`` objects in fp32, with no edit to the model.
 
-A function mode sees operators, not the objects that call them, so the methods of every
-distribution class are wrapped, once. Outside a precision mode a wrapper only calls its method.
+A function mode sees operators, not the objects that call them. So ``Distribution.__new__`` is
+defined, once, and wraps the methods of a class when a pass first builds one of its objects.
+Outside a pass a wrapper only calls its method.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from typing import Any
 
 import torch
 from torch.distributions import Distribution, TransformedDistribution
 from torch.distributions.utils import lazy_property
 
-from safetrain.precision import torch_private
-from safetrain.precision.casting import Function, widen_call
+from safetrain.compat import compiler, distributions, modes
 from safetrain.precision.mode import PrecisionMode, active_mode
-from safetrain.precision.scope import scope
+from safetrain.precision.scope import call_in_scope
+from safetrain.runtime.tensors import Function, widen_call
 
 # These compute nothing, and validation calls them often.
 _BOOKKEEPING = {"batch_shape", "event_shape", "param_shape", "arg_constraints", "support"}
+_wrapped: weakref.WeakSet[type] = weakref.WeakSet([Distribution])
 
 
 @functools.cache
 def install() -> None:
-    """Wrap the distribution classes that exist, and those that are defined later."""
-    pending: list[type] = [Distribution]
-    seen: set[type] = set()
-    while pending:
-        subclasses: list[type] = pending.pop().__subclasses__()
-        for subclass in set(subclasses) - seen:
-            seen.add(subclass)
-            pending.append(subclass)
-            _wrap_class(subclass)
+    def __new__(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if active_mode() is not None:
+            _wrap_with_bases(cls)
+        return object.__new__(cls)
 
-    def __init_subclass__(cls: Any, **options: Any) -> None:
-        super(Distribution, cls).__init_subclass__(**options)
-        _wrap_class(cls)
+    setattr(Distribution, "__new__", staticmethod(__new__))  # noqa: B010
+    distributions.wrap_divergences(functools.partial(_in_fp32, self_contained=False))
 
-    setattr(Distribution, "__init_subclass__", classmethod(__init_subclass__))  # noqa: B010
-    torch_private.wrap_divergences(functools.partial(_in_fp32, self_contained=False))
+
+@compiler.constant_when_compiled
+def _wrap_with_bases(cls: type) -> bool:
+    for each in () if cls in _wrapped else cls.__mro__:
+        if issubclass(each, Distribution) and each not in _wrapped:
+            _wrapped.add(each)
+            _wrap_class(each)
+    return True
 
 
 def _wrap_class(cls: type) -> None:
@@ -64,17 +67,14 @@ def _in_fp32(method: Function, *, self_contained: bool) -> Function:
         if mode is None or not mode.setup.fp32_distributions:
             return method(*args, **kwargs)
         if self_contained and _may_leave(mode, args[0]):
-            torch_private.pop_function_mode()
+            modes.pop()
             try:
-                with torch_private.without_autocast():
+                with modes.without_autocast():
                     args, kwargs = widen_call(args, kwargs)
                     return method(*args, **kwargs)
             finally:
-                torch_private.push_function_mode(mode)
-        args, kwargs = widen_call(args, kwargs)
-        enabled = torch.is_autocast_enabled(mode.device)
-        with scope(mode.device, mode.dtype, enabled=enabled, fp32=True):
-            return method(*args, **kwargs)
+                modes.push(mode)
+        return call_in_scope(mode, True, method, *widen_call(args, kwargs))
 
     return wrapper
 
@@ -86,4 +86,4 @@ def _may_leave(mode: PrecisionMode, distribution: Distribution) -> bool:
     """
     if torch.compiler.is_dynamo_compiling() or mode.inspects:
         return False
-    return torch_private.validates(distribution) and torch_private.innermost_function_mode() is mode
+    return distributions.validates(distribution) and modes.innermost() is mode

@@ -1,4 +1,4 @@
-"""Runs code under a policy: the model's tree, its 16-bit copy and its fp32 places together."""
+"""Runs code under a policy: the model's tree, its 16-bit copy and its plan together."""
 
 from __future__ import annotations
 
@@ -8,120 +8,115 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from safetrain.precision import compiled, distributions, places, rules
-from safetrain.precision.casting import HALF
-from safetrain.precision.mode import PrecisionMode, Setup, active_mode, without
-from safetrain.precision.places import Placement
-from safetrain.precision.policy import Policy
-from safetrain.precision.scope import NOTHING, scope
+from safetrain.compat import modes
+from safetrain.precision import compiled, distributions, plan, rules
+from safetrain.precision.mode import PrecisionMode, Setup, active_mode
+from safetrain.precision.plan import Plan
+from safetrain.precision.policy import DTYPES, Policy
+from safetrain.precision.scope import NOTHING, Scopes, table
 from safetrain.precision.tree import ModelTree, Modules
 from safetrain.precision.weights import WeightCopy, make_masters
+from safetrain.runtime.tensors import HALF
 
 
 class Engine:
     """The state that outlives a pass. It knows nothing of losses, scales or faults."""
 
     def __init__(
-        self,
-        modules: Modules,
-        policy: Policy,
-        optimizers: Sequence[torch.optim.Optimizer] = (),
+        self, modules: Modules, policy: Policy, optimizers: Sequence[torch.optim.Optimizer] = ()
     ) -> None:
         self.policy, self.optimizers = policy, optimizers
         self.mixed = policy.dtype != "fp32"
         self.tree = ModelTree(modules)
-        places.require_matches(self.tree, policy.fp32_modules, "precision.fp32_modules")
-        self.weights = WeightCopy(policy.torch_dtype)
-        table = rules.rules() if self.mixed else {}
-        self.setup = Setup(
-            "cpu", policy.torch_dtype, table, self.weights, policy.fp32_distributions
-        )
+        plan.require_matches(self.tree, policy.fp32_modules, "precision.fp32_modules")
+        self.scopes = Scopes(self.tree)
         if self.mixed and policy.fp32_distributions:
             distributions.install()
-        self.promoted: list[str] = []  # As fp32_modules entries, oldest first.
-        self.copies_weights = True  # Not under FSDP, whose gathered parameters come and go.
-        self.place()
+        self._setups: dict[str, Setup] = {}
+        self.use(policy.dtype)
+        self.promote(())
         self.refresh()
+
+    def use(self, dtype: str) -> None:
+        """Run the next passes in this dtype."""
+        if dtype not in self._setups:
+            self._setups[dtype] = Setup(
+                self.scopes,
+                DTYPES[dtype],
+                rules.by_function(mixed=self.mixed),
+                rules.by_name(mixed=self.mixed),
+                WeightCopy(DTYPES[dtype]),
+                self.mixed and self.policy.fp32_distributions,
+            )
+        self.dtype, self.setup = dtype, self._setups[dtype]
 
     def refresh(self) -> None:
         """See whatever the user has done to the model since the last pass."""
         tree = self.tree
         if tree.refresh():
-            self.place()
+            self.promote(self.promoted)
         self.device = tree.device()
         self.setup.device = _autocast_device(self.device)
-        self.weights.track(tree.parameters if self.copies_weights else {})
+        self.setup.weights.track(tree.parameters)
         small = [parameter for parameter in tree.parameters.values() if parameter.dtype in HALF]
         trained = [parameter for parameter in small if parameter.requires_grad or not self.mixed]
         make_masters(trained, self.optimizers)
         self.setup.half_parameters = len(small) > len(trained)
         tree.widen_buffers()
 
-    def promote(self, new_places: Iterable[str]) -> None:
-        patterns = (places.pattern_for(self.tree, place) for place in new_places)
-        self.promoted = list(dict.fromkeys([*self.promoted, *patterns]))
-        self.place()
+    def promote(self, patterns: Iterable[str]) -> None:
+        """From now on, run these ``fp32_modules`` entries in fp32 beside the configured ones."""
+        self.promoted = list(dict.fromkeys(patterns))
+        self.plan = self.plan_of(self.promoted)
 
-    def place(self) -> None:
-        """Resolve the configured and the promoted patterns against the model as it is now."""
-        found = (places.resolve(self.tree, pattern) for pattern in self.fp32_patterns())
-        self.placement = Placement(self.tree, self.setup, set().union(*found))
+    def plan_of(self, promoted: Iterable[str]) -> Plan:
+        found = (plan.resolve(self.tree, each) for each in (*self.policy.fp32_modules, *promoted))
+        return Plan.of(self.tree, set().union(*found))
 
-    def fp32_patterns(self) -> list[str]:
-        return list(dict.fromkeys([*self.policy.fp32_modules, *self.promoted]))
-
-    def placement_with(self, more: Iterable[str]) -> Placement:
-        """The present placement and more, to try out."""
-        return Placement(self.tree, self.setup, self.placement.places.union(more))
+    def plan_with(self, more: Iterable[str]) -> Plan:
+        """The present plan and more places, to try out."""
+        return Plan.of(self.tree, self.plan.places.union(more))
 
     def half_places(self) -> list[str]:
-        return [each for each in places.all_places(self.tree) if each not in self.placement.places]
+        return [each for each in plan.all_places(self.tree) if each not in self.plan.places]
 
     @contextlib.contextmanager
-    def placed(self, mode: PrecisionMode, placement: Placement) -> Iterator[None]:
+    def passing(self, mode: PrecisionMode) -> Iterator[None]:
         """The extent of a pass, forward and backward, since checkpointing repeats forward code."""
-        mode.fp32_parameters = placement.fp32_parameters
-        self.weights.invalidate()
-        wraps = self.mixed and placement.wrappers
-        if wraps:
-            placement.install()
+        names = tuple(self.tree.modules) if mode.door else mode.plan.boundaries
+        mode.setup.weights.invalidate()
         try:
-            yield
+            with self.scopes.at(names if self.mixed else ()):
+                yield
         finally:
-            if wraps:
-                placement.remove()
-            self.weights.invalidate()
+            mode.setup.weights.invalidate()
             torch.clear_autocast_cache()
 
     @contextlib.contextmanager
-    def forward(self, mode: PrecisionMode, placement: Placement) -> Iterator[None]:
+    def forward(self, mode: PrecisionMode) -> Iterator[None]:
         """Switch the operator table on."""
-        if not self.mixed:
-            with mode if mode.inspects else contextlib.nullcontext():
-                yield
-            return
         outer = compiled.running.get()
         compiled.running.set(mode)
         try:
-            with scope(mode.device, mode.dtype, fp32=placement.starts_in_fp32), mode:
+            with table(mode, on=True) if self.mixed else NOTHING, mode:
                 yield
         finally:
             compiled.running.set(outer)
 
     def active_mode(self) -> PrecisionMode | None:
         mode = active_mode()
-        return mode if mode is not None and mode.setup is self.setup else None
+        return mode if mode is not None and mode.setup.scopes is self.scopes else None
 
     def suspended(self) -> contextlib.AbstractContextManager[None]:
-        """Plain PyTorch for a block, also when it is called from inside ``autocast()``."""
+        """Plain PyTorch for a block, also when it is called from inside a pass."""
         mode = self.active_mode()
         return NOTHING if mode is None else self._without(mode)
 
     @contextlib.contextmanager
     def _without(self, mode: PrecisionMode) -> Iterator[None]:
-        with without(mode), scope(mode.device, mode.dtype, enabled=False, fp32=True):
+        with modes.without(mode), table(mode, on=False):
             yield
-        self.weights.invalidate()
+        mode.setup.weights.invalidate()
 
 
 @functools.cache

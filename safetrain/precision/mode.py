@@ -1,10 +1,10 @@
-"""The function mode that applies the operator table."""
+"""The function mode that applies the operator table, and the observers that it reports to."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,89 +12,160 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from safetrain.precision import compiled, operators, torch_private
-from safetrain.precision.casting import CASTABLE, Args, Function, Kwargs
-from safetrain.precision.torch_private import function_transforms_active as transforms_active
+from safetrain.compat import compiler, modes
+from safetrain.compat.modes import function_transforms_active as transforms_active
+from safetrain.compat.operators import REGISTERED
+from safetrain.precision import compiled, operators
+from safetrain.precision.plan import LOSS, Plan
 from safetrain.precision.weights import WeightCopy
+from safetrain.runtime.tensors import CASTABLE, Args, Function, Kwargs, tensors_in
 
 Rule = Callable[["PrecisionMode", Function, Args, Kwargs], Any]
-
-
-@dataclass
-class Tally:
-    """Multiply-adds of matmuls and convolutions."""
-
-    half: int = 0
-    total: int = 0
-
-    @property
-    def half_fraction(self) -> float:
-        return self.half / self.total if self.total else 0.0
+Proceed = Callable[[Function, Args, Kwargs], Any]
+# Takes over a module's call: the module, its forward, and the arguments.
+Door = Callable[[nn.Module, Function, Args, Kwargs], Any]
 
 
 @dataclass
 class Setup:
-    """What every pass of one model shares."""
+    """What every pass of one model in one dtype shares."""
 
-    device: str  # The device type whose autocast flag switches the table.
+    scopes: Any  # The model's ``Scopes``, by which a mode is known as that model's.
     dtype: torch.dtype
     rules: dict[Function, Rule]
+    rules_by_name: dict[str, Rule]
     weights: WeightCopy
     fp32_distributions: bool
+    device: str = "cpu"  # The device type whose autocast flag switches the table.
     half_parameters: bool = False  # Whether some frozen ones are stored in 16 bits.
 
-    def __post_init__(self) -> None:
-        self.rules_by_name = {rule.__name__: rule for rule in {*self.rules.values(), checkpointed}}
+
+@dataclass
+class Signals:
+    """Device scalars that rules leave for the verdict. One that is not finite has gone off."""
+
+    awaited: Callable[[], bool]  # If no verdict will follow, a NaN must fail as in plain PyTorch.
+    alarms: list[Tensor] = field(default_factory=list)  # A kernel was spared a NaN.
+    doubts: list[Tensor] = field(default_factory=list)  # An inf may have turned finite.
+    # For these fp32 places, the largest magnitudes that they take and return are listed.
+    watched: frozenset[str] = frozenset()
+    sizes: list[tuple[str, Tensor]] = field(default_factory=list)
 
 
-def checkpointed(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """The compiler hands a whole checkpoint to the mode, which is off inside what it intercepts."""
+class Observer:
+    """Watches a pass. A mode calls only the methods that a subclass overrides."""
 
-    def body(*inputs: Any, **options: Any) -> Any:
-        return mode.call_within(args[0], inputs, options)
+    inspects = False  # Whether it has to see the calls inside distributions, which are in fp32.
 
-    return func(body, *args[1:], **kwargs)
+    def on_start(self) -> None:
+        """A pass begins. It may be a second attempt, after the first ran out of memory."""
+
+    def call(
+        self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
+    ) -> Any:
+        """Stand around every torch call, those inside layers too."""
+        return proceed(func, args, kwargs)
+
+    def on_matmul(
+        self, mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs, result: Any
+    ) -> None:
+        """A matmul has run, with these operands. Those inside layers are reported too."""
+
+    def on_result(self, result: Tensor) -> None:
+        """A matmul or a norm has made a new tensor."""
+
+    def before_write(self, target: Tensor) -> None:
+        """A tensor is about to be edited in place."""
+
+    def before_collective(self) -> None:
+        """The code is about to wait for other ranks."""
+
+    def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
+        """The user's code differentiates ``roots``, into ``.grad`` if it accumulates."""
+        return run()
 
 
-@torch_private.constant_when_compiled
+_HOOKS = [name for name in vars(Observer) if not name.startswith(("_", "inspects"))]
+
+
+@functools.cache
+def _overridden(kind: type) -> list[str]:
+    return [name for name in _HOOKS if getattr(kind, name) is not getattr(Observer, name)]
+
+
+@compiler.constant_when_compiled
 def _adopt_graph_and_classify(func: Function) -> str:
     """Runs while a graph is being traced, and is no part of it."""
     compiled.adopt_graph()
-    if torch_private.is_traced_checkpoint(func):
+    if compiler.is_traced_checkpoint(func):
         return "checkpointed"
     return operators.classes().get(func, "untouched")
 
 
 class PrecisionMode(TorchFunctionMode):
-    """Sends each torch call through its rule. One is made for each pass."""
+    """Sends each torch call through its rule. One is made for each pass.
 
-    def __init_subclass__(cls) -> None:
-        torch_private.never_compile_alone(cls.__torch_function__)
+    With a ``door``, the calls of the model's modules are handed to that.
+    """
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        plan: Plan,
+        observers: Sequence[Observer] = (),
+        *,
+        signals: Signals | None = None,
+        door: Door | None = None,
+    ) -> None:
         super().__init__()
-        self.setup = setup
+        self.setup, self.plan, self.door = setup, plan, door
+        self.signals = signals or Signals(awaited=bool)
         self.device, self.dtype, self.rules = setup.device, setup.dtype, setup.rules
-        self.tally, self.tallies = Tally(), True
-        # Ids of promoted parameters: a layer may be promoted whose parent calls F.linear for it.
-        self.fp32_parameters: frozenset[int] = frozenset()
-        # Device scalars that are not finite if a NaN was kept from a kernel that would assert.
-        self.alarms: list[Tensor] = []
-        self.dropout = True
         self.read = setup.weights.read
+        self.fp32 = LOSS in plan.places  # The scope: whether the running place is an fp32 one.
+        self.hooks: dict[str, list[Function]] = {name: [] for name in _HOOKS}
+        for observer in observers:
+            for name in _overridden(type(observer)):
+                self.hooks[name].append(getattr(observer, name))
+        for hook in self.hooks["on_start"]:
+            hook()
+        self._around = self.hooks["call"]
+        self.inspects = bool(self._around) and any(each.inspects for each in observers)
 
+    # After a graph break the compiler would make a graph of this handler itself, and use it again
+    # for another function: it does not tell `tensor.shape` from `tensor.device`.
+    @compiler.never_compile_alone
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         if is_dynamo_compiling():  # It cannot look up every function in a dict.
             rule = self.setup.rules_by_name.get(_adopt_graph_and_classify(func))
+        elif self._around:
+            return self._observed(0, func, args, kwargs or {})
+        elif kwargs or type(func) in REGISTERED:
+            return self._apply(func, args, kwargs or {})
         else:
             rule = self.rules.get(func)
-            if kwargs and isinstance(kwargs.get("out"), Tensor):
-                self.note_edit(kwargs["out"])
         if rule is None:
             return func(*args, **kwargs) if kwargs else func(*args)
         return rule(self, func, args, kwargs or {})
+
+    def _observed(self, index: int, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        if index == len(self._around):
+            return self._apply(func, args, kwargs)
+        proceed = functools.partial(self._observed, index + 1)
+        return self._around[index](self, proceed, func, args, kwargs)
+
+    def _apply(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        if kwargs.get("inplace"):
+            self.note_write(args[0])
+        elif "out" in kwargs:
+            for target in tensors_in(kwargs["out"]):
+                self.note_write(target)
+        rule = self.rules.get(func)
+        if rule is None and type(func) in REGISTERED:
+            rule = self.setup.rules_by_name["registered"]
+        return func(*args, **kwargs) if rule is None else rule(self, func, args, kwargs)
 
     def call_within(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         """From a rule, call a function whose own calls are to pass through the table."""
@@ -102,11 +173,17 @@ class PrecisionMode(TorchFunctionMode):
             with self:
                 return function(*args, **kwargs)
         # To the compiler `with self` is a side effect, which it forbids inside a checkpoint.
-        torch_private.set_traced_mode(on=True)
+        compiler.set_traced_mode(on=True)
         try:
             return function(*args, **kwargs)
         finally:
-            torch_private.set_traced_mode(on=False)
+            compiler.set_traced_mode(on=False)
+
+    def set_scope(self, fp32: bool) -> None:
+        if is_dynamo_compiling():
+            compiler.with_side_effects(_set_scope, self, fp32)
+        else:
+            self.fp32 = fp32
 
     def narrow(self, tensor: Tensor) -> Tensor:
         """A matmul's operand in 16 bits: a weight from the copy, anything else by a cast."""
@@ -117,72 +194,24 @@ class PrecisionMode(TorchFunctionMode):
             return self.read(tensor)
         return tensor.half() if self.dtype is torch.float16 else tensor.bfloat16()  # Beats to().
 
-    def note_edit(self, target: Tensor) -> None:
-        """A tensor that may outlast the pass is about to be written to."""
+    def note_write(self, target: Tensor) -> None:
+        """A tensor is about to be edited in place."""
         self.setup.weights.invalidate(target)
-        if not transforms_active():
-            self.before_edit(target)
+        for hook in self.hooks["before_write"]:
+            hook(target)
 
-    @staticmethod
-    def leave_for_node(gradients: Any) -> None:
-        """A hook that runs one node without the mode: autograd restores the stack after each."""
-        if isinstance(torch_private.innermost_function_mode(), PrecisionMode):
-            torch_private.pop_function_mode()
-
-    # What a pass may want to know of the code that it runs.
-
-    inspects = False  # True if it has to see every call, those inside distributions too.
-
-    def may_skip_inner_calls(self) -> bool:
-        """Whether the calls inside a layer may go unseen: none is counted, checked or sampled."""
-        return False
-
-    def reads_alarms(self) -> bool:
-        """Whether a verdict will follow. If not, a NaN must fail as it does in plain PyTorch."""
-        return False
-
-    def on_matmul(self, result: Any) -> None:
-        """A matmul has run."""
-
-    def before_edit(self, target: Tensor) -> None:
-        """Forward code may be about to write to lasting state, as a codebook's update does."""
-
-    def before_division(self, divisor: Tensor) -> None:
-        """A tensor is about to divide, which would turn an inf in it into an innocent zero."""
-
-    def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
-        """The user's code differentiates ``roots``, into ``.grad`` if it accumulates."""
-        return run()
+    def note_result(self, result: Any) -> None:
+        for hook in self.hooks["on_result"]:
+            hook(result if isinstance(result, Tensor) else result[0])
 
 
-# After a graph break the compiler would make a graph of the handler itself, and use it again for
-# another function: it does not tell `tensor.shape` from `tensor.device`.
-torch_private.never_compile_alone(PrecisionMode.__torch_function__)
+def _set_scope(mode: PrecisionMode, fp32: bool) -> None:
+    mode.fp32 = fp32
 
 
 def active_mode() -> PrecisionMode | None:
     """The innermost precision mode of this thread."""
-    mode = torch_private.innermost_function_mode()
+    mode = modes.innermost()
     if mode is None or isinstance(mode, PrecisionMode):
         return mode
-    modes = reversed(torch_private.function_modes())
-    return next((mode for mode in modes if isinstance(mode, PrecisionMode)), None)
-
-
-@contextlib.contextmanager
-def without(mode: PrecisionMode) -> Iterator[None]:
-    """Take ``mode`` off the stack for a block, and leave any other modes on it."""
-    modes = torch_private.function_modes()
-    above = modes[modes.index(mode) :]
-    _replace_top(len(above), above[1:])
-    try:
-        yield
-    finally:
-        _replace_top(len(above) - 1, above)
-
-
-def _replace_top(count: int, modes: list[TorchFunctionMode]) -> None:
-    for _ in range(count):
-        torch_private.pop_function_mode()
-    for mode in modes:
-        torch_private.push_function_mode(mode)
+    return next((each for each in modes.stack()[::-1] if isinstance(each, PrecisionMode)), None)

@@ -11,11 +11,13 @@ import inspect
 from collections.abc import Iterator
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from safetrain.precision import kernels, torch_private
-from safetrain.precision.casting import Function
+from safetrain import emulation
+from safetrain.compat import operators as private
+from safetrain.runtime.tensors import Function
 
 # Python's operators that write to their left side.
 _ASSIGNMENTS = {
@@ -50,7 +52,7 @@ TABLE = {
         amax amin topk sort flip roll rot90 tril triu gather index_select masked_select
         take_along_dim repeat tile unfold
     """,
-    # As activations, except that an audit turns them off.
+    # As activations, but an audit draws their masks in fp32.
     "dropout": """
         dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout
     """,
@@ -77,6 +79,8 @@ TABLE = {
     # In place and untouched, but noted, so that a write to a parameter can be undone for a replay.
     # So is every other function whose name ends in one underscore.
     "editing": " ".join(f"__{name}__" for name in sorted(_ASSIGNMENTS - {"setitem"})),
+    # Untouched, but with max_norm they edit their weight.
+    "embedding": "embedding",
     "masking_in_place": "masked_fill_",
     # Untouched, except that an fp32 place does not follow its frozen weights down to 16 bits.
     "conversion": "to type_as",
@@ -86,7 +90,7 @@ TABLE = {
         clone data grad chalf empty_like zeros_like ones_like full_like randint_like
         new_empty new_empty_strided new_full new_ones new_zeros resize resize_as sum_to_size
         atleast_1d atleast_2d atleast_3d broadcast_tensors unsafe_chunk unsafe_split
-        unsafe_split_with_sizes to_dense to_sparse to_mkldnn embedding
+        unsafe_split_with_sizes to_dense to_sparse to_mkldnn
         isnan isinf isfinite isneginf isposinf all any argmax argmin nonzero count_nonzero
         native_dropout native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_stats
         batch_norm_elemt batch_norm_gather_stats batch_norm_gather_stats_with_counts
@@ -98,16 +102,18 @@ TABLE = {
     "wide": "__pow__ __rpow__ __mod__ __rmod__ __floordiv__ __rfloordiv__",
 }
 
+_COLLECTIVES = """
+    all_reduce all_gather all_gather_into_tensor all_to_all all_to_all_single broadcast gather
+    reduce reduce_scatter reduce_scatter_tensor scatter send recv isend irecv
+"""
+
 # Single functions with a rule of their own.
 SPECIAL: dict[Function, str] = {
     **dict.fromkeys((F.linear, F.conv1d, F.conv2d, F.conv3d), "layer"),
     F.scaled_dot_product_attention: "attention",
     F.multi_head_attention_forward: "attention_layer",
-    torch.lstm: "recurrent",
-    torch.gru: "recurrent",
-    torch.rnn_tanh: "recurrent",
-    torch.rnn_relu: "recurrent",
-    **dict.fromkeys(torch_private.fused_edits(), "editing_each"),
+    **dict.fromkeys(private.fused_edits(), "editing_each"),
+    **{getattr(dist, name): "collective" for name in _COLLECTIVES.split() if hasattr(dist, name)},
     Tensor.numpy: "to_numpy",
     Tensor.__array__: "to_numpy",
     Tensor.unflatten: "method",
@@ -115,7 +121,7 @@ SPECIAL: dict[Function, str] = {
     torch.autograd.backward: "backward",
     torch.autograd.grad: "grad",
     # Whoever takes `weight.data` may be about to edit it, as a masked convolution does.
-    Tensor.data.__get__: "editing",  # type: ignore[attr-defined]
+    Tensor.data.__get__: "aliasing",  # type: ignore[attr-defined]
     Tensor.data.__set__: "editing",  # type: ignore[attr-defined]
 }
 
@@ -127,7 +133,7 @@ def classes() -> dict[Function, str]:
     table.update(dict.fromkeys(_in_place_functions(), "editing"))
     for rule, names in TABLE.items():
         table.update((function, rule) for name in names.split() for function in spellings(name))
-    table.update(dict.fromkeys(kernels.MATMULS, "matmul"))
+    table.update(dict.fromkeys(emulation.MATMULS, "matmul"))
     table.update(SPECIAL)
     del table[Tensor.unfold]  # A view, unlike F.unfold.
     return {function: rule for function, rule in table.items() if rule != "untouched"}
@@ -168,7 +174,7 @@ def _pure_functions() -> Iterator[Function]:
                 continue
             # torch.nn.functional has composites, such as normalize, that have no schema.
             composite = owner is F and getattr(function, "__module__", "") in _FUNCTIONAL
-            if composite or torch_private.is_pure_operator(prefix + name):
+            if composite or private.is_pure(prefix + name):
                 yield getattr(owner, name)
     yield from (
         torch.sparse.mm,

@@ -93,6 +93,13 @@ class Policy:
         return DTYPES[self.dtype]
 
 
+def chosen_policy(policy: Policy | None, fields: Mapping[str, Any]) -> Policy:
+    """What a door's ``policy`` argument and its keyword arguments ask for."""
+    if not isinstance(policy, Policy | None):
+        raise ConfigError(f"policy is {policy!r}; pass a Policy, or fields such as dtype='bf16'")
+    return updated(policy or Policy(), fields)
+
+
 def updated(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     """A copy of ``settings`` with ``changes``, refusing a misspelt key by name."""
     known = [entry.name for entry in dataclasses.fields(settings)]

@@ -1,48 +1,227 @@
-"""Whether the running code is in a 16-bit or an fp32 scope.
+"""Keeps track of whether the running place is a 16-bit or an fp32 one.
 
-Activation checkpointing recomputes a function outside the modules that called it, and restores
-only torch.autocast's state. So the scope is kept there. The ``enabled`` flag switches the operator
-table on, as it does torch's own. The flag of torch's weight cache, which has no other use here
-because the 16-bit copy replaces that cache, is set in an fp32 scope.
+That scope is ``mode.fp32``. It changes when a module is called, and a checkpoint's recomputation
+goes back to the scope of its first run. torch.autocast's flag only switches the table on and off.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
+import math
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-in_fp32 = torch.is_autocast_cache_enabled
+from safetrain.compat import autograd, checkpointing, modes, modules, operators
+from safetrain.precision.mode import PrecisionMode, active_mode
+from safetrain.precision.plan import LOSS
+from safetrain.precision.tree import ModelTree
+from safetrain.runtime.tensors import HALF, Args, Function, Kwargs, floats_in, map_tuples, widen
+
 NOTHING = contextlib.nullcontext()
+# Whether the graph being built is for ``autograd.grad``, which reentrant checkpoints refuse.
+capturing: ContextVar[bool] = ContextVar("capturing", default=False)
 
 
-class Scope:
+class _Flag:
     """Sets autocast's state for a block, at a fraction of the cost of ``torch.autocast``."""
 
     __slots__ = ("_before", "_device", "_state")
 
-    def __init__(self, device: str, dtype: torch.dtype, *, enabled: bool, fp32: bool) -> None:
-        self._device = device
-        self._state = (enabled, dtype, fp32)
+    def __init__(self, device: str, dtype: torch.dtype, on: bool) -> None:
+        self._device, self._state = device, (on, dtype, False)
 
     def __enter__(self) -> None:
-        device = self._device
-        enabled, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
-        self._before = (enabled, dtype, in_fp32())
+        device, caches = self._device, torch.is_autocast_cache_enabled()
+        self._before = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device), caches
         self._set(*self._state)
 
     def __exit__(self, *exception: object) -> None:
         self._set(*self._before)
 
-    def _set(self, enabled: bool, dtype: torch.dtype, fp32: bool) -> None:
-        torch.set_autocast_enabled(self._device, enabled)
+    def _set(self, on: bool, dtype: torch.dtype, caches: bool) -> None:
+        torch.set_autocast_enabled(self._device, on)
         torch.set_autocast_dtype(self._device, dtype)
-        torch.set_autocast_cache_enabled(fp32)
+        torch.set_autocast_cache_enabled(caches)  # The 16-bit copy does that cache's job.
 
 
-def scope(device: str, dtype: torch.dtype, *, enabled: bool = True, fp32: bool = False) -> Any:
-    """A context manager for a scope, in the form that eager or compiled code needs."""
-    if torch.compiler.is_dynamo_compiling():
-        return torch.autocast(device, dtype, enabled=enabled, cache_enabled=fp32)
-    return Scope(device, dtype, enabled=enabled, fp32=fp32)
+def table(mode: PrecisionMode, *, on: bool) -> Any:
+    """A context manager that switches the operator table, for eager or compiled code."""
+    if is_dynamo_compiling():
+        return torch.autocast(mode.device, mode.dtype, enabled=on, cache_enabled=False)
+    return _Flag(mode.device, mode.dtype, on)
+
+
+def call_in_scope(
+    mode: PrecisionMode, fp32: bool, function: Function, args: Args, kwargs: Kwargs
+) -> Any:
+    outer = mode.fp32
+    mode.set_scope(fp32)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        mode.set_scope(outer)
+
+
+def call_place(
+    mode: PrecisionMode, place: str, forward: Function, args: Args, kwargs: Kwargs
+) -> Any:
+    """Call a module's ``forward`` in the scope that the plan gives it."""
+    fp32 = place in mode.plan.places
+    if not (fp32 or mode.fp32) or not torch.is_autocast_enabled(mode.device):
+        return forward(*args, **kwargs)
+    if not fp32:
+        return map_tuples(widen, call_in_scope(mode, False, forward, args, kwargs))
+    # An in-place operator cannot widen its target, so the place's inputs arrive widened.
+    inputs = _WidenedInputs()
+    args = map_tuples(inputs.widen, args)
+    kwargs = {name: map_tuples(inputs.widen, value) for name, value in kwargs.items()}
+    # No mode reaches into TorchScript, where only the flag decides.
+    with table(mode, on=False) if isinstance(forward, torch.ScriptMethod) else NOTHING:
+        result = call_in_scope(mode, True, forward, args, kwargs)
+    if not is_dynamo_compiling():
+        inputs.write_back()
+        if place in mode.signals.watched and not modes.function_transforms_active():
+            with modes.without_torch_function(), torch.no_grad():
+                sizes = operators.norms(floats_in((args[:1], result)), math.inf)
+            mode.signals.sizes += [(place, size) for size in sizes]
+    return result
+
+
+def running_place(tree: ModelTree) -> str:
+    """The innermost running module, read from the stack so that healthy passes pay nothing."""
+    frame, name = inspect.currentframe(), ""
+    while frame is not None:
+        # A module's call goes through `inner` to run hooks, which are in the caller's place.
+        name, called = frame.f_code.co_name, name
+        if name == "forward" or (name == modules.CALL and called != "inner"):
+            module = frame.f_locals.get("self")
+            if isinstance(module, nn.Module) and id(module) in tree.names:
+                return tree.names[id(module)]
+        frame = frame.f_back
+    return LOSS
+
+
+class Scopes:
+    """Puts ``ScopedForward`` on a model's modules while passes run, so that it stays ordinary."""
+
+    def __init__(self, tree: ModelTree) -> None:
+        self._tree = tree
+        self._users: Counter[nn.Module] = Counter()
+        self._installed: dict[nn.Module, ScopedForward] = {}
+        self._lock = threading.Lock()
+        _carry_through_checkpoints()
+
+    def at(self, names: Sequence[str]) -> contextlib.AbstractContextManager[None]:
+        return self._at(names) if names else NOTHING
+
+    @contextlib.contextmanager
+    def _at(self, names: Sequence[str]) -> Iterator[None]:
+        known = self._tree.modules
+        found = {known[name]: name for name in names if name in known}
+        with self._lock:
+            for module in found.keys() - self._installed.keys():
+                self._installed[module] = ScopedForward(self, found[module], module)
+            self._users.update(found.keys())
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= Counter(found.keys())
+                for module in found.keys() - self._users.keys():
+                    self._installed.pop(module).remove()
+
+
+class ForwardStandIn:
+    """Takes the place of one module's ``forward``, from when it is made until it is removed."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.replaced = module, vars(module).get("forward")
+        self.__wrapped__: Any = getattr(module, "forward", None)  # Libraries read its signature.
+        vars(module)["forward"] = self
+
+    def remove(self) -> None:
+        if self.replaced is None:
+            vars(self.module).pop("forward", None)
+        else:
+            vars(self.module)["forward"] = self.replaced
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle gets what was there before."""
+        if self.replaced is None:
+            return getattr, (self.module, "forward")
+        return functools.reduce, (max, [self.replaced])  # Of one item, that item.
+
+
+class ScopedForward(ForwardStandIn):
+    def __init__(self, scopes: Scopes, place: str, module: nn.Module) -> None:
+        super().__init__(module)
+        self.scopes, self.place = scopes, place
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        mode = active_mode()
+        if mode is None or mode.setup.scopes is not self.scopes:  # As in another thread.
+            return self.__wrapped__(*args, **kwargs)
+        if mode.door is not None and not is_dynamo_compiling():
+            return mode.door(self.module, self.__wrapped__, args, kwargs)
+        return call_place(mode, self.place, self.__wrapped__, args, kwargs)
+
+
+@functools.cache
+def _carry_through_checkpoints() -> None:
+    checkpointing.intercept(_carried, capturing.get)
+
+
+def _carried(function: Function) -> Function:
+    """``function``, in the present plan and scope whenever it runs."""
+    if (first := active_mode()) is None:
+        return function
+    setup, state = first.setup, (first.plan, first.fp32, first.door)
+
+    def carried(*args: Any, **kwargs: Any) -> Any:
+        running = active_mode()
+        ours = running is not None and running.setup is setup
+        mode = running if running and ours else PrecisionMode(setup, state[0])
+        before = mode.plan, mode.fp32, mode.door
+        mode.plan, mode.fp32, mode.door = state
+        names = () if ours and before[0] is mode.plan else mode.plan.boundaries
+        try:
+            with NOTHING if ours else mode, setup.scopes.at(names):
+                return function(*args, **kwargs)
+        finally:
+            mode.plan, mode.fp32, mode.door = before
+
+    return carried
+
+
+class _WidenedInputs:
+    """fp32 copies of a call's 16-bit inputs. What is written to a copy reaches its original."""
+
+    def __init__(self) -> None:
+        self.pairs: list[tuple[Tensor, Tensor]] = []
+
+    def widen(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype not in HALF:
+            return tensor
+        for original, copy in self.pairs:
+            if original is tensor:  # Attention layers ask whether `query is key`.
+                return copy
+        if not is_dynamo_compiling() and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):  # Only an ordinary tensor counts its writes.
+                self.pairs.append((tensor, tensor.detach().float()))
+        else:
+            self.pairs.append((tensor, tensor.float()))
+        return self.pairs[-1][1]
+
+    def write_back(self) -> None:
+        for original, copy in self.pairs:
+            if autograd.version(copy):
+                original.copy_(copy)

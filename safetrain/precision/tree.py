@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from safetrain.compat import modules as private
 from safetrain.errors import ConfigError
-from safetrain.precision import torch_private
-from safetrain.precision.casting import HALF
+from safetrain.runtime.tensors import HALF
 
 ROOT = "_root_"  # The name of a lone model, which named_modules() calls "".
 
@@ -30,7 +30,7 @@ class ModelTree:
     """A listing of modules, parameters and buffers that is cheap enough to renew for each pass."""
 
     def __init__(self, modules: Modules) -> None:
-        self._roots = _named_roots(modules)
+        self.roots = _named_roots(modules)
         self._walked: list[nn.Module] = []
         self._members: _Members | None = None
         self.modules: dict[str, nn.Module] = {}  # Without DDP's and compile's wrappers.
@@ -38,7 +38,6 @@ class ModelTree:
         self.parameters: dict[int, nn.Parameter] = {}  # By id.
         self.parameter_slots: list[Slot] = []
         self.buffer_slots: list[Slot] = []
-        self.has_masks = False  # Whether a buffer has been found that is never finite.
         self.refresh()
 
     def refresh(self) -> bool:
@@ -50,15 +49,15 @@ class ModelTree:
         return changed
 
     def _walk(self) -> bool:
-        walked = list(self._roots.values())
+        walked = list(self.roots.values())
         seen = set(map(id, walked))
         self.parameter_slots, self.buffer_slots = [], []
         for module in walked:
-            if own := torch_private.own_parameters(module):
+            if own := private.own_parameters(module):
                 self.parameter_slots += [(own, name, value) for name, value in own.items()]
-            if own := torch_private.own_buffers(module):
+            if own := private.own_buffers(module):
                 self.buffer_slots += [(own, name, value) for name, value in own.items()]
-            for child in torch_private.children(module).values():
+            for child in private.children(module).values():
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
                     walked.append(child)
@@ -83,6 +82,9 @@ class ModelTree:
         """Every module, wrappers included."""
         return self._walked
 
+    def parameters_by_root(self) -> list[Iterator[nn.Parameter]]:
+        return [root.parameters() for root in self.roots.values()]
+
     def named_parameters(self) -> dict[str, nn.Parameter]:
         """Every parameter once, under its first name."""
         named: dict[int, tuple[str, nn.Parameter]] = {}
@@ -100,7 +102,7 @@ class ModelTree:
 
     def _name_modules(self) -> None:
         self.modules, self.names = {}, {}
-        for prefix, root in self._roots.items():
+        for prefix, root in self.roots.items():
             for name, module in self._descend(prefix, root):
                 self.modules[name] = module
 
@@ -111,7 +113,7 @@ class ModelTree:
                 "use DistributedDataParallel with torchrun, or pass the inner module"
             )
         wraps = isinstance(module, DistributedDataParallel)
-        wraps = wraps or torch_private.is_compiled_wrapper(module)
+        wraps = wraps or private.is_compiled_wrapper(module)
         if not wraps:
             if id(module) in self.names:
                 return
@@ -126,7 +128,7 @@ class _Members:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self._modules = modules
-        self._dicts = list(_flat(map(torch_private.members, map(vars, modules))))
+        self._dicts = list(_flat(map(private.members, map(vars, modules))))
         self._watchable = all(isinstance(each, dict) for each in self._dicts)  # Not TorchScript's.
         if self._watchable:
             self._sizes = list(map(len, self._dicts))
@@ -135,7 +137,7 @@ class _Members:
             self._names, self._values = list(_flat(self._filled)), list(_flat(self._views))
 
     def are_unchanged(self) -> bool:
-        dicts = _flat(map(torch_private.members, map(vars, self._modules)))
+        dicts = _flat(map(private.members, map(vars, self._modules)))
         return (
             self._watchable
             and all(map(is_, dicts, self._dicts))
@@ -156,8 +158,8 @@ def _named_roots(modules: Any) -> dict[str, nn.Module]:
     if named is None and isinstance(modules, Iterable):
         named = dict(enumerate(modules)).items()
     roots = {str(key): module for key, module in named or ()}
-    strangers = [value for value in roots.values() if not isinstance(value, nn.Module)]
-    if strangers or not roots:
-        found = type(strangers[0] if strangers else modules).__name__
+    others = [value for value in roots.values() if not isinstance(value, nn.Module)]
+    if others or not roots:
+        found = type(others[0] if others else modules).__name__
         raise ConfigError(f"expected a module, or a list or dict of modules, but got {found}")
     return roots

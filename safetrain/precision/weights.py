@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from safetrain.precision.casting import HALF
-from safetrain.precision.torch_private import ordinary_version as _version
+from safetrain.compat.autograd import ordinary_version as _version
+from safetrain.runtime.tensors import HALF
 
 _NO_BUFFER = (None, 0, ())
 

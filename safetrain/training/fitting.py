@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from safetrain.errors import ConfigError
-from safetrain.training import preflight, random_streams, results, run_folder
+from safetrain.runtime import random_streams
+from safetrain.training import preflight, results, run_folder
 from safetrain.training.checkpoints import state
 from safetrain.training.checkpoints.store import CheckpointStore
 from safetrain.training.config.conversion import to_data

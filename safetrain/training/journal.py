@@ -12,10 +12,10 @@ from typing import Any
 from safetrain import atomic
 from safetrain.mixed_precision import MixedPrecision
 from safetrain.report.records import PLACEMENTS
+from safetrain.runtime.ranks import Ranks
 from safetrain.training import metrics, run_folder
 from safetrain.training.loggers import Logger
 from safetrain.training.pictures import Pictures
-from safetrain.training.ranks import Ranks
 
 # Of each kind, this many events are written, and later only those whose count is a power of two.
 _EVENTS_IN_FULL = 32

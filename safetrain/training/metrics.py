@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from safetrain.errors import ConfigError
-from safetrain.training.ranks import Ranks
+from safetrain.runtime.ranks import Ranks
 
 # Values by name, and how many samples they are the means of.
 Weighted = tuple[Mapping[str, Any], float]

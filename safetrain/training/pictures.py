@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 from safetrain.errors import ConfigError
+from safetrain.runtime.ranks import Ranks
 from safetrain.training import run_folder
-from safetrain.training.ranks import Ranks
 
 _FRAME_MILLISECONDS = 100
 

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import torch
 
 from safetrain.errors import ConfigError
+from safetrain.guard.reach import Reach
 from safetrain.guard.snapshot import Snapshot
-from safetrain.precision.tree import ModelTree
-from safetrain.training import metrics, random_streams
+from safetrain.runtime import random_streams
+from safetrain.training import metrics
 from safetrain.training.progress import find_metric
 from safetrain.training.session import evaluation_mode
 from safetrain.training.training_session import TrainingSession
@@ -62,7 +63,7 @@ def _names_until(session: TrainingSession, monitor: str) -> list[str]:
 @contextlib.contextmanager
 def _without_trace(session: TrainingSession) -> Iterator[None]:
     trainer = session.trainer
-    snapshot = Snapshot(ModelTree(trainer.model), trainer.device)
+    snapshot = Snapshot(Reach([trainer.model]), trainer.device)
     with random_streams.set_aside(trainer.device), session.journal.discarding():
         with evaluation_mode(trainer.model):
             yield

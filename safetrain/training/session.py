@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from safetrain.errors import ConfigError
-from safetrain.training import metrics, random_streams, run_folder
+from safetrain.runtime import random_streams
+from safetrain.runtime.ranks import Ranks
+from safetrain.training import metrics, run_folder
 from safetrain.training.data.evaluation import EvaluationData
 from safetrain.training.hooks import Hooks
 from safetrain.training.pictures import Pictures
-from safetrain.training.ranks import Ranks
 from safetrain.training.strategies import Sharded, SharedPrecision, Strategy
 
 

@@ -17,9 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from safetrain.mixed_precision import MixedPrecision
 from safetrain.precision.policy import Policy
+from safetrain.runtime.ranks import Ranks
 from safetrain.training.checkpoints import shards
 from safetrain.training.optimizers import parameters_of
-from safetrain.training.ranks import Ranks
 
 Result = TypeVar("Result")
 

@@ -10,14 +10,15 @@ from torch import nn
 
 from safetrain.errors import ConfigError
 from safetrain.mixed_precision import MixedPrecision
+from safetrain.runtime.ranks import Ranks
 from safetrain.training import command_line, console, fitting, metrics, optimizers, tasks
 from safetrain.training.checkpoints import weights
 from safetrain.training.config import classes
 from safetrain.training.config.conversion import from_data
 from safetrain.training.config.loading import checked_config
 from safetrain.training.config.schema import Config, OptimizerConfig
+from safetrain.training.devices import choose_device
 from safetrain.training.loggers import Logger, build_loggers
-from safetrain.training.ranks import Ranks, choose_device
 from safetrain.training.session import Session
 from safetrain.training.training_session import TrainingSession
 
@@ -46,7 +47,7 @@ class Trainer:
         self.config = checked_config(classes.config_schema(type(self)), config or {})
         classes.record_class(self.config, type(self))
         self.device = choose_device(self.config.trainer.device)
-        self._ranks = Ranks(self.device)
+        self._ranks = Ranks.of_this_run(self.device)
         self.rank, self.world_size = self._ranks.rank, self._ranks.size
         self.step = 0
 

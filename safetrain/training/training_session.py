@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from safetrain.errors import ConfigError
+from safetrain.runtime.ranks import Ranks
 from safetrain.training import console, strategies
 from safetrain.training.checkpoints.store import CheckpointStore
 from safetrain.training.data.training import TrainingData
@@ -18,7 +19,6 @@ from safetrain.training.journal import Journal
 from safetrain.training.loggers import Logger
 from safetrain.training.optimizers import by_name
 from safetrain.training.progress import Progress
-from safetrain.training.ranks import Ranks
 from safetrain.training.session import Session
 from safetrain.training.updates import Updates
 

@@ -14,7 +14,7 @@ import traffic
 import workloads
 from contenders import CONTENDERS, Plain
 
-from safetrain.precision import kernels
+from safetrain import emulation
 
 DEEPER = 10
 
@@ -50,7 +50,7 @@ def _tiny(name: str, model: str, mode: str, depth: int = 1) -> Plain:
 
 
 def _times(contenders: dict[str, Plain], options: argparse.Namespace) -> dict[str, list[float]]:
-    with kernels.forced(native=True):
+    with emulation.forced(native=True):
         for contender in contenders.values():
             contender.step()
         return meters.step_times(contenders, options.rounds, options.seconds, options.clock)

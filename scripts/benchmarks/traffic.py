@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from workloads import Workload
 
-from safetrain.precision import kernels
-from safetrain.precision.casting import HALF, Args, Kwargs, map_call, tensors_in, widen
-from safetrain.precision.kernels.recomputed import call_widened
+from safetrain import emulation
+from safetrain.emulation.recomputed import call_widened
+from safetrain.runtime.tensors import HALF, Args, Kwargs, map_call, tensors_in, widen
 
 _SLOW_IN_16_BITS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
 _NO_TRAFFIC = re.compile(r"(new_)?empty.*|_unsafe_view|_local_scalar_dense|_record_function.*")
@@ -40,7 +40,7 @@ class CudaAmp(TorchAmp):
 
 def bytes_moved(contender: Plain) -> Counter[str]:
     """By operator, in a step after the first."""
-    with kernels.forced(native=True), _Traffic() as traffic:
+    with emulation.forced(native=True), _Traffic() as traffic:
         contender.step()
         traffic.moved.clear()
         contender.step()

@@ -11,8 +11,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
-from safetrain import MixedPrecision
-from safetrain.precision import kernels
+from safetrain import MixedPrecision, emulation
 from safetrain.precision.mode import active_mode
 from tests.cases.judge import flat_gradient
 from tests.cases.models import CASES
@@ -85,7 +84,7 @@ def test_the_mode_is_off_inside_a_graph_and_on_around_it():
 @pytest.mark.parametrize("native", [True, False])
 def test_an_fp32_place_has_fp32s_gradient(native):
     rig = Rig(fp32_modules=["*"], audit_every=0)
-    with kernels.forced(native=native):
+    with emulation.forced(native=native):
         rig.precision.backward(lambda: rig.loss(model=compiled(rig.model)))
     assert rig.gradient_error() < 1e-6
 
@@ -113,7 +112,7 @@ def test_a_checkpoint_inside_a_graph_follows_the_table_and_can_be_repaired(backe
     def model(x):
         return checkpoint(rig.model, x, use_reentrant=False)
 
-    with kernels.forced(native=native):
+    with emulation.forced(native=native):
         for gain in (1, BEYOND_HALF):
             rig.optimizer.zero_grad()
             rig.precision.backward(lambda gain=gain: rig.loss(gain, 0.1, model))

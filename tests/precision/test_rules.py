@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from safetrain import MixedPrecision
-from safetrain.precision import kernels, operators
+from safetrain import MixedPrecision, emulation
+from safetrain.precision import operators
 from tests.cases.judge import flat_gradient
 from tests.guard.rigs import relative_error
 
@@ -194,7 +194,7 @@ def test_an_attention_layer_gives_the_same_bits_watched_or_not(seed):
         return layer(query, key, key, attn_mask=mask, need_weights=False)[0].square().mean()
 
     gradients = []
-    with kernels.forced(native=True):
+    with emulation.forced(native=True):
         for _ in range(19):  # The first batches are watched, to count their arithmetic.
             torch.manual_seed(seed)
             layer.zero_grad()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from safetrain.precision import kernels
+from safetrain import emulation
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def two_layers(script):
         contender.step()
         return contender
 
-    with kernels.forced(native=False):
+    with emulation.forced(native=False):
         yield build
 
 

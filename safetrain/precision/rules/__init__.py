@@ -5,15 +5,33 @@ The table is on where torch.autocast's flag is. Where the flag is off, in backwa
 """
 
 import functools
+from typing import Any
 
 from safetrain.precision import operators
-from safetrain.precision.casting import Function
 from safetrain.precision.mode import Rule
 from safetrain.precision.rules import attentions, differentiation, in_place, matmuls, pure
+from safetrain.runtime.tensors import Function
+
+_NAMED: dict[str, Any] = (
+    vars(matmuls) | vars(attentions) | vars(pure) | vars(in_place) | vars(differentiation)
+)
+# An fp32 pass converts nothing, but has to see writes, to undo them for a batch that it drops.
+_IN_FP32 = {
+    **dict.fromkeys(("editing", "writing", "masking_in_place", "drawing_in_place"), "editing"),
+    **{name: name for name in ("editing_each", "embedding", "registered", "collective")},
+    **{name: name for name in ("tensor_backward", "backward", "grad", "method")},
+}
 
 
 @functools.cache
-def rules() -> dict[Function, Rule]:
-    """The operator table, with each class's name replaced by its function in this package."""
-    named = vars(matmuls) | vars(attentions) | vars(pure) | vars(in_place) | vars(differentiation)
-    return {function: named[name] for function, name in operators.classes().items()}
+def by_name(*, mixed: bool) -> dict[str, Rule]:
+    """The function in this package for each class of the operator table."""
+    names = {*operators.classes().values(), "checkpointed", "registered"}
+    chosen = {name: name for name in names} if mixed else _IN_FP32
+    return {name: _NAMED[rule] for name, rule in chosen.items()}
+
+
+@functools.cache
+def by_function(*, mixed: bool) -> dict[Function, Rule]:
+    rules, classes = by_name(mixed=mixed), operators.classes()
+    return {function: rules[name] for function, name in classes.items() if name in rules}

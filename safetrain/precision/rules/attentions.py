@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from safetrain.precision import kernels, torch_private
-from safetrain.precision.casting import Args, Function, Kwargs
+from safetrain import emulation
+from safetrain.compat import modes
 from safetrain.precision.mode import PrecisionMode
-from safetrain.precision.rules.calls import is_eager_half_scope, is_on, plainly
+from safetrain.precision.rules.calls import asks_for_fp32, is_eager_half_scope, is_on, plainly
 from safetrain.precision.rules.matmuls import matmul
-from safetrain.precision.scope import in_fp32
+from safetrain.runtime.tensors import Args, Function, Kwargs
 
-_opened_layer = torch_private.opened(F.multi_head_attention_forward)
+_opened_layer = modes.opened(F.multi_head_attention_forward)
 # With any of these, the layer does arithmetic of its own besides projections and fused attention.
 _EXTRAS = ("key_padding_mask", "static_k", "static_v", "q_proj_weight")
 _BIAS_K = 7  # The position of another.
@@ -25,12 +25,10 @@ def attention(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -
     names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
     kwargs = dict(zip(names, args, strict=False)) | kwargs
     operands = tuple([kwargs.pop(name) for name in names[:3]])
-    if not mode.dropout:
-        kwargs["dropout_p"] = 0.0
     if operands[0].dtype is torch.float64:  # Its mask may be fp32, and must stay so.
         return plainly(mode, func, operands, kwargs)
     mask = kwargs.get("attn_mask")
-    if mask is not None and is_on(mode.device) and not in_fp32():
+    if mask is not None and is_on(mode.device) and not asks_for_fp32(mode):
         kwargs["attn_mask"] = _kept_finite(mask, mode.dtype)
     return matmul(mode, func, operands, kwargs)
 
@@ -43,7 +41,7 @@ def attention_layer(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwa
 
 def _runs_whole(mode: PrecisionMode, args: Args, kwargs: Kwargs) -> bool:
     """Whether narrowing the layer's arguments gives what the table would for its inner calls."""
-    if not (is_eager_half_scope(mode) and mode.may_skip_inner_calls()):
+    if not is_eager_half_scope(mode) or mode.hooks["call"] or mode.hooks["on_matmul"]:
         return False
     extras = args[_BIAS_K], *map(kwargs.get, _EXTRAS)
     if kwargs["need_weights"] or any(each is not None for each in extras):
@@ -52,8 +50,8 @@ def _runs_whole(mode: PrecisionMode, args: Args, kwargs: Kwargs) -> bool:
     # A learnt mask would be saved in another order than a checkpoint's recomputation expects.
     if query.is_nested or query.dtype is torch.float64 or (mask is not None and mask.requires_grad):
         return False
-    promoted = not mode.fp32_parameters.isdisjoint(map(id, args))
-    return not promoted and kernels.has_native(mode.device, mode.dtype)
+    promoted = not mode.plan.parameters.isdisjoint(map(id, args))
+    return not promoted and emulation.has_native(mode.device, mode.dtype)
 
 
 def _whole_layer(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -64,9 +62,9 @@ def _whole_layer(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs
             narrowed[id(value)] = mode.narrow(value)
     if (mask := kwargs["attn_mask"]) is not None:
         kwargs = {**kwargs, "attn_mask": mode.narrow(_kept_finite(mask, mode.dtype))}
-    with torch_private.without_autocast():
+    with modes.without_autocast():
         result = func(*[narrowed.get(id(value), value) for value in args], **kwargs)
-    mode.on_matmul(result)
+    mode.note_result(result)
     return result
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetrain.precision import torch_private
-from safetrain.precision.casting import (
+from safetrain.compat import modes
+from safetrain.precision.mode import PrecisionMode
+from safetrain.runtime.tensors import (
     CASTABLE,
     Args,
     Function,
@@ -17,8 +18,6 @@ from safetrain.precision.casting import (
     tensors_in,
     widen_call,
 )
-from safetrain.precision.mode import PrecisionMode
-from safetrain.precision.scope import in_fp32
 
 is_on = torch.is_autocast_enabled
 is_compiling = torch.compiler.is_dynamo_compiling
@@ -29,7 +28,7 @@ def plainly(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> 
     if is_compiling():
         with torch.autocast(mode.device, enabled=False):
             return func(*args, **kwargs)
-    with torch_private.without_autocast():
+    with modes.without_autocast():
         return func(*args, **kwargs)
 
 
@@ -53,9 +52,14 @@ def into_out(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) ->
 
 def is_eager_half_scope(mode: PrecisionMode) -> bool:
     """Whether the table is on and narrows, outside compiled code and ``torch.func`` transforms."""
-    if is_compiling() or in_fp32():
+    if is_compiling() or asks_for_fp32(mode):
         return False
-    return is_on(mode.device) and not torch_private.function_transforms_active()
+    return is_on(mode.device) and not modes.function_transforms_active()
+
+
+def asks_for_fp32(mode: PrecisionMode) -> bool:
+    """Whether the place does, or a ``torch.autocast(dtype=torch.float32)`` block in it."""
+    return mode.fp32 or torch.get_autocast_dtype(mode.device) is torch.float32
 
 
 def cast(dtype: torch.dtype, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:

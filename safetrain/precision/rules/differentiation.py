@@ -1,4 +1,4 @@
-"""Rules for differentiation inside a pass, and the backward pass itself."""
+"""Rules for differentiation inside a pass, and for a traced checkpoint."""
 
 from __future__ import annotations
 
@@ -6,15 +6,14 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from safetrain.precision import torch_private
-from safetrain.precision.casting import Args, Function, Kwargs
+from safetrain.compat import modes
 from safetrain.precision.mode import PrecisionMode
-from safetrain.precision.scope import scope
+from safetrain.precision.scope import table
+from safetrain.runtime.tensors import Args, Function, Kwargs
 
-_backward = torch_private.opened(torch.autograd.backward)
-_grad = torch_private.opened(torch.autograd.grad)
+_backward = modes.opened(torch.autograd.backward)
+_grad = modes.opened(torch.autograd.grad)
 
 
 def tensor_backward(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -24,26 +23,30 @@ def tensor_backward(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwa
 
 
 def backward(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    run = functools.partial(differentiating, mode, _backward, args, kwargs)
-    return mode.differentiate(run, args[0], accumulates=True)
+    return _observed(mode, functools.partial(_backward, *args, **kwargs), args[0], accumulates=True)
 
 
 def grad(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    run = functools.partial(differentiating, mode, _grad, args, kwargs)
-    return mode.differentiate(run, args[0], accumulates=False)
+    return _observed(mode, functools.partial(_grad, *args, **kwargs), args[0], accumulates=False)
 
 
-def run_backward(
-    mode: PrecisionMode, loss: Tensor, seed: Tensor, *, retain_graph: bool, inputs: Any
-) -> None:
-    """``torch.autograd.backward`` with the mode on."""
-    if inputs is None:
-        differentiating(mode, torch_private.run_engine, (loss, seed, retain_graph), {})
-    else:
-        differentiating(mode, _backward, (loss, seed, retain_graph), {"inputs": inputs})
+def _observed(mode: PrecisionMode, engine: Function, roots: Any, *, accumulates: bool) -> Any:
+    run = functools.partial(differentiating, mode, engine)
+    for hook in mode.hooks["differentiate"]:
+        run = functools.partial(hook, run, roots, accumulates=accumulates)
+    return run()
 
 
-def differentiating(mode: PrecisionMode, engine: Function, args: Args, kwargs: Kwargs) -> Any:
+def differentiating(mode: PrecisionMode, engine: Function) -> Any:
     """Keep the mode on for checkpointing's recomputation and for custom backward functions."""
-    with mode, scope(mode.device, mode.dtype, enabled=False, fp32=True):
-        return engine(*args, **kwargs)
+    with mode, table(mode, on=False):
+        return engine()
+
+
+def checkpointed(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """The compiler hands a whole checkpoint to the mode, which is off inside what it intercepts."""
+
+    def body(*inputs: Any, **options: Any) -> Any:
+        return mode.call_within(args[0], inputs, options)
+
+    return func(body, *args[1:], **kwargs)

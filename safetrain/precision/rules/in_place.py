@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetrain.precision.casting import HALF, Args, Function, Kwargs, tensors_in
+from safetrain.compat import operators
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.rules.calls import cast, is_compiling
+from safetrain.runtime.tensors import HALF, Args, Function, Kwargs, tensors_in
 
 
 def drawing_in_place(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -38,12 +39,41 @@ def masking_in_place(mode: PrecisionMode, func: Function, args: Args, kwargs: Kw
 def editing_each(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     if not is_compiling():
         for target in args[0]:
-            mode.note_edit(target)
+            mode.note_write(target)
     return func(*args, **kwargs)
 
 
 def editing(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    target = args[0] if args else next(tensors_in(kwargs))  # nn.init passes it by keyword.
-    if not is_compiling() and (target.grad_fn is None or not torch.is_grad_enabled()):
-        mode.note_edit(target)
+    if not is_compiling():  # nn.init passes the target by keyword.
+        mode.note_write(args[0] if args else next(tensors_in(kwargs)))
+    return func(*args, **kwargs)
+
+
+def aliasing(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if not is_compiling():
+        mode.setup.weights.invalidate(args[0])
+    return func(*args, **kwargs)
+
+
+def embedding(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if kwargs.get("max_norm") is not None and not is_compiling():
+        mode.note_write(args[1])
+    return func(*args, **kwargs)
+
+
+def registered(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """An operator of ``torch.ops``, whose schema says what it writes to."""
+    if written := operators.written_arguments(func):
+        given = dict(enumerate(args)) | kwargs
+        for target in tensors_in([given.get(key) for key in written]):
+            mode.note_write(target)
+    return func(*args, **kwargs)
+
+
+def collective(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if not is_compiling():
+        for hook in mode.hooks["before_collective"]:
+            hook()
+        for target in tensors_in(args[:1]):
+            mode.note_write(target)
     return func(*args, **kwargs)

@@ -8,17 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from safetrain.precision import kernels, torch_private
-from safetrain.precision.casting import Args, Function, Kwargs, map_call, tensors_in, widen
+from safetrain import emulation
+from safetrain.compat import modes
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.rules.calls import (
+    asks_for_fp32,
     into_out,
     is_compiling,
     is_eager_half_scope,
     is_on,
     reconciled,
 )
-from safetrain.precision.scope import in_fp32
+from safetrain.runtime.tensors import Args, Function, Kwargs, map_call, tensors_in, widen
 
 _FP32 = torch.float32
 
@@ -27,12 +28,12 @@ def matmul(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> A
     if kwargs and kwargs.get("out") is not None:
         return into_out(mode, func, args, kwargs)
     if not is_on(mode.device):
-        return kernels.run(func, *reconciled(args, kwargs))
-    fp32 = in_fp32() or (bool(mode.fp32_parameters) and _reads_master(mode, args, kwargs))
+        return emulation.run(func, *reconciled(args, kwargs))
+    fp32 = asks_for_fp32(mode) or _reads_master(mode, args, kwargs)
     args, kwargs = map_call(widen if fp32 else mode.narrow, args, kwargs)
     if is_compiling():
         with torch.autocast(mode.device, enabled=False):
-            return kernels.run(func, args, kwargs)
+            return emulation.run(func, args, kwargs)
     return _counted(mode, func, args, kwargs)
 
 
@@ -43,7 +44,7 @@ def layer(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> An
     x, weight, bias = args[:3]
     usual = type(x) is Tensor and type(weight) is Parameter and weight.dtype is _FP32
     usual = usual and (bias is None or (type(bias) is Parameter and bias.dtype is _FP32))
-    if not usual or (mode.fp32_parameters and _reads_master(mode, (weight, bias), kwargs)):
+    if not usual or (mode.plan.parameters and _reads_master(mode, (weight, bias), kwargs)):
         return matmul(mode, func, args, kwargs)
     x = x if x.dtype is mode.dtype else mode.narrow(x)
     args = (x, mode.read(weight), None if bias is None else mode.read(bias), *args[3:])
@@ -51,23 +52,15 @@ def layer(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> An
 
 
 def _counted(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    with torch_private.without_autocast():
-        result = kernels.run(func, args, kwargs)
-    if mode.tallies:
-        count = kernels.flops(func, args, kwargs, result)
-        mode.tally.total += count
-        mode.tally.half += count * (next(tensors_in(result)).dtype is mode.dtype)
-    mode.on_matmul(result)
+    with modes.without_autocast():
+        result = emulation.run(func, args, kwargs)
+    for hook in mode.hooks["on_matmul"]:
+        hook(mode, func, args, kwargs, result)
+    mode.note_result(result)
     return result
 
 
-def recurrent(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if not mode.dropout:  # Its probability is the only float among the arguments.
-        args = tuple(0.0 if type(value) is float else value for value in args)
-    return matmul(mode, func, args, kwargs)
-
-
 def _reads_master(mode: PrecisionMode, args: Args, kwargs: Kwargs) -> bool:
-    if is_compiling():
+    if is_compiling() or not mode.plan.parameters:
         return False
-    return any(id(tensor) in mode.fp32_parameters for tensor in tensors_in((args, kwargs)))
+    return any(id(tensor) in mode.plan.parameters for tensor in tensors_in((args, kwargs)))

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetrain.precision import torch_private
-from safetrain.precision.casting import CASTABLE, HALF, Args, Function, Kwargs, widen, widen_call
+from safetrain.compat import modes
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.rules.calls import into_out, is_compiling, is_on, plainly, reconciled
-from safetrain.precision.scope import in_fp32
+from safetrain.runtime.tensors import CASTABLE, HALF, Args, Function, Kwargs, widen, widen_call
 
 # Scalars outside this range push ordinary values out of fp16's, or vanish beside them.
 _SMALL, _LARGE = 2.0**-10, 2.0**14
@@ -20,7 +19,7 @@ _SMALL, _LARGE = 2.0**-10, 2.0**14
 
 
 def arithmetic(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if (in_fp32() or _needs_range(args, kwargs)) and is_on(mode.device):
+    if (mode.fp32 or _needs_range(args, kwargs)) and is_on(mode.device):
         return wide(mode, func, args, kwargs)
     return func(*args, **kwargs)
 
@@ -34,8 +33,8 @@ def _note_divisor(mode: PrecisionMode, found: Args) -> None:
     if is_compiling() or not (found and type(found[0]) is Tensor and is_on(mode.device)):
         return
     readable = found[0].dtype in CASTABLE and found[0].layout is torch.strided and found[0].numel()
-    if readable and not torch_private.function_transforms_active():
-        mode.before_division(found[0])
+    if readable and mode.signals.awaited() and not modes.function_transforms_active():
+        mode.signals.doubts.append(found[0].detach().abs().amax())
 
 
 def _needs_range(args: Args, kwargs: Kwargs) -> bool:
@@ -51,19 +50,18 @@ def _needs_range(args: Args, kwargs: Kwargs) -> bool:
 
 
 def activation(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    return narrow(mode, func, args, kwargs) if in_fp32() else func(*args, **kwargs)
+    return narrow(mode, func, args, kwargs) if mode.fp32 else func(*args, **kwargs)
 
 
 def narrow(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     if not is_on(mode.device):
         return func(*args, **kwargs)
-    if in_fp32() and not kwargs.get("inplace"):
+    if mode.fp32 and not kwargs.get("inplace"):
         return wide(mode, func, args, kwargs)
     return plainly(mode, func, args, kwargs)
 
 
-def dropout(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    return activation(mode, func, args, kwargs) if mode.dropout else args[0]
+dropout = activation
 
 
 def joining(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -75,8 +73,15 @@ def joining(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> 
 def batch_norm(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     # Running statistics are fp32 already, and stay the same objects. Frozen gains may not be.
     rest, kwargs = widen_call(args[1:], kwargs)
-    first = widen(args[0]) if in_fp32() and is_on(mode.device) else args[0]
-    return plainly(mode, func, (first, *rest), kwargs)
+    first = widen(args[0]) if mode.fp32 and is_on(mode.device) else args[0]
+    if is_compiling():
+        return plainly(mode, func, (first, *rest), kwargs)
+    for value in rest if kwargs.get("training", True) else ():
+        if type(value) is Tensor and not value.requires_grad:
+            mode.note_write(value)
+    result = plainly(mode, func, (first, *rest), kwargs)
+    mode.note_result(result)
+    return result
 
 
 # ---- Wide operators
@@ -108,9 +113,9 @@ def accumulating(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs
 
 
 def probabilities(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    guarded = not is_compiling() and is_on(mode.device) and mode.reads_alarms()
+    guarded = not is_compiling() and is_on(mode.device) and mode.signals.awaited()
     if guarded and args and args[0].dtype in CASTABLE:
-        mode.alarms.append(args[0].detach().sum(dtype=torch.float32))
+        mode.signals.alarms.append(args[0].detach().sum(dtype=torch.float32).abs())
         args = (args[0].nan_to_num(0.5, 0.5, 0.5), *args[1:])
     return wide(mode, func, args, kwargs)
 
@@ -130,7 +135,7 @@ def conversion(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) 
     """``x.to(self.weight.dtype)`` means fp32 where the weights are read as fp32."""
     result = func(*args, **kwargs)
     narrowed = result.dtype in HALF and args[0].dtype is torch.float32
-    if narrowed and mode.setup.half_parameters and is_on(mode.device) and in_fp32():
+    if narrowed and mode.setup.half_parameters and is_on(mode.device) and mode.fp32:
         return args[0].to(result.device, copy=True)
     return result
 

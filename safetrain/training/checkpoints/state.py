@@ -11,8 +11,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from safetrain.errors import ConfigError
-from safetrain.precision.casting import tensors_in
-from safetrain.training import random_streams, run_folder
+from safetrain.runtime import random_streams
+from safetrain.runtime.tensors import tensors_in
+from safetrain.training import run_folder
 from safetrain.training.checkpoints import compatibility, encoding, shards, weights
 from safetrain.training.hooks import Hooks
 from safetrain.training.optimizers import parameters_of

@@ -11,10 +11,10 @@ from typing import Any
 
 from safetrain import atomic
 from safetrain.errors import RunFolderError
+from safetrain.runtime.ranks import Ranks
 from safetrain.training import run_folder
 from safetrain.training.checkpoints import encoding, weights
 from safetrain.training.checkpoints.shards import ShardWriter
-from safetrain.training.ranks import Ranks
 
 logger = logging.getLogger("safetrain")
 

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from safetrain.errors import ConfigError
+from safetrain.runtime.ranks import Ranks
 from safetrain.training import run_folder
 from safetrain.training.checkpoints import shards
-from safetrain.training.ranks import Ranks
 
 
 def is_storable(value: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from safetrain.training import random_streams
+from safetrain.runtime import random_streams
 from safetrain.training.config.schema import Config
 from safetrain.training.data import loaders
 

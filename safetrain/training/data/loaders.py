@@ -11,7 +11,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from safetrain.errors import ConfigError, SafetrainError
-from safetrain.training import random_streams, signals
+from safetrain.runtime import random_streams
+from safetrain.training import signals
 
 
 class Order(NamedTuple):

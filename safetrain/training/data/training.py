@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from safetrain.errors import ConfigError
-from safetrain.training import random_streams
+from safetrain.runtime import random_streams
+from safetrain.runtime.ranks import Ranks
 from safetrain.training.config.schema import Config
 from safetrain.training.data import loaders
-from safetrain.training.ranks import Ranks
 
 Item = TypeVar("Item")
 # An epoch, and how much of it all ranks together have used: samples of a dataset, or batches of an

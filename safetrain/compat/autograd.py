@@ -1,0 +1,78 @@
+"""Tensors' bookkeeping, autograd's graph and its engine."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from safetrain.compat.lookup import function
+
+_engine = function("torch.autograd.graph._engine_run_backward", "the backward pass")
+_graph_task = function("torch._C._current_graph_task_id", "replays")
+_saved_tensor_hooks = function(
+    "torch._C._autograd._top_saved_tensors_default_hooks", "activation checkpointing"
+)
+# Every autograd node that this thread makes from now on has at least this number.
+next_node_number: Callable[[], int] = function("torch._C._autograd._get_sequence_nr", "replays")
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+LeafNode: Any = function("torch._C._functions.AccumulateGrad", "replays")
+# Whether the backward pass that is running was told to retain its graph.
+retains_graph: Callable[[], bool] = function(
+    "torch._C._autograd._get_current_graph_task_keep_graph", "wrap()"
+)
+# The same number for two dense tensors if they share their memory.
+storage_id: Callable[[Tensor], int] = function("torch._C._storage_address", "replays")
+ordinary_version: Callable[[Tensor], int] = operator.attrgetter("_version")
+tensor_hooks: Callable[[Tensor], dict[int, Any] | None] = operator.attrgetter("_backward_hooks")
+
+
+def version(tensor: Tensor) -> int:
+    """A counter of in-place writes. Inference tensors have none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base(tensor: Tensor) -> Tensor:
+    """What a view looks into; any other tensor as it is."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The stored values of a sparse tensor, coalesced or not."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor, sharing its memory; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Whether ``saved_tensors_hooks`` is open, as it is under activation checkpointing."""
+    return _saved_tensor_hooks(True) is not None
+
+
+def is_checkpointing() -> bool:
+    """Whether a non-reentrant checkpoint is counting the tensors that autograd saves."""
+    hooks = _saved_tensor_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def accumulate(
+    roots: Sequence[Any], seeds: Sequence[Tensor], inputs: Sequence[Any], *, retain: bool
+) -> None:
+    """``torch.autograd.backward`` without its checks, and past a function mode, which stays on."""
+    call = tuple(roots), tuple(seeds), retain, False, tuple(inputs)
+    _engine(*call, allow_unreachable=True, accumulate_grad=True)
+
+
+def capture(
+    roots: Sequence[Any], seeds: Sequence[Tensor], inputs: Sequence[Any], *, retain: bool
+) -> Sequence[Tensor | None]:
+    """``torch.autograd.grad`` in the same way."""
+    call = tuple(roots), tuple(seeds), retain, False, tuple(inputs)
+    return _engine(*call, allow_unreachable=True, accumulate_grad=False) if inputs else ()
+
+
+def in_backward() -> bool:
+    return bool(_graph_task() != -1)

@@ -1,0 +1,36 @@
+"""A say in how ``torch.utils.checkpoint`` recomputes a function."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch.utils.checkpoint
+
+from safetrain.compat.lookup import require
+
+Function = Callable[..., Any]
+_FEATURE = "activation checkpointing"
+
+
+def intercept(carry: Callable[[Function], Function], avoids_reentry: Callable[[], bool]) -> None:
+    """Have every checkpoint recompute ``carry(function)``, which is asked for in forward.
+
+    While ``avoids_reentry()``, a reentrant checkpoint is made as a non-reentrant one.
+    """
+    module: Any = torch.utils.checkpoint
+    begin = require(f"{module.__name__}._checkpoint_without_reentrant_generator", _FEATURE)
+    reentrant = module.CheckpointFunction.apply
+
+    @functools.wraps(begin)
+    def begin_carried(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return begin(carry(function), *args, **kwargs)
+
+    def apply(function: Function, preserve_rng_state: bool, *args: Any) -> Any:
+        linked = any(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
+        if linked and avoids_reentry():
+            options = {"use_reentrant": False, "preserve_rng_state": preserve_rng_state}
+            return module.checkpoint(function, *args, **options)
+        return reentrant(carry(function), preserve_rng_state, *args)
+
+    module._checkpoint_without_reentrant_generator = begin_carried
+    module.CheckpointFunction.apply = staticmethod(apply)

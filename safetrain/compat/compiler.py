@@ -1,0 +1,143 @@
+"""``torch.compile``'s tracer. Nothing here is needed, or looked up, until something is compiled."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from safetrain.compat.autograd import storage_id
+from safetrain.compat.lookup import require
+from safetrain.errors import SafetrainError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_private = functools.partial(require, feature="torch.compile")
+_FRAMES = "torch._C._dynamo.eval_frame"
+_refusals: list[SafetrainError] = []  # From work at import, kept until a graph is traced.
+
+
+def is_loaded() -> bool:
+    """False means that nothing is compiled, and spares the seconds that the import takes."""
+    return "torch._dynamo" in sys.modules
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Run compiled code as it was written, so that a mode sees each operator."""
+    return torch.compiler.set_stance("force_eager") if is_loaded() else contextlib.nullcontext()
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """``torch.compiler.assume_constant_result``, without importing the compiler."""
+    setattr(function, "_dynamo_marked_constant", True)  # noqa: B010
+    return function
+
+
+def never_compile_alone(function: Function, *, callees: bool = True) -> Function:
+    """Run a function, and its ``callees``, eagerly, except where a traced graph takes it in."""
+    try:
+        action = _private(f"{_FRAMES}._FrameAction")
+        inner = action.SKIP if callees else action.DEFAULT
+        strategy = _private(f"{_FRAMES}._FrameExecStrategy")(action.SKIP, inner)
+        _private(f"{_FRAMES}.set_code_exec_strategy")(function.__code__, strategy)
+    except SafetrainError as refusal:
+        _refusals.append(refusal)
+    return function
+
+
+def _tracer() -> Any:
+    if _refusals:
+        raise _refusals[0]
+    return _private("torch._dynamo.symbolic_convert.InstructionTranslator").current_tx()
+
+
+@constant_when_compiled
+def set_traced_mode(on: bool) -> bool:
+    """While a mode's handler is being traced, put that mode back on the stack, or take it off."""
+    state = _tracer().symbolic_torch_function_state
+    if on:
+        state.push_torch_function_mode(state.cur_mode)
+    else:
+        state.pop_torch_function_mode()
+    return on
+
+
+def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """While tracing, call a function that changes Python state, even inside a checkpoint."""
+    permitted = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+    return permitted(function, *args)
+
+
+def intercept_compilation(compile_graph: Callable[..., Callable[..., Any]]) -> None:
+    """Send the graph now being traced to ``compile_graph(backend, graph, inputs)``."""
+    output = _tracer().output
+    if not output.export and "call_user_compiler" not in vars(output):
+        output.call_user_compiler = functools.partial(compile_graph, output.call_user_compiler)
+
+
+def backward_traced_without_autocast() -> Any:
+    return _private("torch._functorch.config.patch")(backward_pass_autocast="off")
+
+
+def traced_storage(node: Any) -> int | None:
+    """The same number for two nodes of a traced graph if their tensors share their memory."""
+    value = getattr(node, "meta", {}).get("example_value")
+    if not isinstance(value, Tensor) or value.layout is not torch.strided:
+        return None
+    wrapped = _private("torch._C._functorch.is_functorch_wrapped_tensor")(value)
+    return None if wrapped else storage_id(value)
+
+
+def is_traced_checkpoint(function: Any) -> bool:
+    """Whether this is what the compiler calls in place of ``torch.utils.checkpoint``."""
+    return getattr(function, "__name__", "").endswith("_activation_checkpoint")
+
+
+def is_compiler_error(error: Exception | None) -> bool:
+    return any(kind.__module__ == "torch._dynamo.exc" for kind in type(error).__mro__)
+
+
+def is_compiled_node(node: Any) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"
+
+
+def _set_frame_handler(handler: Any) -> Any:
+    """Name what compiles this thread's next frames, and return what did."""
+    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    return frames.set_eval_frame(handler) if hasattr(frames, "set_eval_frame") else None
+
+
+def outside_compiler(function: Callable[..., Any], *args: Any) -> Any:
+    """Call ``function(resume, *args)`` uncompiled, from code that may be under ``torch.compile``.
+
+    ``resume(inner, *args)`` calls ``inner`` compiled, if the caller would have been.
+    """
+    handler = _set_frame_handler(None)
+    try:
+        return function(functools.partial(_resume, handler) if handler else _call, *args)
+    finally:
+        _set_frame_handler(handler)
+
+
+def _resume(handler: Any, function: Callable[..., Any], *args: Any) -> Any:
+    if _is_forced_eager():
+        return function(*args)
+    _set_frame_handler(handler)
+    try:
+        return _call(function, *args)
+    finally:
+        _set_frame_handler(None)
+
+
+def _is_forced_eager() -> bool:
+    return bool(_private("torch._dynamo.eval_frame._stance").stance == "force_eager")
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+for _each in (_set_frame_handler, outside_compiler, _resume):
+    never_compile_alone(_each, callees=False)

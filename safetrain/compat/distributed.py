@@ -1,0 +1,25 @@
+"""The state of DDP and FSDP2."""
+
+import sys
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The wrapper whose forward is running."""
+    return getattr(DistributedDataParallel, "_active_ddp_module", None)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether a module has been through ``fully_shard``."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def reset_fsdp(module: Any) -> None:
+    """Reshard a ``fully_shard`` module, and forget a forward pass that it was waiting to finish."""
+    if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
+        module.reset_iter_state()
+    module.reshard()

@@ -1,0 +1,36 @@
+"""What a module keeps in its private attributes."""
+
+import operator
+from typing import Any
+
+from torch import nn
+
+# From a module's attributes: its dicts of children, of parameters and of buffers.
+members = operator.itemgetter("_modules", "_parameters", "_buffers")
+# And those of the hooks that its call runs.
+forward_hooks = operator.itemgetter("_forward_pre_hooks", "_forward_hooks")
+# The attributes that every module has.
+BOOKKEEPING = frozenset(vars(nn.Module()))
+# What DataParallel calls to copy a module, and the name of the frame in which a module is called.
+REPLICATE, CALL = "_replicate_for_data_parallel", "_call_impl"
+
+
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_lazy(attributes: dict[str, Any]) -> bool:
+    """Whether these are the attributes of a lazy module before its first call."""
+    return "_initialize_hook" in attributes
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules

@@ -1,0 +1,54 @@
+"""What a user may ask of a guard, whichever door it stands behind."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from safetrain.guard import ranges
+from safetrain.guard.events import Event
+from safetrain.guard.guard import Guard
+
+
+class Controls:
+    def __init__(self, guard: Guard) -> None:
+        self._guard, self._engine, self._history = guard, guard.engine, guard.history
+        self.policy = guard.policy
+
+    @property
+    def promoted(self) -> list[str]:
+        """The places that were found to need fp32, as ``fp32_modules`` entries."""
+        return list(self._engine.promoted)
+
+    @property
+    def events(self) -> list[Event]:
+        """The latest thousand events, oldest first."""
+        return list(self._history.log.recent)
+
+    @property
+    def event_count(self) -> int:
+        """How many events there have been, including those that ``events`` has forgotten."""
+        return self._history.log.counts.total()
+
+    @property
+    def loss_scale(self) -> float:
+        """That of the latest loss."""
+        return self._history.latest_scale.value if self._history.scales else 1.0
+
+    def summary(self) -> dict[str, Any]:
+        """The ``precision`` part of a run's ``summary.json``."""
+        return self._guard.summary()
+
+    def record_ranges(self) -> contextlib.AbstractContextManager[ranges.Ranges]:
+        """Within the block, record each module's largest output; ``.largest()`` gives them."""
+        self._engine.refresh()
+        return ranges.record_ranges(self._engine.tree.modules)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The loss scales, counters and promotions, as plain data."""
+        return self._history.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._engine.refresh()
+        self._history.load_state_dict(state)

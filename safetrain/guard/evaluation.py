@@ -1,0 +1,94 @@
+"""Guards a call that has no backward pass, with one host read unless something has overflowed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from torch import nn
+
+from safetrain.guard.locate import Finder, Site, Watch
+from safetrain.guard.parallel import ALONE
+from safetrain.guard.passes import Batch, Objective, PassSpec, Tally
+from safetrain.guard.reach import Reach
+from safetrain.guard.snapshot import Snapshot
+from safetrain.precision.engine import Engine
+from safetrain.precision.mode import Observer, PrecisionMode
+from safetrain.precision.plan import Plan
+from safetrain.precision.scope import call_place
+from safetrain.runtime.tensors import Args, Function, Kwargs, floats_in
+
+
+class Owner(Protocol):
+    """What a door does about an evaluation's faults."""
+
+    engine: Engine
+
+    def plan_after(self, sites: Sequence[Site]) -> Plan | None:
+        """The plan in which to replay a call whose ``sites`` have failed, if it is to be."""
+
+    def redone_in_fp32(self, *, cured: bool) -> None:
+        """No operator has overflowed, and yet an output was not finite."""
+
+
+class ModuleCall(Batch):
+    """One call of a module's ``forward``, on this rank alone."""
+
+    differentiates = False
+
+    def __init__(
+        self,
+        engine: Engine,
+        reach: Reach,
+        module: nn.Module,
+        forward: Function,
+        call: Sequence[Any],
+    ) -> None:
+        super().__init__(engine, ALONE, Snapshot(reach, engine.device))
+        self.place, self.forward, self.call = engine.tree.names.get(id(module), ""), forward, call
+
+    def compute(self, mode: PrecisionMode) -> Any:
+        return call_place(mode, self.place, self.forward, *self.call)
+
+    def objective(self, computed: Any, spec: PassSpec) -> Objective:
+        # -inf is how logits are masked.
+        return Objective(computed, [each.detach().amax() for each in floats_in(computed)])
+
+
+def evaluate(
+    owner: Owner,
+    module: nn.Module,
+    forward: Callable[..., Any],
+    args: Args,
+    kwargs: Kwargs,
+    observers: Sequence[Observer | Tally] = (),
+) -> Any:
+    """What ``forward`` returns. If that is not finite in fp32 either, the caller gets it so."""
+    engine = owner.engine
+    batch = ModuleCall(engine, Reach([module, args, kwargs]), module, forward, (args, kwargs))
+
+    def run(plan: Plan, *watching: Observer, shielded: bool = True) -> Any:
+        options: dict[str, Any] = {"backward": False, "trial": True, "shielded": shielded}
+        return batch.run(PassSpec(plan, observers=[*observers, *watching], **options))
+
+    try:
+        result = run(engine.plan, Watch())
+        if result.doubtful or not result.ok:
+            finder = Finder(engine.tree)
+            result = run(engine.plan, finder)
+            if sites := [s for s in finder.sites.values() if s.place not in engine.plan.places]:
+                plan = owner.plan_after(sites)
+                repairs = [Finder(engine.tree)] if plan else []
+                result = run(plan or engine.plan, *repairs, shielded=plan is not None)
+                if plan is None and result.error is None:
+                    batch.accept(result)
+                    return result.output
+        if not result.ok:  # As from an underflow that ends in 0/0, or from bad data.
+            result = run(batch.all_fp32(), shielded=False)
+            if result.error is not None:
+                raise batch.explained(result.error)
+            owner.redone_in_fp32(cured=result.ok)
+        batch.accept(result)
+        return result.output
+    finally:
+        batch.rewind()

@@ -1,0 +1,300 @@
+"""The guard behind every door. Given a batch, it settles it: see ``Guard.settle``."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from safetrain.compat import compiler
+from safetrain.errors import DivergenceError, PrecisionError
+from safetrain.guard import audit, messages
+from safetrain.guard.history import History, Loss
+from safetrain.guard.locate import Site, quoted
+from safetrain.guard.passes import Batch, Failure, PassResult, PassSpec, Tally
+from safetrain.guard.verdict import Finding, Verdict, examine
+from safetrain.precision import plan
+from safetrain.precision.engine import Engine
+from safetrain.precision.plan import Plan
+
+_ROUNDS = 128  # Two are usual. In place, or on several ranks, one overflow hides the next.
+_AUDITED_FALL = 16  # A scale that falls further may have pushed other gradients out of range.
+
+
+_REPORTS = {
+    Verdict.INCURABLE: "inaccurate",
+    Verdict.BOUNDED: "audit",
+    Verdict.UNAUDITED: "audit_skipped",
+}
+
+
+class Dropped(Exception):
+    """Leaves the repair of a batch that has been given up."""
+
+    def __init__(self, result: PassResult) -> None:
+        super().__init__()
+        self.result = dataclasses.replace(result, failure=result.failure or Failure.FORWARD)
+
+
+class Guard:
+    """Owns the plan, the loss scales, the events and the audits' schedule of one model."""
+
+    def __init__(self, engine: Engine, optimizers: int = 0) -> None:
+        self.engine, self.policy = engine, engine.policy
+        self.history = History(engine, optimizers)
+
+    def settle(self, batch: Batch, *, repaired: bool = False) -> PassResult:
+        """Run a batch, repair and audit it, and accept it. Unless it is ``ok``, it is undone."""
+        history, plan_before = self.history, self.engine.plan
+        repairs = self._repairs()
+        try:
+            result = self._repair(batch, self._run(batch, None))
+            if batch.loss is not None and not result.in_fp32:
+                start = history.scale_of(batch.loss)
+                repaired |= self.engine.plan is not plan_before
+                repaired |= result.scale * _AUDITED_FALL < start
+                self._follow_scale(history.loss(batch.loss), start, result)
+                due = history.audit_is_due(batch.loss) or (repaired and self.policy.audit_every)
+                if due and batch.replays and self.engine.mixed:
+                    result = self._audit(batch, result)
+            self._count_compiled(batch, result)
+            batch.accept(result)
+        except Dropped as dropped:
+            return dropped.result
+        finally:
+            batch.rewind()
+        self._accepted(batch, result)
+        history.counters.replayed += self._repairs() > repairs
+        return result
+
+    def _run(self, batch: Batch, scale: float | None) -> PassResult:
+        engine, history = self.engine, self.history
+        batch.tally = Tally()
+        watches = engine.promoted and history.scales and self.policy.audit_every
+        spec = PassSpec(
+            engine.plan,
+            scale if batch.loss else None,
+            backward=batch.differentiates,
+            observers=[batch.tally] if batch.passes or history.tallies else (),
+            watched=engine.plan.places if watches else frozenset(),
+        )
+        return batch.run(spec)
+
+    def _repair(self, batch: Batch, result: PassResult) -> PassResult:
+        tried: set[Verdict] = set()
+        for _ in range(_ROUNDS):
+            finding = examine(batch, self.history, result, tried)
+            if finding.verdict is Verdict.GOOD:
+                return result
+            tried.add(finding.verdict)
+            result = RESPONSES[finding.verdict](self, batch, finding, result)
+        return self._run_in_fp32(batch, Finding(Verdict.UNEXPLAINED), result)
+
+    def _audit(self, batch: Batch, result: PassResult) -> PassResult:
+        with batch.aside(result):
+            findings = audit.audit(batch, self.history, result)
+        for finding in findings:
+            latest, result = result, RESPONSES[finding.verdict](self, batch, finding, result)
+            if result is not latest:
+                result = result if result.ok else self._repair(batch, result)
+                loss = self.history.loss(batch.loss or "")
+                if self.history.scales and result.scale != latest.scale and not result.in_fp32:
+                    self._rescale(loss, result.scale)
+        return result
+
+    # ---- Responses. Each returns the result with which the batch goes on.
+
+    def _replay_at_scale(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
+        return self._run(batch, finding.scale)
+
+    def _promote_and_replay(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
+        if not self.promote(finding.sites):
+            cause = f"{messages.name(finding.sites[0])} overflowed, and on_overflow is skip"
+            self._drop(batch, dataclasses.replace(finding, cause=cause), result)
+        return self._run(batch, result.scale if result.failure is not Failure.ERROR else None)
+
+    def _cure(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
+        dtype, size = self.engine.dtype, f"{finding.size:.0%}"
+        text = f"the {dtype} {finding.cause} differs from fp32's by {size}"
+        self.history.record("audit", text, Site("", magnitude=finding.size))
+        if not self.promote(finding.sites, f"made the {finding.cause} {size} wrong in {dtype}"):
+            return result
+        return self._run(batch, finding.scale)
+
+    def _run_in_fp32(self, batch: Batch, finding: Finding, failed: PassResult) -> PassResult:
+        """The last resort, for a fault that does not repeat or appears only when compiled."""
+        with compiler.eagerly():
+            result = batch.run(PassSpec(batch.all_fp32(), 1.0, backward=batch.differentiates))
+        if result.ok:
+            fault = "" if failed.error is None else f" for {quoted(failed.error)}"
+            text = f"no one place could be blamed{fault}, so this batch ran in fp32"
+            self.history.record("fp32_replay", text)
+            return dataclasses.replace(result, in_fp32=True)
+        if failed.error is not None:
+            raise batch.explained(failed.error)
+        cause = "its loss or gradient is not finite, and no replay has shown why"
+        return self._drop(batch, Finding(Verdict.BAD_BATCH, cause=cause), failed)
+
+    def _drop(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
+        result = finding.result or result
+        if batch.discard():
+            self._count_drop(finding.cause, next(iter(finding.sites), None), result.error)
+        raise Dropped(result)
+
+    def _raise(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
+        error = (finding.result or result).error
+        raise batch.explained(error or RuntimeError("the function raised an error on another rank"))
+
+    def _report(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
+        kind = _REPORTS[finding.verdict]
+        self.history.record(kind, finding.cause, Site("", magnitude=finding.size or None))
+        return result
+
+    def _demote(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
+        engine, history = self.engine, self.history
+        for site in finding.sites:
+            pattern = plan.pattern_for(engine.tree, site.place)
+            probation = history.probation(pattern)
+            engine.promote(each for each in engine.promoted if each != pattern)
+            steps, probation.wait = history.step - probation.since, 2 * probation.wait
+            text = f"has not needed fp32 for {steps:,} steps; it runs in {engine.dtype} again"
+            history.record("demoted", f"{messages.name(site)} {text}", site)
+        history.tally = batch.tally = Tally()
+        return result
+
+    # ---- What outlasts a batch
+
+    def promote(self, sites: Sequence[Site], what: str | None = None) -> bool:
+        """Respond as ``on_overflow`` says to places that fail. True if they are promoted."""
+        engine, history = self.engine, self.history
+        faults = [f"{messages.name(site)} {what or messages.fault(engine, site)}" for site in sites]
+        patterns = [plan.pattern_for(engine.tree, site.place) for site in sites]
+        override = messages.override(engine, patterns)
+        if self.policy.on_overflow == "raise":
+            history.record("overflow", faults[0], sites[0])
+            raise PrecisionError(
+                f"step {history.step}: {faults[0]}. Set precision.on_overflow=repair or {override}"
+            )
+        if self.policy.on_overflow == "skip":
+            history.record("overflow", f"{faults[0]}. To run it in fp32: {override}", sites[0])
+            return False
+        engine.promote([*engine.promoted, *patterns])
+        history.tally = Tally()
+        for site, fault, pattern in zip(sites, faults, patterns, strict=True):
+            history.probation(pattern).since = history.step
+            remedy = f". To start that way: {override}" if site is sites[-1] else ""
+            history.record("promoted", f"{fault}; it now runs in fp32{remedy}", site)
+        return True
+
+    def plan_after(self, sites: Sequence[Site]) -> Plan | None:
+        """The plan in which to replay an evaluation whose ``sites`` have failed."""
+        return self.engine.plan if self.promote(sites) else None
+
+    def redone_in_fp32(self, *, cured: bool) -> None:
+        if cured:
+            text = "no one place could be blamed, so this call ran in fp32"
+            self.history.record("fp32_replay", text)
+
+    def _count_drop(self, cause: str, site: Site | None, error: Exception | None) -> None:
+        history, counters = self.history, self.history.counters
+        counters.dropped += 1
+        counters.dropped_in_a_row += 1
+        history.record("dropped", f"dropped the batch: {cause}", site)
+        if counters.dropped_in_a_row >= self.policy.max_bad_steps:
+            raise DivergenceError(
+                f"step {history.step}: {counters.dropped_in_a_row} batches in a row were "
+                f"dropped (precision.max_bad_steps), the last because {cause}. "
+                "The weights are those of the last good step"
+            ) from error
+
+    def count(self, tally: Tally) -> None:
+        history, total = self.history, self.history.tally
+        total.half, total.total = total.half + tally.half, total.total + tally.total
+        share = 1 - total.half_fraction
+        if (
+            not (history.scales and tally.total and share > 0.5)
+            or history.log.counts["mostly_fp32"]
+        ):
+            return
+        text = f"{share:.0%} of the matmul arithmetic runs in fp32"
+        if self.engine.promoted:
+            advice = "precision=bf16 has fp32's range and may suit better"
+            history.record("mostly_fp32", f"{text}; {advice}")
+        elif not self.policy.fp32_modules and not total.half:
+            history.record("mostly_fp32", f"{text}; does the code turn torch.autocast off?")
+
+    def summary(self) -> dict[str, Any]:
+        history = self.history
+        uncured = max((loss.error for loss in history.losses.values()), default=0.0)
+        return {
+            "dtype": self.engine.dtype,
+            "half_fraction": round(history.tally.half_fraction, 4),
+            "replayed_steps": history.counters.replayed,
+            "dropped_steps": history.counters.dropped,
+            "promoted": list(self.engine.promoted),
+            "uncured_error": round(uncured, 4) or None,
+        }
+
+    def _repairs(self) -> int:
+        counts = self.history.log.counts
+        return counts["promoted"] + counts["rescaled"] + counts["fp32_replay"]
+
+    def _follow_scale(self, loss: Loss, start: float, result: PassResult) -> None:
+        """A scale falls at once. It rises for two faint batches in a row, as one may be a fluke."""
+        if result.scale <= start:
+            loss.faint_in_a_row = 0
+        else:
+            self.history.backoffs["faint"].searched(found=result.norm > 0)
+            loss.faint_in_a_row += result.norm > 0
+        rises = loss.faint_in_a_row > 1 or (loss.faint_in_a_row and not loss.batches)
+        if result.scale < start or (rises and result.norm > 0):
+            self._rescale(loss, result.scale)
+
+    def _rescale(self, loss: Loss, scale: float) -> None:
+        """Record that this batch needs ``scale``, and follow it as far as the policy allows."""
+        before = loss.scale.value
+        if scale < before:
+            loss.scale.overflowed(lower_to=scale)
+        elif self.policy.loss_scale.dynamic:
+            loss.scale.value = scale
+        reason = "overflowed" if scale < before else "underflowed"
+        outcome = "the scale is now" if loss.scale.value == scale else "this batch was replayed at"
+        text = f"gradients {reason} at loss scale {before:g}; {outcome} {scale:g}"
+        self.history.record("rescaled", text, Site("", magnitude=scale))
+
+    def _count_compiled(self, batch: Batch, result: PassResult) -> None:
+        """Compiled code is not counted, so an eager pass is, at first and after a promotion."""
+        history = self.history
+        if not (self.engine.mixed and batch.replays and (batch.passes > 1 or not history.batches)):
+            return
+        uncounted = not (history.tally.total or batch.tally.total) and compiler.is_loaded()
+        if batch.ranks.any(uncounted):
+            with batch.aside(result):
+                batch.trial(self.engine.plan, batch.tally, backward=False)
+
+    def _accepted(self, batch: Batch, result: PassResult) -> None:
+        history = self.history
+        self.count(batch.tally)
+        for place in result.crowded:
+            history.probation(plan.pattern_for(self.engine.tree, place)).since = history.step
+        if batch.loss is not None:
+            loss = history.loss(batch.loss)
+            loss.batches += 1
+            history.counters.dropped_in_a_row = 0
+            if history.scales and result.scale >= loss.scale.value:
+                loss.scale.succeeded()
+
+
+RESPONSES: dict[Verdict, Callable[[Guard, Batch, Finding, PassResult], PassResult]] = {
+    Verdict.SCALE_TOO_HIGH: Guard._replay_at_scale,
+    Verdict.SCALE_TOO_LOW: Guard._replay_at_scale,
+    Verdict.OVERFLOW: Guard._promote_and_replay,
+    Verdict.UNEXPLAINED: Guard._run_in_fp32,
+    Verdict.BAD_BATCH: Guard._drop,
+    Verdict.ERROR: Guard._raise,
+    Verdict.INACCURATE: Guard._cure,
+    Verdict.INCURABLE: Guard._report,
+    Verdict.BOUNDED: Guard._report,
+    Verdict.UNAUDITED: Guard._report,
+    Verdict.HEADROOM: Guard._demote,
+}

@@ -1,0 +1,59 @@
+"""What DDP and FSDP2 ask of a pass that every rank may have to run again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from safetrain.compat import distributed, distributions
+from safetrain.precision.scope import NOTHING
+from safetrain.runtime.ranks import Ranks
+
+
+class Parallel:
+    """The DDP and FSDP2 modules among some, and the ranks that train them."""
+
+    def __init__(self, modules: Sequence[nn.Module] = (), group: Any = None) -> None:
+        self.replicated = [each for each in modules if isinstance(each, DistributedDataParallel)]
+        self.sharded: list[Any] = list(filter(distributed.is_sharded, modules))
+        for module in self.sharded:
+            module.reshard()
+        self._shards = {each for module in self.sharded for each in module.parameters()}
+        if group is None and self.replicated:
+            group = self.replicated[0].process_group
+        elif group is None and self.sharded:
+            group = dist.group.WORLD
+        self.ranks = Ranks(group)
+        self.many = self.ranks.size > 1
+
+    @property
+    def reduces_in_place(self) -> bool:
+        """Whether something may reduce what it finds in ``.grad``, as DDP does."""
+        return not self.sharded and dist.is_available() and dist.is_initialized()
+
+    @property
+    def reuses_gradients(self) -> bool:
+        return any(module.gradient_as_bucket_view for module in self.replicated)
+
+    def reset(self) -> None:
+        """Bring FSDP back to rest after a forward pass that had no backward pass."""
+        accumulated = [(shard, shard.grad) for shard in self._shards]
+        for module in self.sharded:
+            distributed.reset_fsdp(module)  # From torch 2.16 on, this clears gradients too.
+        for shard, gradient in accumulated:
+            shard.grad = gradient
+
+    def in_lockstep(self) -> contextlib.AbstractContextManager[None]:
+        """Let a NaN reach the loss rather than raise from a distribution's check.
+
+        A rank that left in the middle of forward would strand the others in a collective.
+        """
+        return distributions.unvalidated() if self.many else NOTHING
+
+
+ALONE = Parallel()

@@ -1,0 +1,326 @@
+"""One pass over a batch: from a ``PassSpec`` to a ``PassResult``, starting from a snapshot."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from safetrain import emulation
+from safetrain.compat import compiler
+from safetrain.errors import SafetrainError
+from safetrain.guard import gradients
+from safetrain.guard.buffers import BufferCheck, joined_norms
+from safetrain.guard.gradients import Gradients, Graph, Peak
+from safetrain.guard.parallel import Parallel
+from safetrain.guard.snapshot import Snapshot
+from safetrain.precision.engine import Engine
+from safetrain.precision.mode import Observer, PrecisionMode, Signals
+from safetrain.precision.plan import Plan
+from safetrain.precision.scope import NOTHING
+from safetrain.runtime.tensors import Args, Function, Kwargs, tensors_in, to_host
+
+FP16_MAX = torch.finfo(torch.float16).max
+MARGIN = 4  # A value is safe in fp16 if it could be this many times larger.
+ROOMY = FP16_MAX / MARGIN
+# What a NaN or a 16-bit tensor can make code raise. Anything else goes straight to the user.
+_SYMPTOMS = (RuntimeError, ValueError, ArithmeticError, AssertionError, IndexError, TypeError)
+_FROM_A_REPLAY = (
+    "Only safetrain's replay of this batch raised this; its first run did not. A function that "
+    "may be replayed must not use up iterators, files or other state that cannot be put back: "
+    "do that before the call."
+)
+
+
+@dataclass(frozen=True)
+class PassSpec:
+    """How to run a pass."""
+
+    plan: Plan
+    scale: float | None = None  # By default, the scale of the loss that it turns out to compute.
+    backward: bool = True
+    trial: bool = False  # It is only to learn from: eager, and apart from earlier gradients.
+    reference: bool = False  # It is the fp32 pass of an audit.
+    probe: bool = False  # It measures the largest 16-bit gradient.
+    shielded: bool = True  # A NaN is kept from kernels that would assert.
+    observers: Sequence[Observer] = ()
+    watched: frozenset[str] = frozenset()  # fp32 places whose headroom it measures.
+
+
+class Failure(enum.Enum):
+    ERROR = "it raised"
+    FORWARD = "an output or a buffer is not finite"
+    BACKWARD = "only a gradient is not finite"
+
+
+@dataclass(frozen=True)
+class PassResult:
+    """What a pass gave. All ranks have the same failure, norm, doubt and places."""
+
+    failure: Failure | None
+    scale: float = 1.0
+    output: Any = None  # What the function returned.
+    error: Exception | None = None  # This rank's.
+    gradients: Gradients = field(default_factory=dict)  # Still scaled.
+    norm: float = 0.0  # Of those.
+    doubtful: bool = False  # Whether an overflow may have turned finite.
+    peak: float = 0.0
+    in_fp32: bool = False  # Whether it is the last resort, which says nothing of 16 bits.
+    crowded: Sequence[str] = ()  # The watched places that lack headroom for fp16.
+
+    @property
+    def ok(self) -> bool:
+        return self.failure is None
+
+    @property
+    def forward_ok(self) -> bool:
+        return self.failure in (None, Failure.BACKWARD)
+
+
+class Objective(NamedTuple):
+    """What a pass has to check and to differentiate."""
+
+    output: Any
+    checks: list[Tensor]  # Scalars, none of which may be NaN or +inf.
+    doubts: Sequence[Tensor] = ()  # Likewise, or an overflow is suspected.
+    roots: Sequence[Any] = ()  # Tensors or gradient edges.
+    seeds: Callable[[float], list[Tensor]] = lambda scale: []  # Their gradients at a loss scale.
+
+
+@dataclass
+class Tally(Observer):
+    """Counts the multiply-adds of matmuls and convolutions."""
+
+    half: int = 0
+    total: int = 0
+
+    def on_matmul(
+        self, mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs, result: Any
+    ) -> None:
+        count = emulation.flops(func, args, kwargs, result)
+        self.total += count
+        self.half += count * (next(tensors_in(result)).dtype is mode.dtype)
+
+    @property
+    def half_fraction(self) -> float:
+        return self.half / self.total if self.total else 0.0
+
+
+class Batch:
+    """Something that can be run again, and the state before it. Each door has a subclass."""
+
+    differentiates = True
+    replays = True  # Whether its forward pass can be repeated.
+    retries = True  # Whether its backward pass can.
+    why_no_replay = ""
+    loss: str | None = None  # The name of the loss that it computes, once that is known.
+
+    def __init__(self, engine: Engine, parallel: Parallel, snapshot: Snapshot) -> None:
+        self.engine, self.parallel, self.snapshot = engine, parallel, snapshot
+        self.ranks = parallel.ranks
+        self.observers: list[Observer] = [snapshot]
+        self.passes, self.tally = 0, Tally()
+        self._dirty = self._has_returned = False
+        # A rank that ran out of memory could not tell the others, so they take no chance.
+        self._offloads = parallel.many and engine.device.type != "cpu"
+
+    def compute(self, mode: PrecisionMode) -> Any:
+        """The user's code, which runs under ``mode``."""
+        raise NotImplementedError
+
+    def objective(self, computed: Any, spec: PassSpec) -> Objective:
+        raise NotImplementedError
+
+    def scale_for(self, graph: Graph) -> float:
+        """Find out which loss this is, and return its scale."""
+        raise NotImplementedError
+
+    def gradients(
+        self, mode: PrecisionMode, objective: Objective, graph: Graph, spec: PassSpec, peak: Peak
+    ) -> Gradients:
+        """The gradients at ``spec.scale``, with every ``.grad`` left as it was."""
+        raise NotImplementedError
+
+    def run(self, spec: PassSpec) -> PassResult:
+        self.rewind()
+        self.passes += 1
+        self._dirty = True
+        signals = Signals(awaited=functools.partial(bool, spec.shielded), watched=spec.watched)
+        observers = [*self.observers, *spec.observers]
+        mode = PrecisionMode(self.engine.setup, spec.plan, observers, signals=signals)
+        eagerly = compiler.eagerly() if spec.trial else NOTHING
+        with eagerly, self.engine.passing(mode), self.parallel.in_lockstep():
+            return self._run(mode, spec)
+
+    def trial(self, plan: Plan, *observers: Observer, **options: Any) -> PassResult:
+        """A pass to learn from. If it does not fit, the host keeps what it saves for backward."""
+        spec = PassSpec(plan, trial=True, observers=observers, **options)
+        if not self._offloads:
+            try:
+                return self.run(spec)
+            except torch.OutOfMemoryError:
+                if self.parallel.many:
+                    raise
+                self._offloads = True
+        with torch.autograd.graph.save_on_cpu():
+            return self.run(spec)
+
+    def settled_scale(self, plan: Plan, failing: float, floor: float) -> float | None:
+        """The highest scale below ``failing`` at which no gradient overflows, if there is one."""
+        scale = failing
+        while scale > floor:
+            # What overflowed is then 1 or more, so its size can still be read.
+            scale = max(floor, scale / 2**16)
+            if (probe := self.trial(plan, scale=scale, probe=True)).ok:
+                return max(scale, min(self.highest_scale(probe), failing / 2))
+        return None
+
+    def highest_scale(self, probe: PassResult) -> float:
+        """By a probe's peak, and by its norm, whose square has to fit in fp32."""
+        peak = max(self.ranks.all_gather(probe.peak))
+        room = min(FP16_MAX / max(peak, 2**-24), 2**63 / max(probe.norm, 1))
+        return probe.scale * 2.0 ** math.floor(math.log2(room))
+
+    def all_fp32(self) -> Plan:
+        return self.engine.plan_with(self.engine.half_places())
+
+    def rewind(self) -> None:
+        """Undo the latest pass, unless it was kept."""
+        if self._dirty:
+            self._dirty = False
+            self.parallel.reset()
+            self.snapshot.restore()
+
+    def discard(self) -> bool:
+        """Give the batch up. False if that has been counted already."""
+        self.rewind()
+        return True
+
+    def accept(self, result: PassResult) -> None:
+        """Keep what the latest pass did."""
+        self._dirty = False
+        if self.engine.mixed:
+            self.snapshot.widen()
+
+    @contextlib.contextmanager
+    def aside(self, latest: PassResult) -> Iterator[None]:
+        """Run trials in a block, and then return to the state that the latest pass left."""
+        if self.parallel.reuses_gradients:
+            latest.gradients.update({k: (p, g.clone()) for k, (p, g) in latest.gradients.items()})
+        self.parallel.reset()
+        present = self.snapshot.present()
+        yield
+        self.rewind()
+        present.restore()
+        self._dirty = True
+
+    def explained(self, error: Exception) -> Exception:
+        """An error for the user, with a note if it is one that only a replay has met."""
+        if self._has_returned and not self.is_from_a_replay(error):
+            error.add_note(_FROM_A_REPLAY)
+        return error
+
+    @staticmethod
+    def is_from_a_replay(error: Exception) -> bool:
+        return _FROM_A_REPLAY in getattr(error, "__notes__", ())
+
+    def _run(self, mode: PrecisionMode, spec: PassSpec) -> PassResult:
+        error = None
+        try:
+            with self.engine.forward(mode):
+                computed = self.compute(mode)
+            objective = self.objective(computed, spec)
+            del computed
+        except Exception as raised:
+            error = self._symptom(raised)
+        # Agreed before backward: a rank that raised would miss the others' reduction.
+        if self.ranks.any(error is not None):
+            return PassResult(Failure.ERROR, spec.scale or 1.0, error=error)
+        found: Gradients = {}
+        scale, peak = spec.scale, Peak()
+        if spec.backward:
+            graph = gradients.survey(objective.roots)
+            scale = spec.scale or self.scale_for(graph)
+            try:
+                with peak.hooks:
+                    if spec.probe:
+                        peak.watch(graph)
+                    scaled = dataclasses.replace(spec, scale=scale) if spec.scale is None else spec
+                    found = self.gradients(mode, objective, graph, scaled, peak)
+            except Exception as raised:
+                if self.parallel.many:
+                    raise
+                return PassResult(Failure.ERROR, scale, error=self._symptom(raised))
+        self._has_returned |= self.passes == 1
+        return self._judge(objective, mode.signals, found, scale or 1.0, peak)
+
+    def _symptom(self, error: Exception) -> Exception:
+        """The error, if a replay may explain it. Any other is raised."""
+        if not _is_alive(self.engine.device):  # A kernel has asserted: nothing can be put back.
+            self._dirty = False
+            raise error
+        if isinstance(error, SafetrainError | torch.OutOfMemoryError):
+            raise error
+        if not (isinstance(error, _SYMPTOMS) or type(error) is Exception):
+            raise self.explained(error)
+        return error
+
+    def _judge(
+        self, objective: Objective, signals: Signals, found: Gradients, scale: float, peak: Peak
+    ) -> PassResult:
+        """Decide with one host read."""
+        buffers = BufferCheck(self.snapshot.buffers)
+        groups = (
+            [*objective.checks, *signals.alarms],
+            [*objective.doubts, *signals.doubts],
+            buffers.norms,
+            joined_norms(gradients.all_stored(found.values())),
+            peak.sizes,
+            [size for _, size in signals.sizes],
+        )
+        values = iter(to_host(list(itertools.chain(*groups))))
+        checks, doubts, buffer_norms, norms, peaks, sizes = (
+            list(itertools.islice(values, len(group))) for group in groups
+        )
+        watched = sorted(signals.watched)
+        crowded = {each[0] for each, size in zip(signals.sizes, sizes, strict=True) if size > ROOMY}
+        # The squares too must be finite, or an optimizer's state would not be.
+        bad_forward, bad_gradients, doubtful, squares, *lacking = self.ranks.sum(
+            [
+                not (buffers.passes(buffer_norms) and all(each < math.inf for each in checks)),
+                not all(map(math.isfinite, norms)),
+                not all(each < math.inf for each in doubts),
+                sum(map(operator.mul, norms, norms)),
+                *(place in crowded for place in watched),
+            ]
+        )
+        failure = Failure.FORWARD if bad_forward else Failure.BACKWARD if bad_gradients else None
+        return PassResult(
+            failure,
+            scale,
+            objective.output,
+            gradients=found,
+            norm=math.sqrt(squares),
+            doubtful=bool(doubtful),
+            peak=max(peaks, default=0.0),
+            crowded=list(itertools.compress(watched, lacking)),
+        )
+
+
+def _is_alive(device: torch.device) -> bool:
+    try:
+        return device.type in ("cpu", "meta") or bool(torch.ones((), device=device))
+    except torch.OutOfMemoryError:
+        return True
+    except RuntimeError:
+        return False

@@ -1,0 +1,233 @@
+"""Finds the Python state that a call can reach: containers, variables, arrays and generators.
+
+The walk starts from modules, arguments and functions, and goes through attributes, containers,
+closures and the globals of the user's own code. docs/api.md states its limits.
+"""
+
+from __future__ import annotations
+
+import collections
+import dis
+import functools
+import io
+import os
+import queue
+import random
+import sys
+import sysconfig
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from safetrain.compat import modules as private
+from safetrain.precision.tree import Slot
+
+# Each object costs about a microsecond in every step. A cache of 200 layers fits in both limits,
+# and a data set does not.
+_LONGEST, _MOST_OBJECTS = 256, 2000
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device})
+_SKIPPED = private.BOOKKEEPING | {"forward"}
+# What runs the training is no part of the batch, and putting it back would break it.
+_MACHINERY = ("torch.", "safetrain.", "lightning.", "pytorch_lightning.", "logging.", "tqdm.")
+_NOT_MACHINERY = ("torch.distributions.", "safetrain.recipes.")
+# An object that has one of these is shared with another thread, whose work must not be undone.
+_SIGNS_OF_THREADS = (
+    *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event),
+    *(threading.Thread, queue.Queue, queue.SimpleQueue),
+)
+_LIBRARIES = (
+    *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
+    *(str(Path(each).parents[up]) + os.sep for each, up in ((__file__, 1), (torch.__file__, 0))),
+    "<frozen",
+)
+UNSET = object()
+
+
+class Variable(NamedTuple):
+    """A closure's cell, a global or a slot."""
+
+    owner: Any
+    name: str
+
+    def get(self) -> Any:
+        if type(self.owner) is dict:
+            return self.owner.get(self.name, UNSET)
+        try:
+            return getattr(self.owner, self.name, UNSET)
+        except ValueError:  # A cell that has not been assigned yet.
+            return UNSET
+
+    def set(self, value: Any) -> None:
+        if type(self.owner) is dict and value is UNSET:
+            del self.owner[self.name]
+        elif type(self.owner) is dict:
+            self.owner[self.name] = value
+        elif value is UNSET:
+            object.__delattr__(self.owner, self.name)
+        else:
+            object.__setattr__(self.owner, self.name, value)
+
+
+class Reach:
+    """What one walk has found."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.modules: list[nn.Module] = []
+        self.buffers: list[Slot] = []
+        self.containers: list[Any] = []  # Without the modules' own dicts.
+        self.stateful: list[Any] = []  # Generators and arrays.
+        self.held: list[tuple[Any, Iterable[Any]]] = []  # Containers that may hold tensors.
+        self._seen: set[int] = set()
+        level, depth, limit = list(roots), 0, sys.maxsize
+        while level:
+            if depth == 2:  # The roots and their own attributes are never cut short.
+                limit = len(self._seen) + _MOST_OBJECTS
+            following: list[Any] = []
+            for value in level:
+                visit = _visitor(type(value))
+                if visit is not None and id(value) not in self._seen and len(self._seen) < limit:
+                    self._seen.add(id(value))
+                    following += visit(self, value)
+            level, depth = following, depth + 1
+
+    def _module(self, root: nn.Module) -> list[Any]:
+        found: list[Any] = []
+        subtree, seen = [root], self._seen
+        for module in subtree:
+            attributes = vars(module)
+            children, _, buffers = private.members(attributes)
+            for child in children.values():
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    subtree.append(child)
+            if isinstance(module, DistributedDataParallel) or private.is_compiled_wrapper(module):
+                continue
+            if buffers:
+                self.buffers += [(buffers, name, value) for name, value in buffers.items()]
+            if not isinstance(buffers, dict):  # TorchScript keeps its state out of sight.
+                continue
+            self.modules.append(module)
+            own = [v for k, v in attributes.items() if k not in _SKIPPED and type(v) not in _ATOMS]
+            if own:
+                self.held.append((attributes, own))
+                found += own
+            for hooks in private.forward_hooks(attributes):
+                found += hooks.values() if hooks else ()
+            if _is_users(type(module)):
+                found.append(type(module))
+        return found
+
+    def _container(self, container: Any) -> Iterable[Any]:
+        self.containers.append(container)
+        if len(container) > _LONGEST:
+            return ()
+        values = dict.values(container) if isinstance(container, dict) else container
+        own = [value for value in list(values) if type(value) not in _ATOMS]
+        if own and not isinstance(container, set):
+            self.held.append((container, own))
+        attributes = getattr(container, "__dict__", None)
+        return [*own, attributes] if attributes else own
+
+    def _tuple(self, values: tuple[Any, ...]) -> Iterable[Any]:
+        return values if len(values) <= _LONGEST else ()
+
+    def _object(self, value: Any) -> Iterable[Any]:
+        attributes = getattr(value, "__dict__", {})
+        if any(isinstance(each, _SIGNS_OF_THREADS) for each in list(attributes.values())):
+            return [each for each in list(attributes.values()) if isinstance(each, nn.Module)]
+        slots = [self._variable(Variable(value, name), True) for name in _slots(type(value))]
+        return [*self._container(attributes), *slots, type(value)]
+
+    def _class(self, kind: type) -> Iterable[Any]:
+        bases = filter(_is_users, kind.__mro__)
+        return [each for base in bases for each in vars(base).values() if type(each) in _OF_CLASSES]
+
+    def _function(self, function: types.FunctionType) -> Iterable[Any]:
+        code = function.__code__
+        names, assigned = _variables(code)
+        found = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            found.append(self._variable(Variable(cell, "cell_contents"), name in assigned))
+        for name in names:
+            found.append(self._variable(Variable(function.__globals__, name), name in assigned))
+        return found
+
+    def _variable(self, variable: Variable, assigned: bool) -> Any:
+        value = variable.get()
+        if assigned or (isinstance(value, Tensor) and value.grad_fn is not None):
+            self.containers.append(variable)
+            self.held.append((variable, [value]))
+        return value
+
+    def _method(self, method: types.MethodType) -> Iterable[Any]:
+        return method.__self__, method.__func__
+
+    def _partial(self, partial: functools.partial[Any]) -> Iterable[Any]:
+        return partial.func, *partial.args, *partial.keywords.values()
+
+    def _state(self, value: Any) -> Iterable[Any]:
+        self.stateful.append(value)
+        return ()
+
+
+_OF_CLASSES = frozenset({types.FunctionType, list, dict, set, collections.defaultdict})
+
+
+@functools.lru_cache(maxsize=4096)
+def _visitor(kind: type) -> Callable[[Reach, Any], Iterable[Any]] | None:
+    numpy = sys.modules.get("numpy")
+    arrays = (numpy.ndarray, numpy.random.Generator, numpy.random.RandomState) if numpy else ()
+    visitors: list[tuple[Any, Callable[[Reach, Any], Iterable[Any]] | None]] = [
+        (nn.Module, Reach._module),
+        ((Tensor, types.ModuleType, random.SystemRandom, *_SIGNS_OF_THREADS), None),
+        ((dict, list, set, collections.deque), Reach._container),
+        (tuple, Reach._tuple),
+        (types.FunctionType, Reach._function),
+        (types.MethodType, Reach._method),
+        (functools.partial, Reach._partial),
+        (type, Reach._class),
+        ((torch.Generator, random.Random, *arrays), Reach._state),
+        ((Iterator, io.IOBase), None),  # What they have given cannot be taken back.
+    ]
+    for kinds, visit in visitors:
+        if issubclass(kind, kinds):
+            return visit
+    package = f"{kind.__module__}."
+    machinery = package.startswith(_MACHINERY) and not package.startswith(_NOT_MACHINERY)
+    return None if machinery or not (kind.__dictoffset__ or _slots(kind)) else Reach._object
+
+
+@functools.lru_cache(maxsize=4096)
+def _slots(kind: type) -> list[str]:
+    declared = (vars(base).values() for base in kind.__mro__ if "__slots__" in vars(base))
+    members = (each for values in declared for each in values)
+    return [each.__name__ for each in members if isinstance(each, types.MemberDescriptorType)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return kind.__module__ not in sys.stdlib_module_names and not file.startswith(_LIBRARIES)
+
+
+@functools.lru_cache(maxsize=4096)
+def _variables(code: types.CodeType) -> tuple[list[str], set[str]]:
+    """The globals that the user's code uses, and the globals and cells that any code assigns."""
+    instructions = list(_instructions(code))
+    followed = not code.co_filename.startswith(_LIBRARIES)
+    used = (each.argval for each in instructions if each.opname.endswith("_GLOBAL") and followed)
+    stores = "STORE_GLOBAL", "STORE_DEREF"
+    return list(dict.fromkeys(used)), {e.argval for e in instructions if e.opname in stores}
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)

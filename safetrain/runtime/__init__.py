@@ -1,0 +1,1 @@
+"""What every layer needs: nested tensors, random streams and ranks."""

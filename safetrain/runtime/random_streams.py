@@ -1,0 +1,85 @@
+"""The global random streams of torch, NumPy and Python: seeding, saving and setting aside."""
+
+import contextlib
+import hashlib
+import importlib
+import random
+import struct
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+Item = TypeVar("Item")
+CPU = torch.device("cpu")
+
+
+def seed_plainly(seed: int) -> None:
+    """Seed as a plain script would, so that the same seed builds the same model."""
+    torch.manual_seed(seed % 2**64)
+    importlib.import_module("numpy.random").seed(seed % 2**32)
+    random.seed(seed)
+
+
+def derive_seeds(*key: object) -> tuple[int, ...]:
+    """Three unrelated 32-bit seeds for a key such as ``(seed, "sample", epoch, position)``."""
+    return struct.unpack("<3I", hashlib.blake2b(repr(key).encode(), digest_size=12).digest())
+
+
+def reseed(*key: object, device: torch.device = CPU) -> None:
+    """Seed the host's streams, and that of ``device``, from a key."""
+    # All three are Mersenne Twisters, so one seed would make them draw related numbers.
+    for_torch, for_numpy, for_python = derive_seeds(*key)
+    torch.default_generator.manual_seed(for_torch)
+    importlib.import_module("numpy.random").seed(for_numpy)
+    random.seed(for_python)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(for_torch)
+
+
+def capture(device: torch.device = CPU) -> dict[str, Any]:
+    """The streams' states."""
+    state = {"torch": torch.get_rng_state(), "python": random.getstate()}
+    if numpy := sys.modules.get("numpy.random"):  # Else nothing can have drawn from it.
+        state["numpy"] = numpy.get_state(legacy=False)
+    if device.type not in ("cpu", "meta"):
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def restore(state: dict[str, Any], device: torch.device = CPU) -> None:
+    """Put back what ``capture`` returned, perhaps on another kind of device."""
+    torch.set_rng_state(state["torch"])
+    if "numpy" in state:
+        importlib.import_module("numpy.random").set_state(state["numpy"])
+    random.setstate(state["python"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+@contextlib.contextmanager
+def set_aside(device: torch.device = CPU) -> Iterator[None]:
+    """Undo, on leaving, whatever the block drew or seeded."""
+    state = capture(device)
+    try:
+        yield
+    finally:
+        restore(state, device)
+
+
+def iterate(items: Iterable[Item], *key: object, device: torch.device = CPU) -> Iterator[Item]:
+    """``items``, drawn on streams of their own, so that a replay yields the same items."""
+    with set_aside(device):
+        reseed(*key, device=device)
+        iterator = iter(items)
+        state = capture(device)
+    while True:
+        with set_aside(device):
+            restore(state, device)
+            try:
+                item = next(iterator)
+            except StopIteration:
+                return
+            state = capture(device)
+        yield item

@@ -1,0 +1,162 @@
+"""Finding and converting the tensors in a call's arguments or a function's result."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from safetrain.compat import autograd, modes
+
+HALF = (torch.float16, torch.bfloat16)
+# float64 is left alone everywhere: whoever asked for it meant it.
+CASTABLE = (*HALF, torch.float32)
+_CONSTANTS = frozenset({int, float, bool, str, type(None)})
+# Attention code hides a score with -1e9 or with its dtype's lowest number, plus perhaps a bias.
+_MASK, _FP16_MASK = -1e9, 0.99 * torch.finfo(torch.float16).min
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Function = Callable[..., Any]
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF else tensor
+
+
+def map_call(
+    convert: Callable[[Tensor], Tensor], args: Args, kwargs: Kwargs
+) -> tuple[Args, Kwargs]:
+    """An operator's arguments with every tensor converted, also those in lists and tuples."""
+    if kwargs:
+        kwargs = dict(zip(kwargs, _map_operands(convert, kwargs.values()), strict=True))
+    return tuple(_map_operands(convert, args)), kwargs
+
+
+def widen_call(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """``map_call(widen, ...)``, which is spared where there is plainly nothing to widen."""
+    if kwargs and _may_hold_half(kwargs.values()):
+        return map_call(widen, args, kwargs)
+    return (tuple(_map_operands(widen, args)) if _may_hold_half(args) else args), kwargs
+
+
+def _may_hold_half(values: Iterable[Any]) -> bool:
+    for value in values:
+        kind = type(value)
+        if kind is Tensor or kind is Parameter:
+            if value.dtype in HALF:
+                return True
+        elif kind not in _CONSTANTS:
+            return True
+    return False
+
+
+def _map_operands(convert: Callable[[Tensor], Tensor], values: Iterable[Any]) -> list[Any]:
+    # On the path of most operators, so types are compared before the slower isinstance is asked.
+    mapped = []
+    for value in values:
+        kind = type(value)
+        if kind in _CONSTANTS:
+            mapped.append(value)
+        elif kind is tuple or kind is list:
+            mapped.append(kind(_map_operands(convert, value)))
+        else:
+            mapped.append(convert(value) if isinstance(value, Tensor) else value)
+    return mapped
+
+
+def map_tuples(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Convert a tensor or a tuple's tensors. Lists and dicts stay, as their owner may edit them."""
+    if isinstance(value, Tensor):
+        return convert(value)
+    if type(value) is tuple:
+        return tuple([map_tuples(convert, item) for item in value])
+    return value
+
+
+def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """A copy of nested tuples, lists, dicts and dataclasses with every tensor converted."""
+    if isinstance(value, Tensor):
+        return convert(value)
+    if isinstance(value, tuple | list):
+        items = [map_tensors(convert, item) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, dict):
+        mapping = copy.copy(value)
+        for key, item in value.items():
+            mapping[key] = map_tensors(convert, item)
+        return mapping
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(record, field.name, map_tensors(convert, getattr(value, field.name)))
+        return record
+    return value
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """What nested tuples, lists, mappings and dataclasses hold.
+
+    torch's pytree would take a subclass or a dataclass that is not registered with it for a leaf.
+    """
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from leaves(item)
+    elif isinstance(value, Mapping):
+        yield from leaves(list(value.values()))
+    elif hasattr(type(value), "__dataclass_fields__"):
+        yield from leaves([getattr(value, each.name) for each in dataclasses.fields(value)])
+    else:
+        yield value
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    return filter(_is_tensor, leaves(value))
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor)
+
+
+def is_dense_float(tensor: Tensor) -> bool:
+    """Whether a tensor has floating values that can be read here. FSDP frees some storages."""
+    dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_meta
+    if not (dense and tensor.is_floating_point() and tensor.numel() > 0):
+        return False
+    readable = autograd.local_shard(tensor) is tensor and tensor.element_size() > 1
+    return readable and tensor.untyped_storage().size() > 0
+
+
+def is_mask(tensor: Tensor) -> Tensor:
+    """The elements that only hide a score, and say nothing of a model's range."""
+    return tensor <= (_FP16_MASK if tensor.dtype is torch.float16 else _MASK)
+
+
+def floats_in(value: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(value) if is_dense_float(tensor)]
+
+
+def largest_finite(value: Any) -> float:
+    sizes = [each.detach().nan_to_num(0, 0, 0).abs().amax() for each in floats_in(value)]
+    return max(to_host(sizes), default=0.0)
+
+
+def to_host(scalars: list[Tensor]) -> list[float]:
+    """Scalars of any dtypes and devices, in one transfer."""
+    if not scalars:
+        return []
+    devices = {scalar.device for scalar in scalars}
+    if len(devices) > 1:
+        device = next(each for each in devices if each.type != "cpu")
+        scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
+    with modes.without_autocast():
+        return torch.stack(scalars).tolist()

@@ -1,0 +1,1 @@
+"""Loss scaling, and optimizers that are safe in 16 bits."""
