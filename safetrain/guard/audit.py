@@ -44,31 +44,16 @@ def _audit(batch: Batch, history: History, result: PassResult) -> list[Finding]:
         return _skipped(f"replays the batch in fp32, which {cause}")
     excess = comparison.excess(comparison.errors(result, values))
     if excess > 1:  # So far it may be another dropout mask, a compiler's order, or a near tie.
-        trial = comparison.trial(batch.engine.plan, result.scale)
-        if not trial.result.ok:
-            return _examine_failed(comparison, history, trial)
+        trial = comparison.fitting_trial(batch.engine.plan, result.scale)
+        # A trial is eager, so it may overflow where a fused kernel has not. That is cured first.
+        if not trial.result.ok and (sites := verdict.overflows(batch)[0]):
+            return [Finding(Verdict.OVERFLOW, sites=sites)]
+        if trial.result.failure is Failure.ERROR:
+            return _skipped("replays the batch in 16 bits, which raised an error")
         if (excess := comparison.excess(trial.errors)) > 1:
             return _examine_error(comparison, history, loss, trial)
     loss.error = loss.incurable = 0.0
     return _with_headroom(comparison, history, result.scale, excess)
-
-
-def _examine_failed(comparison: Comparison, history: History, trial: Trial) -> list[Finding]:
-    """A trial is eager, so it may overflow where a fused kernel has not. That is cured first."""
-    batch, scale = comparison.batch, trial.result.scale
-    if trial.result.failure is Failure.BACKWARD and history.scales:
-        floor = history.policy.loss_scale.min
-        lower = batch.settled_scale(batch.engine.plan, scale, floor)
-        trial = comparison.trial(batch.engine.plan, lower) if lower else trial
-        if trial.result.ok and comparison.excess(trial.errors) <= 1:
-            return []
-        if trial.result.ok:
-            return _examine_error(comparison, history, history.loss(batch.loss or ""), trial)
-    if sites := verdict.overflows(batch)[0]:
-        return [Finding(Verdict.OVERFLOW, sites=sites)]
-    if trial.result.failure is Failure.ERROR:
-        return _skipped("replays the batch in 16 bits, which raised an error")
-    return _examine_error(comparison, history, history.loss(batch.loss or ""), trial)
 
 
 def _examine_error(

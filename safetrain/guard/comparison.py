@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from safetrain.compat import autograd
 from safetrain.guard import gradients
 from safetrain.guard.passes import Batch, Failure, PassResult
-from safetrain.guard.samples import Decisions, SameDecisions, SameMasks, Sampler, sample
+from safetrain.guard.samples import Decisions, Noise, SameDecisions, SameMasks, Sampler, sample
 from safetrain.precision.plan import Plan
 from safetrain.runtime.tensors import floats_in, is_mask, to_host
 
@@ -23,9 +23,8 @@ from safetrain.runtime.tensors import floats_in, is_mask, to_host
 TOLERANCE = {"fp16": 0.05, "bf16": 0.12}
 # Adam gives each parameter a say however small its gradient, so none may be mostly wrong.
 PARAMETER_TOLERANCE = 0.5
-_NEGLIGIBLE = (
-    1e-4  # Beside the average element: fp32's own rounding error, where the truth is zero.
-)
+# Beside the average element: fp32's own rounding error, where the truth is zero.
+_NEGLIGIBLE = 1e-4
 _DEFAULT_EPS = 1e-8
 _KERNEL_SEARCHES = 4  # Kinds of module that may turn out to refuse fp32.
 
@@ -53,9 +52,9 @@ class Comparison:
     def __init__(self, batch: Batch) -> None:
         self.batch, self.tolerance = batch, TOLERANCE[batch.engine.dtype]
         self.sampler, self._decisions = Sampler(batch.engine.tree), Decisions()
-        self.plan = batch.all_fp32()
+        self.plan, noise = batch.all_fp32(), Noise()
         for _ in range(_KERNEL_SEARCHES):
-            observers = self.sampler, SameMasks(), self._decisions
+            observers = self.sampler, SameMasks(), self._decisions, noise
             result = batch.trial(self.plan, *observers, scale=1.0, reference=True)
             refusing = self._refusing(result)
             if not refusing & self.plan.places:
@@ -72,6 +71,10 @@ class Comparison:
             zip(self._keys, batch.ranks.sum([g.numel() for g in known]), strict=True)
         )
         self._sizes = self._over_ranks([torch.linalg.vector_norm(each) for each in known])
+        zero = torch.zeros((), dtype=torch.float64)
+        floors = self._over_ranks([sum(noise.squares[key], zero).sqrt() for key in self._keys])
+        # What an error is relative to.
+        self._units = [max(a, b / batch.ranks.size) for a, b in zip(self._sizes, floors, strict=True)]
 
     def trial(self, plan: Plan, scale: float, watched: frozenset[str] = frozenset()) -> Trial:
         sampler = Sampler(self.batch.engine.tree, watched)
@@ -79,6 +82,14 @@ class Comparison:
         result = self.batch.trial(plan, *observers, scale=scale, probe=True)
         errors = self.errors(result, values_of(self.batch, result))
         return Trial(_without_gradients(result), errors, sampler)
+
+    def fitting_trial(self, plan: Plan, scale: float) -> Trial:
+        """A trial, at a lower scale if its gradients overflow."""
+        trial, engine = self.trial(plan, scale), self.batch.engine
+        if trial.result.failure is Failure.BACKWARD and engine.dtype == "fp16":
+            lower = self.batch.settled_scale(plan, scale, engine.policy.loss_scale.min)
+            return self.trial(plan, lower) if lower else trial
+        return trial
 
     def errors(self, result: PassResult, values: list[Tensor]) -> Errors:
         if not result.ok:
@@ -92,15 +103,17 @@ class Comparison:
                 expected = self._gradients[key]
                 found = found - (expected.to(found.device) if found.ndim else expected)
             norms.append(torch.linalg.vector_norm(found))
-        distances, size = self._over_ranks(norms), math.hypot(*self._sizes)
+        distances, size = self._over_ranks(norms), math.hypot(*self._units)
         average = size / math.sqrt(max(1, sum(self.counts.values())))
         parameters = {}
-        for key, distance, own in zip(self._keys, distances, self._sizes, strict=True):
+        for key, distance, own, unit in zip(
+            self._keys, distances, self._sizes, self._units, strict=True
+        ):
             element = own / math.sqrt(max(1, self.counts[key]))
             # A negligible gradient may be drowned by rounding, but not lost.
             matters = element > _NEGLIGIBLE * average or distance <= 1.05 * own
             moves = element > self._eps.get(key, _DEFAULT_EPS)
-            parameters[key] = distance / own if matters and moves else 0.0
+            parameters[key] = distance / unit if matters and moves else 0.0
         outputs = max(map(_value_error, values, self._values), default=0.0)
         outputs = max(self.batch.ranks.all_gather(outputs))
         return Errors(min(math.hypot(*distances) / max(size, 1e-30), 1e6), parameters, outputs)

@@ -15,7 +15,6 @@ from safetrain.guard import search
 from safetrain.guard.comparison import PARAMETER_TOLERANCE, Comparison, Errors, Trial
 from safetrain.guard.history import History
 from safetrain.guard.locate import Site
-from safetrain.guard.passes import Failure
 from safetrain.guard.samples import Key
 from safetrain.runtime.tensors import largest_finite, to_host
 
@@ -23,6 +22,7 @@ CURED = 0.6  # As a share of what is let pass, so that a cure is not a near miss
 _GAIN = 3  # A cure that leaves more must at least divide the error by this.
 # Rounding's error grows gradually: by under 2 in a layer even of a chaotic network.
 _LEAP, _RECENT = 3, 8
+_ROUNDS = 3  # One finds a kind of fault, the next that it repeats, the last another kind.
 _FEEDERS = 3  # Matmuls before a leap that may have caused it: attention has three.
 _SPARE_SHARE = 0.05  # Of the arithmetic. So much may go to fp32 on any evidence.
 _SMALL = 2**24  # Multiply-adds that take a GPU less time than to launch them, in any dtype.
@@ -37,18 +37,22 @@ class Cure(NamedTuple):
 
 def find(comparison: Comparison, history: History, faulty: Trial) -> Cure | None:
     engine, ranks = comparison.batch.engine, comparison.batch.ranks
-    leaps = _leaps(comparison, faulty)
-    pools = ranks.all_gather(_affordable(comparison, faulty, leaps))
-    pool = list(dict.fromkeys(place for each in pools for place in each))
-    if not pool:
-        return None
-    best = _at_best_scale(comparison, history, pool, faulty.result.scale)
+    leaps: dict[Key, float] = {}
+    pool, best = [], faulty
+    for _ in range(_ROUNDS):  # A large error hides the leaps after it, until it is cured.
+        leaps = _leaps(comparison, best) | leaps
+        pools = ranks.all_gather(_affordable(comparison, faulty, leaps))
+        wider = list(dict.fromkeys(place for each in pools for place in each))
+        if set(wider) <= set(pool):
+            break
+        pool, best = wider, _at_best_scale(comparison, history, wider, faulty.result.scale)
+        if comparison.excess(best.errors) <= CURED:
+            break
     wrong = [key for key, error in faulty.errors.parameters.items() if error > PARAMETER_TOLERANCE]
 
     def excesses(errors: Errors) -> list[float]:
-        typical = math.hypot(*(errors.parameters[key] for key in wrong)) / math.sqrt(
-            len(wrong) or 1
-        )
+        squares = [errors.parameters[key] ** 2 for key in wrong]
+        typical = math.sqrt(sum(squares) / max(1, len(squares)))
         whole = [errors.gradient / comparison.tolerance, errors.outputs / comparison.tolerance]
         return [*whole, typical / PARAMETER_TOLERANCE]
 
@@ -62,10 +66,7 @@ def find(comparison: Comparison, history: History, faulty: Trial) -> Cure | None
     trials = {frozenset(pool): best}
 
     def cures(places: list[str]) -> bool:
-        plan = engine.plan_with(places)
-        trial = comparison.trial(plan, best.result.scale)
-        if trial.result.failure is Failure.BACKWARD and faulty.result.scale < best.result.scale:
-            trial = comparison.trial(plan, faulty.result.scale)
+        trial = comparison.fitting_trial(engine.plan_with(places), best.result.scale)
         trials[frozenset(places)] = trial._replace(sampler=faulty.sampler)
         found = excesses(trial.errors)
         return trial.result.ok and all(a <= b for a, b in zip(found, targets, strict=True))
@@ -82,15 +83,11 @@ def _at_best_scale(
     """One place's huge gradient may have pushed the scale down, or a cure may bring one back."""
     batch, limits = comparison.batch, history.policy.loss_scale
     plan = batch.engine.plan_with(pool)
-    trial = comparison.trial(plan, scale)
-    if not history.scales:
-        return trial
-    better: float | None = scale
-    if trial.result.failure is Failure.BACKWARD:
-        better = batch.settled_scale(plan, scale, limits.min)
-    elif trial.result.ok and limits.dynamic:
-        better = max(scale, min(limits.init, batch.highest_scale(trial.result) / 2))
-    return comparison.trial(plan, better) if better and better != scale else trial
+    trial = comparison.fitting_trial(plan, scale)
+    if history.scales and limits.dynamic and trial.result.ok:
+        higher = min(limits.init, batch.highest_scale(trial.result) / 2)
+        return comparison.trial(plan, higher) if higher > scale else trial
+    return trial
 
 
 def _affordable(comparison: Comparison, faulty: Trial, leaps: dict[Key, float]) -> list[str]:
@@ -121,23 +118,28 @@ def _affordable(comparison: Comparison, faulty: Trial, leaps: dict[Key, float]) 
                 pool[place], spent = None, spent + costs[place]
 
     share = max(_SPARE_SHARE, errors.gradient**2, errors.outputs**2, 2 * misled * bool(owners))
-    suspects = [*_suspects(faulty, leaps), *owners]
-    take(sorted(dict.fromkeys(suspects), key=lambda p: costs[p] > 0), max(share * total, _SMALL))
+    suspects = dict.fromkeys([*_suspects(faulty, leaps), *owners])
+    take(sorted(suspects, key=lambda place: costs[place] > 0), max(share * total, _SMALL))
     take(sorted(costs, key=costs.__getitem__), _SPARE_SHARE * total)
     return list(pool)
 
 
 def _suspects(faulty: Trial, leaps: dict[Key, float]) -> list[str]:
-    """Where the error leaps, what feeds that, their likes in other layers, and the two ends."""
+    """Where the error leaps, what feeds that, and the two ends.
+
+    What leaps in two layers probably does in all, so then its likes are suspects too.
+    """
     steps = faulty.sampler.steps
     feeders: dict[Key, list[str]] = {}
     matmuls: list[str] = []
     for key, step in steps.items():
         feeders[key] = matmuls[: -_FEEDERS - 1 : -1] if key in leaps else []
         matmuls += [step.place] * (step.multiply_adds > 0)
-    ranked = sorted(leaps, key=leaps.__getitem__, reverse=True)
+    ranked = sorted(leaps.keys() & steps.keys(), key=lambda key: (-leaps[key], key))
     found = [place for key in ranked for place in (steps[key].place, *feeders[key])]
-    kinds = {_kind(place) for place in found if "." in place}
+    layers = Counter(map(_kind, {steps[key].place for key in ranked}))
+    repeated = [key for key in ranked if layers[_kind(steps[key].place)] > 1]
+    kinds = {_kind(place) for key in repeated for place in (steps[key].place, *feeders[key])}
     likes = [step.place for step in steps.values() if _kind(step.place) in kinds]
     return [*found, *matmuls[-1:], *matmuls[:1], *likes]
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from safetrain import emulation
@@ -23,6 +24,7 @@ from safetrain.runtime.tensors import Args, Function, Kwargs, floats_in, map_ten
 
 _SIZE = 257  # Elements kept of each tensor, which gives its error to about a tenth.
 _UNSAMPLED = {None, "conversion", "aliasing", "method", "to_numpy", "collective"}
+_LAYERS = {"linear", "embedding"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 # The result of these leaps, and that of the kinks bends, when rounding breaks a near tie.
 _DECISIONS = {
@@ -30,7 +32,7 @@ _DECISIONS = {
     *("multinomial", "bernoulli", "gumbel_softmax", "round", "floor", "ceil", "sign"),
     *("gt", "ge", "lt", "le", "max_pool1d", "max_pool2d", "max_pool3d"),
 }
-_KINKS = {"relu", "relu_", "leaky_relu", "leaky_relu_", "prelu"}
+_KINKS = {"relu", "relu_", "leaky_relu", "leaky_relu_", "prelu", "abs"}
 # Among more elements, single flips average out. In all, at most 256 MB go to the host.
 _MOST_PINNED, _MOST_PINNED_IN_ALL = 2**20, 2**26
 
@@ -98,6 +100,39 @@ class Sampler(Observer):
             self.gradients.update((key, sample(each)) for each in floats_in(gradient))
 
 
+class Noise(Observer):
+    """How large each parameter's gradient would be if no example's part cancelled another's.
+
+    Near a minimum the parts do cancel, and an error far below this is lost in any batch's noise.
+    """
+
+    def on_start(self) -> None:
+        self.squares: dict[int, list[Tensor]] = defaultdict(list)  # Of that norm, for each use.
+
+    def call(
+        self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
+    ) -> Any:
+        result, name = proceed(func, args, kwargs), operator_name(func)
+        is_layer = name in _LAYERS or name.endswith("_norm") or name.startswith("conv")
+        if is_layer and isinstance(result, Tensor) and floats_in(result) and _is_models(forward_only=True):
+            for each in floats_in((args[1:], kwargs)):
+                if type(each) is nn.Parameter and each.requires_grad and result.requires_grad:
+                    gain: Any = 1.0
+                    if func in emulation.MATMULS and each.ndim > 1:
+                        terms = emulation.flops(func, args, kwargs, result) / result.numel()
+                        gain = _square(args[0]) * terms / args[0].numel()
+                    result.register_hook(functools.partial(self._add, id(each), gain))
+        return result
+
+    def _add(self, key: int, gain: Any, gradient: Tensor | None) -> None:
+        with modes.without_torch_function():
+            self.squares[key] += [gain * _square(each) for each in floats_in(gradient)]
+
+
+def _square(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor.detach(), dtype=torch.float64).square()
+
+
 class SameMasks(Observer):
     """Draws dropout masks that do not depend on the dtype, as CUDA's fused kernels' do."""
 
@@ -108,6 +143,9 @@ class SameMasks(Observer):
             in_place = kwargs.get("inplace")
             wide = proceed(func, (args[0].float(), *args[1:]), kwargs)
             return proceed(Tensor.copy_, (args[0], wide), {}) if in_place else wide.to(mode.dtype)
+        if func is F.l1_loss:  # Its kink, where ``SameDecisions`` can see it.
+            distance = proceed(Tensor.abs, (widen(args[0]) - widen(args[1]),), {})
+            return proceed(func, (distance, torch.zeros_like(distance), *args[2:]), kwargs)
         if operator_name(func) in _RECURRENT and mode.device != "cpu":
             # cuDNN keeps a generator of its own. The probability is the only float.
             args = tuple(0.0 if type(value) is float else value for value in args)
