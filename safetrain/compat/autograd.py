@@ -1,5 +1,7 @@
 """Tensors' bookkeeping, autograd's graph and its engine."""
 
+import contextlib
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +15,7 @@ _graph_task = function("torch._C._current_graph_task_id", "replays")
 _saved_tensor_hooks = function(
     "torch._C._autograd._top_saved_tensors_default_hooks", "activation checkpointing"
 )
+_forward_ad_is_on = function("torch._C._is_fwd_grad_enabled", "custom_bwd")
 # Every autograd node that this thread makes from now on has at least this number.
 next_node_number: Callable[[], int] = function("torch._C._autograd._get_sequence_nr", "replays")
 node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
@@ -50,6 +53,23 @@ def local_shard(tensor: Any) -> Tensor:
 def saved_tensors_are_hooked() -> bool:
     """Whether ``saved_tensors_hooks`` is open, as it is under activation checkpointing."""
     return _saved_tensor_hooks(True) is not None
+
+
+def save_sigmoid_as(result: Tensor, rounded: Tensor) -> None:
+    """If ``result`` is a sigmoid's, have its backward keep only this 16-bit copy of it."""
+    node: Any = result.grad_fn
+    if type(node).__name__ == "SigmoidBackward0":
+        with contextlib.suppress(RuntimeError):  # It has hooks already, or has been freed.
+            node._raw_saved_result.register_hooks(lambda _: rounded, Tensor.float)
+
+
+def keep_custom_backward_from_autocast() -> None:
+    """If a ``custom_fwd`` function is running, have its ``custom_bwd`` leave autocast off."""
+    frame = None if _forward_ad_is_on() else inspect.currentframe()  # Off in a custom forward.
+    while frame is not None and frame.f_code.co_name != "decorate_fwd":
+        frame = frame.f_back
+    if frame is not None:
+        frame.f_locals["args"][0]._fwd_used_autocast = False
 
 
 def is_checkpointing() -> bool:

@@ -6,6 +6,6 @@ rounded. That is what a tensor core computes, with the same overflow.
 """
 
 from safetrain.emulation.hardware import forced, has_native
-from safetrain.emulation.table import MATMULS, flops, run
+from safetrain.emulation.table import GROUPED, MATMULS, RECURRENT, flops, run
 
-__all__ = ["MATMULS", "flops", "forced", "has_native", "run"]
+__all__ = ["GROUPED", "MATMULS", "RECURRENT", "flops", "forced", "has_native", "run"]

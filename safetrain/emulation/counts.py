@@ -4,7 +4,9 @@ import math
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
+from safetrain.compat import autograd
 from safetrain.emulation.products import product_operands
 from safetrain.runtime.tensors import Args, Kwargs, tensors_in
 
@@ -33,6 +35,23 @@ def contraction(args: Args, kwargs: Kwargs, result: Tensor) -> int:
     """Two operands: a summed index is in both, and any other in one of them and in the result."""
     first, second, *_ = tensors_in((args, kwargs))
     return int((first.numel() * second.numel() * result.numel()) ** 0.5)
+
+
+def grouped(args: Args, kwargs: Kwargs, result: Tensor) -> int:
+    first, second = args[:2]
+    if second.dim() == 2:  # The groups share out its rows or its columns.
+        return math.prod(first.shape[-2:]) * second.size(-1)
+    return result.numel() * first.size(-1)
+
+
+def unknown(args: Args, kwargs: Kwargs, result: Any) -> int:
+    """With a weight matrix, as if it met the largest other operand. Else one for each result."""
+    made = sum(each.numel() for each in tensors_in(result))
+    weights, others = [0], [0]
+    for each in tensors_in((args, kwargs)):
+        is_weight = isinstance(autograd.base(each), Parameter) and each.dim() > 1
+        (weights if is_weight else others).append(each.numel())
+    return max(made, math.isqrt(max(weights) * max(others) * made))
 
 
 def chain(args: Args, kwargs: Kwargs, result: Tensor) -> int:

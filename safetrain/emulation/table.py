@@ -26,6 +26,9 @@ def _spellings(*names: str) -> list[Function]:
     return [function for function in found if function is not None]
 
 
+RECURRENT: list[Function] = [torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu]
+GROUPED = _spellings("_grouped_mm")  # Behind F.grouped_mm, which no mode sees.
+
 _FAMILIES: list[tuple[Kernel, list[Function]]] = [
     (Kernel(products.linear, counts.linear), [F.linear]),
     (
@@ -56,10 +59,8 @@ _FAMILIES: list[tuple[Kernel, list[Function]]] = [
     (Kernel(recomputed, counts.contraction), [torch.tensordot, *_spellings("inner")]),
     (Kernel(recomputed, counts.chain), [torch.linalg.multi_dot, *_spellings("chain_matmul")]),
     (Kernel(attention.attention, counts.attention), [F.scaled_dot_product_attention]),
-    (
-        Kernel(recomputed, counts.recurrent_layer),
-        [torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu],
-    ),
+    (Kernel(recomputed, counts.grouped), GROUPED),
+    (Kernel(recomputed, counts.recurrent_layer), RECURRENT),
     (Kernel(cells.cell, counts.recurrent_cell), list(cells.GATES)),
 ]
 
@@ -85,8 +86,9 @@ def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def flops(func: Function, args: Args, kwargs: Kwargs, result: Any) -> int:
-    """The multiply-adds that a call of a function of ``MATMULS`` took."""
-    return MATMULS[func].multiply_adds(args, kwargs, result)
+    """The multiply-adds that a call took: an estimate, unless it is of one of ``MATMULS``."""
+    count = MATMULS[func].multiply_adds if func in MATMULS else counts.unknown
+    return count(args, kwargs, result)
 
 
 def _largest_dense(values: Args) -> int | None:

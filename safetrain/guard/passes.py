@@ -109,7 +109,8 @@ class Tally(Observer):
     ) -> None:
         count = emulation.flops(func, args, kwargs, result)
         self.total += count
-        self.half += count * (next(tensors_in(result)).dtype is mode.dtype)
+        if func in emulation.MATMULS and next(tensors_in(result)).dtype is mode.dtype:
+            self.half += count
 
     @property
     def half_fraction(self) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from safetrain.compat import modes
+from safetrain.compat import modes, tf32
 from safetrain.precision import compiled, distributions, plan, rules
 from safetrain.precision.mode import PrecisionMode, Setup, active_mode
 from safetrain.precision.plan import Plan
@@ -91,6 +91,7 @@ class Engine:
         finally:
             mode.setup.weights.invalidate()
             torch.clear_autocast_cache()
+            tf32.release_all()
 
     @contextlib.contextmanager
     def forward(self, mode: PrecisionMode) -> Iterator[None]:

@@ -16,6 +16,8 @@ from safetrain.compat import compiler, modes
 from safetrain.compat.modes import function_transforms_active as transforms_active
 from safetrain.compat.operators import REGISTERED
 from safetrain.precision import compiled, operators
+from safetrain.precision.notes import Notes
+from safetrain.precision.out import into_out
 from safetrain.precision.plan import LOSS, Plan
 from safetrain.precision.weights import WeightCopy
 from safetrain.runtime.tensors import CASTABLE, Args, Function, Kwargs, tensors_in
@@ -121,7 +123,7 @@ class PrecisionMode(TorchFunctionMode):
         self.setup, self.plan, self.door = setup, plan, door
         self.signals = signals or Signals(awaited=bool)
         self.device, self.dtype, self.rules = setup.device, setup.dtype, setup.rules
-        self.read = setup.weights.read
+        self.read, self.notes = setup.weights.read, Notes()
         self.fp32 = LOSS in plan.places  # The scope: whether the running place is an fp32 one.
         self.hooks: dict[str, list[Function]] = {name: [] for name in _HOOKS}
         for observer in observers:
@@ -140,6 +142,8 @@ class PrecisionMode(TorchFunctionMode):
     ) -> Any:
         if is_dynamo_compiling():  # It cannot look up every function in a dict.
             rule = self.setup.rules_by_name.get(_adopt_graph_and_classify(func))
+            if rule is not None and kwargs and kwargs.get("out") is not None:
+                return into_out(rule, self, func, args, kwargs)
         elif self._around:
             return self._observed(0, func, args, kwargs or {})
         elif kwargs or type(func) in REGISTERED:
@@ -157,12 +161,14 @@ class PrecisionMode(TorchFunctionMode):
         return self._around[index](self, proceed, func, args, kwargs)
 
     def _apply(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        rule = self.rules.get(func)
         if kwargs.get("inplace"):
             self.note_write(args[0])
-        elif "out" in kwargs:
+        elif kwargs.get("out") is not None:
             for target in tensors_in(kwargs["out"]):
                 self.note_write(target)
-        rule = self.rules.get(func)
+            if rule is not None:
+                return into_out(rule, self, func, args, kwargs)
         if rule is None and type(func) in REGISTERED:
             rule = self.setup.rules_by_name["registered"]
         return func(*args, **kwargs) if rule is None else rule(self, func, args, kwargs)

@@ -1,7 +1,7 @@
 """The operator table: which functions run in 16 bits, and which in fp32, on every device.
 
 A function that is not in the table is left untouched. That is right for views, metadata,
-factories, ``torch.ops.*`` and anything unknown: given a temporary copy, their writes would be lost.
+factories and anything unknown: given a temporary copy, their writes would be lost.
 """
 
 from __future__ import annotations
@@ -30,17 +30,18 @@ TABLE = {
     # Exact or nearly so in 16 bits, and limited by memory traffic. torch promotes mixed operands.
     # They widen for `x * x` and for a scalar that 16 bits cannot hold, such as 1e-12 or -1e9.
     "arithmetic": """
-        add sub subtract rsub mul multiply
-        __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__
-        clamp clip clamp_min clamp_max maximum minimum where masked_fill
-        eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__
+        add sub subtract rsub __add__ __radd__ __sub__ __rsub__
+        clamp clip clamp_min clamp_max maximum minimum where masked_fill eq ne __eq__ __ne__
     """,
+    # A sigmoid is wide, until it is multiplied by 16 bits. Otherwise that is arithmetic.
+    "sigmoid": "sigmoid",
+    "multiplication": "mul multiply __mul__ __rmul__",
     # As arithmetic, and as wide. The guard looks at the divisor, whose inf would give a zero.
     "division": "div divide true_divide __div__ __truediv__",
     "inverting": "rsqrt reciprocal __rdiv__ __rtruediv__",
     # No result is much larger than its input, and no device's autocast has a rule for them.
     "activation": """
-        relu relu6 leaky_relu elu selu celu gelu silu mish glu sigmoid tanh threshold
+        relu relu6 leaky_relu elu selu celu gelu silu mish glu tanh threshold
         hardtanh hardswish hardsigmoid hardshrink softshrink abs absolute neg negative sign sgn
     """,
     # Selections of one tensor, some of which torch.autocast would widen.
@@ -50,8 +51,9 @@ TABLE = {
         adaptive_max_pool1d_with_indices adaptive_max_pool2d_with_indices
         adaptive_max_pool3d_with_indices pixel_shuffle pixel_unshuffle channel_shuffle
         amax amin topk sort flip roll rot90 tril triu gather index_select masked_select
-        take_along_dim repeat tile unfold
+        take take_along_dim repeat tile unfold fliplr flipud
     """,
+    "repeating": "repeat_interleave",
     # As activations, but an audit draws their masks in fp32.
     "dropout": """
         dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout
@@ -59,31 +61,49 @@ TABLE = {
     # As narrow, but some of their kernels refuse a mixture of dtypes.
     "joining": """
         cat concat concatenate stack hstack vstack dstack max min pad constant_pad_nd
-        lerp addcmul scatter index_copy index_put masked_scatter prelu meshgrid allclose
-        embedding_bag
+        lerp addcmul index_copy masked_scatter prelu meshgrid allclose embedding_bag
     """,
-    # Its kernels keep statistics in fp32, and write the running ones in place.
-    "batch_norm": "batch_norm",
+    # As joining, but wide when they accumulate.
+    "putting": "scatter index_put",
+    # They write running statistics in place. Batch norm's kernels read 16 bits and sum in fp32.
+    "batch_norm": "batch_norm native_batch_norm",
+    "instance_norm": "instance_norm",
+    # Wide, and enough arithmetic to count against half_fraction.
+    "contracting": "cdist linear_cross_entropy",
     # Wide, and able to read 16 bits and write fp32 without a copy in between.
     "accumulating": "sum mean softmax log_softmax cumsum",
     # Random numbers depend on the dtype that they are drawn in, so they are drawn in fp32.
     "drawing": "rand randn rand_like randn_like",
     "drawing_in_place": "normal_ uniform_ exponential_ log_normal_ cauchy_",
     # Given a NaN, their CUDA kernels assert, and the process cannot use the device again.
-    "probabilities": "multinomial bernoulli binary_cross_entropy",
+    "probabilities": "multinomial bernoulli poisson binomial normal binary_cross_entropy",
+    "sampling_in_place": "bernoulli_",
+    # As wide, and as arithmetic. Like conversions, they may make a bad index of a NaN.
+    "binning": "bucketize searchsorted",
+    "ordering": "lt le gt ge __lt__ __le__ __gt__ __ge__",
+    "copying": "copy_",
     # In place, and refusing a source whose dtype is not the target's.
-    "writing": """
-        __setitem__ index_put_ index_add_ index_copy_ index_reduce_ scatter_ scatter_add_
-        scatter_reduce_ masked_scatter_ put_ lerp_ addmm_ addmv_ addbmm_ baddbmm_ addr_
+    "writing": "__setitem__ index_copy_ masked_scatter_ lerp_ heaviside_",
+    # In place, by way of fp32: sums, which would stop growing, and what has no 16-bit kernel.
+    "summing": """
+        index_add_ index_reduce_ scatter_add_ scatter_reduce_ cumsum_ cumprod_ rrelu_
+        addmm_ addmv_ addbmm_ baddbmm_ addr_
     """,
+    # As summing if they accumulate, and otherwise as writing.
+    "putting_in_place": "index_put_ put_ scatter_",
+    # As summing when they come again and again. A mask such as -1e9 that is added stays finite.
+    "adding": "add_ sub_ subtract_ addcmul_ addcdiv_ __iadd__ __isub__",
     # In place and untouched, but noted, so that a write to a parameter can be undone for a replay.
     # So is every other function whose name ends in one underscore.
-    "editing": " ".join(f"__{name}__" for name in sorted(_ASSIGNMENTS - {"setitem"})),
+    "editing": " ".join(
+        f"__{name}__" for name in sorted(_ASSIGNMENTS - {"setitem", "iadd", "isub"})
+    ),
     # Untouched, but with max_norm they edit their weight.
     "embedding": "embedding",
     "masking_in_place": "masked_fill_",
     # Untouched, except that an fp32 place does not follow its frozen weights down to 16 bits.
-    "conversion": "to type_as",
+    "conversion": "to type type_as long int short char byte tensor as_tensor asarray",
+    "complex_view": "view_as_complex",
     # Pure by their schemas, but they copy a dtype, may return their input, or write to it.
     # The last line's are in place by their names, but change no value.
     "untouched": """
@@ -92,7 +112,7 @@ TABLE = {
         atleast_1d atleast_2d atleast_3d broadcast_tensors unsafe_chunk unsafe_split
         unsafe_split_with_sizes to_dense to_sparse to_mkldnn
         isnan isinf isfinite isneginf isposinf all any argmax argmin nonzero count_nonzero
-        native_dropout native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_stats
+        native_dropout cudnn_batch_norm miopen_batch_norm batch_norm_stats
         batch_norm_elemt batch_norm_gather_stats batch_norm_gather_stats_with_counts
         batch_norm_backward_elemt batch_norm_backward_reduce batch_norm_update_stats
         grouped_mm scaled_mm scaled_grouped_mm
@@ -102,6 +122,12 @@ TABLE = {
     "wide": "__pow__ __rpow__ __mod__ __rmod__ __floordiv__ __rfloordiv__",
 }
 
+# The classes whose functions write to their first argument.
+IN_PLACE = (
+    *("editing", "copying", "writing", "summing", "adding", "putting_in_place"),
+    *("masking_in_place", "drawing_in_place", "sampling_in_place"),
+)
+
 _COLLECTIVES = """
     all_reduce all_gather all_gather_into_tensor all_to_all all_to_all_single broadcast gather
     reduce reduce_scatter reduce_scatter_tensor scatter send recv isend irecv
@@ -110,6 +136,12 @@ _COLLECTIVES = """
 # Single functions with a rule of their own.
 SPECIAL: dict[Function, str] = {
     **dict.fromkeys((F.linear, F.conv1d, F.conv2d, F.conv3d), "layer"),
+    **dict.fromkeys(emulation.RECURRENT, "recurrent"),
+    **dict.fromkeys(emulation.GROUPED, "grouped"),
+    # No device has every sparse kernel in 16 bits.
+    **dict.fromkeys(
+        (torch.sparse.mm, torch.sparse.addmm, torch.sparse.sampled_addmm), "contracting"
+    ),
     F.scaled_dot_product_attention: "attention",
     F.multi_head_attention_forward: "attention_layer",
     **dict.fromkeys(private.fused_edits(), "editing_each"),
@@ -176,10 +208,6 @@ def _pure_functions() -> Iterator[Function]:
             composite = owner is F and getattr(function, "__module__", "") in _FUNCTIONAL
             if composite or private.is_pure(prefix + name):
                 yield getattr(owner, name)
-    yield from (
-        torch.sparse.mm,
-        torch.sparse.addmm,
-    )  # No device has every sparse kernel in 16 bits.
 
 
 _FUNCTIONAL = (F.__name__, F.logsigmoid.__module__)

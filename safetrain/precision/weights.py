@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from safetrain.compat.autograd import ordinary_version as _version
+from safetrain.compat.autograd import storage_id
 from safetrain.runtime.tensors import HALF
 
 _NO_BUFFER = (None, 0, ())
@@ -62,6 +64,28 @@ class WeightCopy:
         copy = buffer.data.copy_(master)
         self._current[key] = copy, _version(master)
         return copy
+
+    def lay_out_alike(self, masters: Sequence[Tensor]) -> None:
+        """If these masters share one storage, give their buffers the same places in another."""
+        if not all(id(each) in self._masters and type(each) is Parameter for each in masters):
+            return
+        first = masters[0]
+        if first.dtype is not torch.float32 or len(set(map(storage_id, masters))) > 1:
+            return
+        found = [self._buffers.get(id(each), _NO_BUFFER)[0] for each in masters]
+        usable = [each for each in found if each is not None and each.device == first.device]
+        if len(usable) == len(masters) and len(set(map(storage_id, usable))) == 1:
+            return
+        size = first.untyped_storage().size() // first.element_size()
+        if size > 2 * sum(each.numel() for each in masters):  # It holds other layers too.
+            return
+        with torch.inference_mode(False):
+            # Zeros, which cuDNN reads in the place of biases that a layer lacks.
+            flat = torch.zeros(size, dtype=self.dtype, device=first.device)
+            for each in masters:
+                buffer = flat.as_strided(each.shape, each.stride(), each.storage_offset())
+                self._buffers[id(each)] = buffer, each.data_ptr(), each.shape
+                self.invalidate(each)
 
     def snapshot(self, masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Independent 16-bit tensors with the masters' present values."""

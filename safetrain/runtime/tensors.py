@@ -18,7 +18,7 @@ HALF = (torch.float16, torch.bfloat16)
 CASTABLE = (*HALF, torch.float32)
 _CONSTANTS = frozenset({int, float, bool, str, type(None)})
 # Attention code hides a score with -1e9 or with its dtype's lowest number, plus perhaps a bias.
-_MASK, _FP16_MASK = -1e9, 0.99 * torch.finfo(torch.float16).min
+MASK, _FP16_MASK = -1e9, 0.99 * torch.finfo(torch.float16).min
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -33,9 +33,10 @@ def map_call(
     convert: Callable[[Tensor], Tensor], args: Args, kwargs: Kwargs
 ) -> tuple[Args, Kwargs]:
     """An operator's arguments with every tensor converted, also those in lists and tuples."""
+    args = tuple(_map_operands(convert, args))  # First, as ``tensors_in`` finds them.
     if kwargs:
         kwargs = dict(zip(kwargs, _map_operands(convert, kwargs.values()), strict=True))
-    return tuple(_map_operands(convert, args)), kwargs
+    return args, kwargs
 
 
 def widen_call(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
@@ -138,7 +139,7 @@ def is_dense_float(tensor: Tensor) -> bool:
 
 def is_mask(tensor: Tensor) -> Tensor:
     """The elements that only hide a score, and say nothing of a model's range."""
-    return tensor <= (_FP16_MASK if tensor.dtype is torch.float16 else _MASK)
+    return tensor <= (_FP16_MASK if tensor.dtype is torch.float16 else MASK)
 
 
 def floats_in(value: Any) -> list[Tensor]:

@@ -9,16 +9,28 @@ from typing import Any
 
 from safetrain.precision import operators
 from safetrain.precision.mode import Rule
-from safetrain.precision.rules import attentions, differentiation, in_place, matmuls, pure
+from safetrain.precision.rules import (
+    asserting,
+    attentions,
+    conversions,
+    differentiation,
+    extensions,
+    gates,
+    in_place,
+    matmuls,
+    pure,
+)
 from safetrain.runtime.tensors import Function
 
-_NAMED: dict[str, Any] = (
-    vars(matmuls) | vars(attentions) | vars(pure) | vars(in_place) | vars(differentiation)
-)
+_MODULES = asserting, attentions, conversions, differentiation, extensions, gates, in_place, matmuls
+_NAMED: dict[str, Any] = {
+    name: value for module in (*_MODULES, pure) for name, value in vars(module).items()
+}
 # An fp32 pass converts nothing, but has to see writes, to undo them for a batch that it drops.
 _IN_FP32 = {
-    **dict.fromkeys(("editing", "writing", "masking_in_place", "drawing_in_place"), "editing"),
-    **{name: name for name in ("editing_each", "embedding", "registered", "collective")},
+    **dict.fromkeys(operators.IN_PLACE, "editing"),
+    "registered": "registered_in_fp32",
+    **{name: name for name in ("editing_each", "embedding", "collective")},
     **{name: name for name in ("tensor_backward", "backward", "grad", "method")},
 }
 

@@ -7,11 +7,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from safetrain import emulation
 from safetrain.compat import modes
 from safetrain.precision.mode import PrecisionMode
-from safetrain.precision.rules.calls import asks_for_fp32, is_eager_half_scope, is_on, plainly
+from safetrain.precision.rules.calls import (
+    asks_for_fp32,
+    is_compiling,
+    is_eager_half_scope,
+    is_on,
+    plainly,
+)
 from safetrain.precision.rules.matmuls import matmul
 from safetrain.runtime.tensors import Args, Function, Kwargs
 
@@ -30,6 +37,9 @@ def attention(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -
     mask = kwargs.get("attn_mask")
     if mask is not None and is_on(mode.device) and not asks_for_fp32(mode):
         kwargs["attn_mask"] = _kept_finite(mask, mode.dtype)
+    if mode.fp32 and not is_compiling() and not torch.backends.cuda.math_sdp_enabled():
+        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):  # Flash has no fp32.
+            return matmul(mode, func, operands, kwargs)
     return matmul(mode, func, operands, kwargs)
 
 

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from safetrain.compat import modes
+from safetrain.compat import autograd, modes
 from safetrain.precision.mode import PrecisionMode
 from safetrain.runtime.tensors import (
     CASTABLE,
     Args,
     Function,
     Kwargs,
+    is_mask,
     map_call,
-    tensors_in,
     widen_call,
 )
 
+INTEGERS = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
+_SIGNALLED = (*CASTABLE, torch.float64)
 is_on = torch.is_autocast_enabled
 is_compiling = torch.compiler.is_dynamo_compiling
 
@@ -42,12 +45,27 @@ def reconciled(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     return widen_call(args, kwargs) if len(dtypes) > 1 else (args, kwargs)
 
 
-def into_out(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Give the sources the dtype of ``out=``, which itself must stay the caller's tensor."""
-    out = kwargs["out"]
-    dtype = next(tensors_in(out)).dtype
-    args, kwargs = cast(dtype, args, {**kwargs, "out": None})
-    return plainly(mode, func, args, {**kwargs, "out": out})
+def can_signal(mode: PrecisionMode, value: Any) -> bool:
+    """Whether ``value`` holds floats of which a rule may leave a scalar for the verdict."""
+    if is_compiling() or type(value) is not Tensor or value.dtype not in _SIGNALLED:
+        return False
+    dense = value.layout is torch.strided and not (value.is_nested or value.is_meta)
+    if not (dense and value.numel() and mode.signals.awaited()):
+        return False
+    return not modes.function_transforms_active()
+
+
+def count(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs, result: Any) -> None:
+    """Report forward arithmetic that the table has not narrowed, to be counted as such."""
+    if not is_compiling() and mode.hooks["on_matmul"] and not autograd.in_backward():
+        for hook in mode.hooks["on_matmul"]:
+            hook(mode, func, args, kwargs, result)
+
+
+def masked(tensor: Tensor) -> Tensor:
+    """Where a constant such as -1e9 hides a score. A row that is all -inf has no softmax."""
+    values = tensor.detach()
+    return is_mask(values) & (values > -math.inf)
 
 
 def is_eager_half_scope(mode: PrecisionMode) -> bool:

@@ -9,32 +9,47 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from safetrain import emulation
-from safetrain.compat import modes
+from safetrain.compat import autograd, modes, tf32
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.rules.calls import (
     asks_for_fp32,
-    into_out,
+    count,
     is_compiling,
     is_eager_half_scope,
     is_on,
     reconciled,
 )
-from safetrain.runtime.tensors import Args, Function, Kwargs, map_call, tensors_in, widen
+from safetrain.runtime.tensors import Args, Function, Kwargs, map_call, tensors_in, widen_call
 
 _FP32 = torch.float32
 
 
 def matmul(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if kwargs and kwargs.get("out") is not None:
-        return into_out(mode, func, args, kwargs)
     if not is_on(mode.device):
-        return emulation.run(func, *reconciled(args, kwargs))
-    fp32 = asks_for_fp32(mode) or _reads_master(mode, args, kwargs)
-    args, kwargs = map_call(widen if fp32 else mode.narrow, args, kwargs)
-    if is_compiling():
-        with torch.autocast(mode.device, enabled=False):
-            return emulation.run(func, args, kwargs)
-    return _counted(mode, func, args, kwargs)
+        args, kwargs = reconciled(args, kwargs)
+        result = emulation.run(func, args, kwargs)
+        count(mode, func, args, kwargs, result)
+        return result
+    if asks_for_fp32(mode) or _reads_master(mode, args, kwargs):
+        return _in_true_fp32(mode, func, *widen_call(args, kwargs))
+    args, kwargs = map_call(mode.narrow, args, kwargs)
+    return (_traced if is_compiling() else _counted)(mode, func, args, kwargs)
+
+
+def recurrent(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """cuDNN reads a layer's weights from one flat buffer, or warns and makes one at each call."""
+    if len(args) > 3 and is_eager_half_scope(mode):
+        mode.setup.weights.lay_out_alike(args[2] if isinstance(args[2], list) else args[3])
+    return matmul(mode, func, args, kwargs)
+
+
+def grouped(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Its kernels want rows and ragged groups in multiples of 16 bytes, so some fit only fp32."""
+    steps = [*args[0].stride(), *args[1].stride(), *args[1].shape[-2:]]
+    fits = args[1].dim() == 3 and all(step == 1 or step % 8 == 0 for step in steps)
+    if (fits and kwargs.get("out_dtype") is None) or not is_on(mode.device):
+        return matmul(mode, func, args, kwargs)
+    return _in_true_fp32(mode, func, *widen_call(args, kwargs))
 
 
 def layer(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -49,6 +64,43 @@ def layer(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> An
     x = x if x.dtype is mode.dtype else mode.narrow(x)
     args = (x, mode.read(weight), None if bias is None else mode.read(bias), *args[3:])
     return _counted(mode, func, args, kwargs)
+
+
+def _traced(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    with torch.autocast(mode.device, enabled=False):
+        return emulation.run(func, args, kwargs)
+
+
+def _in_true_fp32(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Not in TF32, which has no more bits than fp16, and in backward too."""
+    if is_compiling():
+        return _traced(mode, func, args, kwargs)
+    if not torch.is_grad_enabled():
+        autograd.keep_custom_backward_from_autocast()
+    kind = "conv" if "conv" in func.__name__ else "rnn" if func in emulation.RECURRENT else "matmul"
+    switch = "cuda" if mode.device == "cuda" else "mkldnn", kind
+    if not tf32.may_round(switch):
+        return _counted(mode, func, args, kwargs)
+    tf32.hold(switch)
+    try:
+        result = _counted(mode, func, args, kwargs)
+    finally:
+        tf32.release()
+    for node in _nodes_between((args, kwargs), result):
+        node.register_prehook(lambda _: tf32.hold(switch))
+        node.register_hook(lambda *_: tf32.release())
+    return result
+
+
+def _nodes_between(operands: Any, result: Any) -> set[Any]:
+    """The autograd nodes that one call has made."""
+    older = {None, *(each.grad_fn for each in tensors_in(operands))}
+    nodes, pending = set(), [each.grad_fn for each in tensors_in(result)]
+    for node in pending:
+        if not (node in older or node in nodes or type(node) is autograd.LeafNode):
+            nodes.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return nodes
 
 
 def _counted(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:

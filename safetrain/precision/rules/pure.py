@@ -5,21 +5,29 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from safetrain.compat import modes
 from safetrain.precision.mode import PrecisionMode
-from safetrain.precision.rules.calls import into_out, is_compiling, is_on, plainly, reconciled
-from safetrain.runtime.tensors import CASTABLE, HALF, Args, Function, Kwargs, widen, widen_call
+from safetrain.precision.rules.calls import (
+    can_signal,
+    count,
+    is_compiling,
+    is_on,
+    plainly,
+    reconciled,
+)
+from safetrain.runtime.tensors import HALF, MASK, Args, Function, Kwargs, widen, widen_call
 
 # Scalars outside this range push ordinary values out of fp16's, or vanish beside them.
 _SMALL, _LARGE = 2.0**-10, 2.0**14
+_DTYPES_LOWEST = -1e38  # Code that masks with finfo(dtype).min minds its dtypes itself.
 
 # ---- Narrow operators
 
 
 def arithmetic(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if (mode.fp32 or _needs_range(args, kwargs)) and is_on(mode.device):
+    if (_needs_range(mode, args, kwargs) or mode.fp32) and is_on(mode.device):
         return wide(mode, func, args, kwargs)
     return func(*args, **kwargs)
 
@@ -30,19 +38,18 @@ def division(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) ->
 
 
 def _note_divisor(mode: PrecisionMode, found: Args) -> None:
-    if is_compiling() or not (found and type(found[0]) is Tensor and is_on(mode.device)):
-        return
-    readable = found[0].dtype in CASTABLE and found[0].layout is torch.strided and found[0].numel()
-    if readable and mode.signals.awaited() and not modes.function_transforms_active():
+    if found and can_signal(mode, found[0]) and is_on(mode.device):
         mode.signals.doubts.append(found[0].detach().abs().amax())
 
 
-def _needs_range(args: Args, kwargs: Kwargs) -> bool:
+def _needs_range(mode: PrecisionMode, args: Args, kwargs: Kwargs) -> bool:
     for value in (*args, *kwargs.values()) if kwargs else args:
         kind = type(value)
         if kind is Tensor:
             continue
         if (kind is float or kind is int) and value and not _SMALL <= abs(value) <= _LARGE:
+            if _DTYPES_LOWEST < value <= MASK and not is_compiling():
+                mode.notes.masks = True
             return abs(value) != float("inf")
         if kind is complex:  # Few operators have a complex 16-bit kernel.
             return True
@@ -65,37 +72,82 @@ dropout = activation
 
 
 def joining(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if kwargs.get("out") is not None or (is_on(mode.device) and _needs_range((), kwargs)):
+    if kwargs and is_on(mode.device) and _needs_range(mode, (), kwargs):
         return wide(mode, func, args, kwargs)
     return narrow(mode, func, *reconciled(args, kwargs))
 
 
+def repeating(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """With a tensor of repeats, backward is a sum in place, which would stop growing."""
+    alike = isinstance(args[1] if len(args) > 1 else kwargs.get("repeats"), int)
+    return (narrow if alike else wide)(mode, func, args, kwargs)
+
+
 def batch_norm(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    # Running statistics are fp32 already, and stay the same objects. Frozen gains may not be.
-    rest, kwargs = widen_call(args[1:], kwargs)
-    first = widen(args[0]) if mode.fp32 and is_on(mode.device) else args[0]
-    if is_compiling():
-        return plainly(mode, func, (first, *rest), kwargs)
-    for value in rest if kwargs.get("training", True) else ():
-        if type(value) is Tensor and not value.requires_grad:
-            mode.note_write(value)
-    result = plainly(mode, func, (first, *rest), kwargs)
-    mode.note_result(result)
+    if mode.fp32 and is_on(mode.device):
+        args = (widen(args[0]), *args[1:])
+    result = _with_statistics(mode, func, args, kwargs)
+    if not is_compiling():
+        mode.note_result(result)
     return result
 
+
+def instance_norm(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    return _with_statistics(mode, func, (widen(args[0]), *args[1:]), kwargs)
+
+
+def _with_statistics(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Gains and running statistics are read in fp32, and what is written to those is kept."""
+    rest, options = widen_call(args[1:], kwargs)
+    copies = []
+    for name, position in _STATISTICS[func is F.batch_norm or func is F.instance_norm]:
+        given = args[position] if position < len(args) else kwargs.get(name)
+        if given is not None and kwargs.get("training", kwargs.get("use_input_stats", True)):
+            if not is_compiling():
+                mode.note_write(given)
+            if given.dtype in HALF:
+                copies.append(
+                    (given, rest[position - 1] if position < len(args) else options[name])
+                )
+    result = plainly(mode, func, (args[0], *rest), options)
+    for given, copy in copies:
+        given.data.copy_(copy.detach())
+    return result
+
+
+# Their positions in torch's functions, and in those of torch.nn.functional.
+_STATISTICS = (
+    (("running_mean", 3), ("running_var", 4)),
+    (("running_mean", 1), ("running_var", 2)),
+)
 
 # ---- Wide operators
 
 
 def wide(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if kwargs and kwargs.get("out") is not None:
-        return into_out(mode, func, args, kwargs)
+    if kwargs and kwargs.get("inplace") and args[0].dtype in HALF:
+        return args[0].copy_(plainly(mode, func, *widen_call(args, kwargs)))
     if not is_on(mode.device):
         args, kwargs = reconciled(args, kwargs)
         return func(*args, **kwargs)
-    if not kwargs or (kwargs.get("dtype") is None and not kwargs.get("inplace")):
+    if not kwargs or kwargs.get("dtype") is None:
         args, kwargs = widen_call(args, kwargs)
     return plainly(mode, func, args, kwargs)
+
+
+def contracting(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    result = wide(mode, func, args, kwargs)
+    count(mode, func, args, kwargs, result)
+    return result
+
+
+def putting(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    return (wide if accumulates(args, kwargs) else joining)(mode, func, args, kwargs)
+
+
+def accumulates(args: Args, kwargs: Kwargs) -> bool:
+    """Of a call of ``index_put``, ``put`` or ``scatter``."""
+    return bool(kwargs.get("accumulate") or kwargs.get("reduce")) or args[-1] is True
 
 
 def inverting(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -104,20 +156,12 @@ def inverting(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -
 
 
 def accumulating(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    simple = 0 < len(args) <= 2 and kwargs.get("dtype") is None and kwargs.get("out") is None
+    simple = 0 < len(args) <= 2 and kwargs.get("dtype") is None
     if not (simple and is_on(mode.device)):
         return wide(mode, func, args, kwargs)
     if args[0].dtype in HALF:
         kwargs = {**kwargs, "dtype": torch.float32}
     return plainly(mode, func, args, kwargs)
-
-
-def probabilities(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    guarded = not is_compiling() and is_on(mode.device) and mode.signals.awaited()
-    if guarded and args and args[0].dtype in CASTABLE:
-        mode.signals.alarms.append(args[0].detach().sum(dtype=torch.float32).abs())
-        args = (args[0].nan_to_num(0.5, 0.5, 0.5), *args[1:])
-    return wide(mode, func, args, kwargs)
 
 
 def drawing(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -129,23 +173,3 @@ def drawing(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> 
     if func is torch.rand or func is torch.rand_like:  # Rounding must not make it reach 1.
         drawn = drawn.clamp(max=1 - torch.finfo(dtype).eps / 2)
     return drawn.to(dtype)
-
-
-def conversion(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """``x.to(self.weight.dtype)`` means fp32 where the weights are read as fp32."""
-    result = func(*args, **kwargs)
-    narrowed = result.dtype in HALF and args[0].dtype is torch.float32
-    if narrowed and mode.setup.half_parameters and is_on(mode.device) and mode.fp32:
-        return args[0].to(result.device, copy=True)
-    return result
-
-
-def to_numpy(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """NumPy has no bf16."""
-    tensor = args[0].float() if args[0].dtype is torch.bfloat16 else args[0]
-    return func(tensor, *args[1:], **kwargs)
-
-
-def method(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Untouched, but called on the tensor: torch.compile cannot trace the unbound function."""
-    return getattr(args[0], func.__name__)(*args[1:], **kwargs)
