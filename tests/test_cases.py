@@ -2,26 +2,27 @@ import pytest
 
 from safetrain import MixedPrecision
 from tests.cases import judge
-from tests.cases.controls import CONTROLS
 from tests.cases.models import CASES
-from tests.cases.more_models import MORE_CASES
+from tests.cases.suites import ALL_CASES
 from tests.cases.usage import USAGE_CASES
 
-
-@pytest.mark.parametrize("name", CASES)
-def test_a_model_that_breaks_in_fp16_follows_fp32(name):
-    assert len(judge.follows_fp32(CASES[name], "safetrain").promoted) <= 4
-
-
-@pytest.mark.parametrize("name", MORE_CASES)
-def test_a_repair_is_as_small_as_the_fault(name):
-    build, most_promoted = MORE_CASES[name]
-    assert len(judge.follows_fp32(build, "safetrain").promoted) <= most_promoted
+SLOW = (
+    "deep_chaotic_network_stays_in_16_bits",
+    "one_outlier_is_forgotten",
+    "small_loss_switched_on_after_warm_up",
+    "zero_initialised_gate_hides_angles",
+)
 
 
-@pytest.mark.parametrize("name", CONTROLS)
-def test_a_healthy_pattern_promotes_nothing(name):
-    assert judge.follows_fp32(CONTROLS[name], "safetrain").promoted == []
+def on_the_cpu(name):
+    return pytest.param(name, marks=[pytest.mark.slow] * any(each in name for each in SLOW))
+
+
+@pytest.mark.parametrize(
+    "name", [on_the_cpu(name) for name in ALL_CASES if not name.startswith("device/")]
+)
+def test_a_case_holds(name):
+    ALL_CASES[name]("cpu")
 
 
 @pytest.mark.parametrize("name", USAGE_CASES)

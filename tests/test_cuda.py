@@ -1,30 +1,39 @@
-"""The guard on a GPU. The kernels, the scaler and the optimizers have CUDA tests of their own."""
+"""The guard on a GPU. The kernels, the scaler and the optimizers have CUDA tests of their own.
 
-import dataclasses
+Without one: ``pytest -p tests.simulated_cuda -k cuda``.
+"""
+
 import math
 
 import pytest
 import torch
 from torch import nn
 
-from tests.cases import judge
-from tests.cases.controls import CONTROLS
-from tests.cases.models import CASES
+from tests.cases.device import is_simulated, waits
+from tests.cases.suites import ALL_CASES
 from tests.guard.rigs import BEYOND_HALF, Rig
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+NOT_SIMULATED = {"sparse_embedding": "sparse tensors"}
 
 
-@pytest.mark.parametrize("name", CASES | CONTROLS)
-def test_a_case_follows_fp32(name):
-    def build():
-        case = (CASES | CONTROLS)[name]()
-        return dataclasses.replace(
-            case, model=case.model.cuda(), batch=[t.cuda() for t in case.batch]
-        )
+@pytest.fixture(autouse=True)
+def _usable_after_an_assert():
+    yield
+    if is_simulated():
+        from tests import simulated_cuda
 
-    run = judge.follows_fp32(build, "safetrain")
-    assert name in CASES or not run.promoted
+        simulated_cuda.reset()
+
+
+@pytest.mark.parametrize("name", ALL_CASES)
+def test_a_case_holds(name):
+    case = name.split("/")[1].partition("[")[0]
+    if is_simulated() and case in NOT_SIMULATED:
+        pytest.skip(f"the simulated device has no {NOT_SIMULATED[case]}")
+    if not is_simulated() and case == "users_own_bad_label_is_not_hidden":
+        pytest.skip("it leaves a real device unusable; scripts/gpu-check gives it a process")
+    ALL_CASES[name]("cuda")
 
 
 def test_a_repair_advances_the_devices_random_stream_once():
@@ -38,14 +47,8 @@ def test_a_repair_advances_the_devices_random_stream_once():
 
 def test_a_healthy_step_synchronises_once():
     rig = Rig(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)), device="cuda")
-    rig.step(weight=0.1)
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with pytest.warns(UserWarning, match="synchroniz") as caught:
-            rig.step(weight=0.1)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert len(caught) == 1
+    counts = [waits(lambda: rig.step(weight=0.1)) for _ in range(3)]
+    assert counts[-1] == 1  # The first two are audited.
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -14,9 +14,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from tests.cases import judge
 from tests.cases.controls import CONTROLS
+from tests.cases.doors import DOORS
 from tests.cases.models import CASES
 
-ENGINES = (*judge.PEERS, "safetrain")
+ENGINES = (*judge.PEERS, *(f"{door} {dtype}" for dtype in ("fp16", "bf16") for door in DOORS))
 
 
 def outcome(build: Callable[[], Any], engine: str) -> str:

@@ -1,15 +1,16 @@
 """Decides whether a way of training in 16 bits follows fp32 on a case.
 
 A case holds when 30 updates follow fp32's and no batch is lost. Under safetrain, a healthy layer
-beside the model must also stay in fp16, so that running everything in fp32 fails.
+beside the model must also stay in 16 bits, so that running everything in fp32 fails.
 """
 
+import contextlib
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
-import safetrain
+from tests.cases.doors import DOORS
 
 STEPS = 30
 MIN_COSINE = 0.99  # Of the first gradient with fp32's.
@@ -46,16 +47,27 @@ def flat_gradient(model):
     return torch.cat([g.double().flatten() for g in real])
 
 
-def train(build, engine):
+@contextlib.contextmanager
+def without_tf32():
+    """On CUDA, fp32 convolutions have fp16's mantissa by default."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
+
+
+def train(build, engine, device):
+    """``engine`` is fp32, one of ``PEERS``, or a door and a dtype, such as "wrap fp16"."""
     spec = build()
-    model, batch = WithBystander(spec.model).to(spec.batch[0].device), spec.batch
+    model, batch = WithBystander(spec.model).to(device), [each.to(device) for each in spec.batch]
     if engine == "model.half()":
         model.half()
         batch = [each.half() if each.is_floating_point() else each for each in batch]
     optimizer = spec.optimizer(model.parameters())
-    precision = safetrain.MixedPrecision(model, optimizer) if engine == "safetrain" else None
-    scaler = torch.amp.GradScaler("cpu", enabled=engine == "torch.amp fp16")
-    dtype = torch.bfloat16 if engine == "torch.amp bf16" else torch.float16
+    door, dtype = engine.split()[0], torch.bfloat16 if engine.endswith("bf16") else torch.float16
+    precision = DOORS[door](model, optimizer, dtype=dtype) if door in DOORS else None
+    scaler = torch.amp.GradScaler(device, enabled=engine == "torch.amp fp16")
 
     def update():
         if precision:
@@ -65,7 +77,7 @@ def train(build, engine):
             return loss.item()
         for _ in range(PEER_RETRIES if scaler.is_enabled() else 1):
             optimizer.zero_grad()
-            with torch.autocast("cpu", dtype, enabled=engine.startswith("torch.amp")):
+            with torch.autocast(device, dtype, enabled=door == "torch.amp"):
                 loss = model(*batch)
             scaler.scale(loss).backward()
             scaler.step(optimizer)
@@ -79,14 +91,16 @@ def train(build, engine):
         model.bystander_dtypes.clear()
         run.losses.append(update())
     if precision:
-        assert torch.float16 in model.bystander_dtypes, "a healthy layer left fp16"
+        assert dtype in model.bystander_dtypes, "a healthy layer left 16 bits"
         run.promoted = precision.promoted
     return run
 
 
-def follows_fp32(build, engine):
+def follows_fp32(build, engine, device="cpu"):
     """The run, or an error that says how it differs from fp32's."""
-    reference, run = train(build, "fp32"), train(build, engine)
+    with without_tf32():
+        reference = train(build, "fp32", device)
+    run = train(build, engine, device)
     cosine = torch.cosine_similarity(run.first_gradient, reference.first_gradient, 0, 1e-30)
     assert cosine >= MIN_COSINE, f"the first gradient has cosine {cosine:.3f} with fp32's"
     first, last = reference.losses[0], reference.losses[-1]

@@ -299,7 +299,7 @@ def rounded_angles_beside_dropout():
     def forward(m, positions, target):
         angle = positions @ m.frequency
         features = torch.cat([angle.sin(), angle.cos()], -1)
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[angle.device] * angle.is_cuda):
             torch.manual_seed(1)
             return F.mse_loss(m.head(F.dropout(features, 0.1)), target)
 
@@ -337,7 +337,7 @@ def masked_convolution_edits_its_weight():
 def region_with_autocast_disabled():
     def forward(m, x):
         h = m.first(x)
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(x.device.type, enabled=False):
             h = normed(m.second(1e6 * h.float()))
         return m.head(h)
 

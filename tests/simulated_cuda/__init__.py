@@ -1,0 +1,16 @@
+"""Gives the CPU build of torch two simulated CUDA devices. Import it before torch.
+
+As a pytest plugin: ``pytest -p tests.simulated_cuda``. It needs g++, once, and builds on 2.13.
+The devices count launches, waits and bytes, run out of memory, and assert as CUDA's kernels do.
+Their kernels are the CPU's: there is no cuDNN, fused attention, Triton, NCCL or sparse tensor, and
+they say nothing about time. Launches are modelled, so compare counts and do not quote totals.
+"""
+
+from tests.simulated_cuda import library
+
+# isort: split
+from tests.simulated_cuda import cells, runtime
+
+counting, reset = library.counting, library.reset
+runtime.install()
+cells.install()

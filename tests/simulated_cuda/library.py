@@ -1,0 +1,65 @@
+"""Builds and loads ``device.cpp``, which must happen before torch is imported."""
+
+import collections
+import contextlib
+import ctypes
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+TOTAL_MEMORY = 2**36
+
+
+def _build():
+    torch = Path(importlib.util.find_spec("torch").origin).parent
+    source = Path(__file__).with_name("device.cpp")
+    recipe = source.read_text() + str(torch) + importlib.metadata.version("torch")
+    built = source.parent / "__pycache__" / f"{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
+    if not built.exists():
+        built.parent.mkdir(exist_ok=True)
+        partial = built.with_suffix(f".{os.getpid()}")  # Another process may be building it too.
+        flags = ["-std=c++20", "-O0", "-w", "-shared", "-fPIC", f"-I{torch}/include"]
+        links = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-ltorch_cpu", "-lc10"]
+        subprocess.run(["g++", *flags, source, "-o", partial, *links], check=True)
+        partial.replace(built)
+    return built
+
+
+if "torch" in sys.modules:
+    raise ImportError("import tests.simulated_cuda before torch")
+_library = ctypes.CDLL(str(_build()))
+_library.sim_install()
+live = _library.sim_live
+live.restype = ctypes.c_int64
+capacity, peak, _asserted = (
+    ctypes.c_int64.in_dll(_library, f"sim_{name}") for name in ("capacity", "peak", "asserted")
+)
+_Observer = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64)
+_observers = []  # The library holds bare pointers to these.
+
+
+def observe(function):
+    """Has ``function(kind, operator, count)`` called for all that the devices do, or None."""
+    _observers.append(_Observer(function) if function else None)
+    pointer = ctypes.cast(_observers[-1], ctypes.c_void_p).value
+    ctypes.c_void_p.in_dll(_library, "sim_observer").value = pointer
+
+
+@contextlib.contextmanager
+def counting():
+    """Counters of "launch", "sync", "h2d" and "d2h", each by operator."""
+    counts = collections.defaultdict(collections.Counter)
+    observe(lambda kind, operator, n: counts[kind.decode()].update({operator.decode(): n}))
+    try:
+        yield counts
+    finally:
+        observe(None)
+
+
+def reset():
+    """Makes the devices usable after an assert. A real one needs a new process."""
+    _asserted.value = 0
