@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from contenders import Plain, TorchAmp
+from networks import Workload
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from workloads import Workload
 
 from safetrain import emulation
 from safetrain.emulation.recomputed import call_widened
@@ -78,9 +78,7 @@ class _Traffic(TorchDispatchMode):
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        if (
-            name in _SLOW_IN_16_BITS
-        ):  # Counted as a native kernel, but computed at a bearable speed.
+        if name in _SLOW_IN_16_BITS:  # Counted as a native kernel, but computed at a usable speed.
             result = call_widened(func, args, kwargs, args[0].dtype)
         else:
             result = func(*args, **kwargs)

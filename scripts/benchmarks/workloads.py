@@ -1,11 +1,10 @@
 """The four models that the benchmarks train, each with a batch. Calling one gives its loss."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
+from networks import BasicBlock, Supervised, Workload, conv_norm
 from torch import Tensor, nn
 
 from safetrain.recipes.super_resolution.models.edsr import EDSR
@@ -14,36 +13,6 @@ from safetrain.recipes.world_model.settings import ModelSettings
 
 # "tiny" leaves so little arithmetic that only the host's overhead counts.
 Size = Literal["full", "tiny"]
-
-
-@dataclass
-class Workload:
-    model: nn.Module
-    batch: tuple[Tensor, ...]
-
-
-class Supervised(nn.Module):
-    def __init__(self, network: nn.Module, criterion: Callable[[Tensor, Tensor], Tensor]) -> None:
-        super().__init__()
-        self.network, self.criterion = network, criterion
-
-    def forward(self, x: Tensor, target: Tensor) -> Tensor:
-        return self.criterion(self.network(x), target)
-
-
-class BasicBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        stride = outputs // inputs
-        self.body = nn.Sequential(
-            *_conv_norm(inputs, outputs, 3, stride),
-            nn.ReLU(inplace=True),
-            *_conv_norm(outputs, outputs, 3, 1),
-        )
-        self.skip = nn.Sequential(*(_conv_norm(inputs, outputs, 1, stride) if stride > 1 else ()))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.body(x) + self.skip(x))
 
 
 class ToFloat(nn.Module):
@@ -97,7 +66,7 @@ def resnet(size: Size, depth: int) -> Workload:
     widths = [width] + [width * factor for factor in (1, 2, 4) for _ in range(2 * depth)]
     blocks = map(BasicBlock, widths, widths[1:])
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10)]
-    network = nn.Sequential(*_conv_norm(3, width, 3, 1), nn.ReLU(), *blocks, *head)
+    network = nn.Sequential(*conv_norm(3, width, 3, 1), nn.ReLU(), *blocks, *head)
     batch = torch.randn(images, 3, side, side), torch.randint(10, (images,))
     return Workload(Supervised(network, F.cross_entropy), batch)
 
@@ -120,8 +89,3 @@ def build(name: str, size: Size = "full", depth: int = 1, device: str = "cpu") -
     torch.manual_seed(0)
     workload = WORKLOADS[name](size, depth)
     return Workload(workload.model.to(device), tuple(x.to(device) for x in workload.batch))
-
-
-def _conv_norm(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.Module]:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-    return [conv, nn.BatchNorm2d(outputs)]

@@ -21,9 +21,9 @@ def two_layers(script):
     """Builds a contender whose two layers each read 256 by 16 activations."""
 
     def build(name):
-        workloads, layers = script("workloads"), nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 1))
-        model = workloads.Supervised(layers, lambda output, _: output.mean())
-        workload = workloads.Workload(model, (torch.randn(256, 16), torch.zeros(1)))
+        networks, layers = script("networks"), nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 1))
+        model = networks.Supervised(layers, lambda output, _: output.mean())
+        workload = networks.Workload(model, (torch.randn(256, 16), torch.zeros(1)))
         contender = script("contenders").CONTENDERS[name](workload, False)
         contender.step()
         return contender
