@@ -14,24 +14,11 @@ from tests.cases.suites import ALL_CASES
 from tests.guard.rigs import BEYOND_HALF, Rig
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-NOT_SIMULATED = {"sparse_embedding": "sparse tensors"}
-
-
-@pytest.fixture(autouse=True)
-def _usable_after_an_assert():
-    yield
-    if is_simulated():
-        from tests import simulated_cuda
-
-        simulated_cuda.reset()
 
 
 @pytest.mark.parametrize("name", ALL_CASES)
 def test_a_case_holds(name):
-    case = name.split("/")[1].partition("[")[0]
-    if is_simulated() and case in NOT_SIMULATED:
-        pytest.skip(f"the simulated device has no {NOT_SIMULATED[case]}")
-    if not is_simulated() and case == "users_own_bad_label_is_not_hidden":
+    if "users_own_bad_label" in name and not is_simulated():
         pytest.skip("it leaves a real device unusable; scripts/gpu-check gives it a process")
     ALL_CASES[name]("cuda")
 

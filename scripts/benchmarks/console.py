@@ -8,6 +8,8 @@ import torch
 from meters import CLOCKS
 from workloads import WORKLOADS
 
+DOORS = {"safetrain": "MixedPrecision", "wrap": "wrap"}  # Contenders, and their names in a table.
+
 
 def parser(description: str | None, rounds: int, **lists: Iterable[str]) -> argparse.ArgumentParser:
     """Each of ``lists`` becomes an option that picks some of its entries, and all by default."""

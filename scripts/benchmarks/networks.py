@@ -14,6 +14,9 @@ class Workload:
     model: nn.Module
     batch: tuple[Tensor, ...]
 
+    def to(self, device: str) -> "Workload":
+        return Workload(self.model.to(device), tuple(each.to(device) for each in self.batch))
+
 
 class Supervised(nn.Module):
     def __init__(self, network: nn.Module, criterion: Callable[[Tensor, Tensor], Tensor]) -> None:

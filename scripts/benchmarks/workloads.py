@@ -1,4 +1,4 @@
-"""The four models that the benchmarks train, each with a batch. Calling one gives its loss."""
+"""The models that the benchmarks train, each with a batch. Calling one gives its loss."""
 
 from typing import Literal
 
@@ -13,6 +13,11 @@ from safetrain.recipes.world_model.settings import ModelSettings
 
 # "tiny" leaves so little arithmetic that only the host's overhead counts.
 Size = Literal["full", "tiny"]
+
+
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.add(super().forward(x), alpha=0.01)
 
 
 class ToFloat(nn.Module):
@@ -87,5 +92,19 @@ WORKLOADS = {build.__name__: build for build in (edsr, transformer, resnet, rssm
 def build(name: str, size: Size = "full", depth: int = 1, device: str = "cpu") -> Workload:
     """The same weights and batch at every call."""
     torch.manual_seed(0)
-    workload = WORKLOADS[name](size, depth)
-    return Workload(workload.model.to(device), tuple(x.to(device) for x in workload.batch))
+    return WORKLOADS[name](size, depth).to(device)
+
+
+def linear_layers(count: int = 12) -> Workload:
+    """Its weights outweigh its activations."""
+    torch.manual_seed(0)
+    layers = [nn.Linear(256, 256, bias=False) for _ in range(count)]
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight)  # So that the gradient neither fades nor grows.
+    return Workload(Supervised(nn.Sequential(*layers), F.mse_loss), tuple(torch.randn(2, 4, 256)))
+
+
+def small_modules(count: int) -> Workload:
+    torch.manual_seed(0)
+    blocks = (Residual(nn.Linear(8, 8), nn.Tanh()) for _ in range(count // 3))
+    return Workload(Supervised(nn.Sequential(*blocks), F.mse_loss), tuple(torch.randn(2, 4, 8)))

@@ -19,6 +19,7 @@ from pathlib import Path
 from gpu_check.results import Results
 from gpu_check.supervisor import Job, Lane, Supervisor
 
+CASE, TIMING = "gpu_check.cases:run", "gpu_check.timing:run"
 SUITES = ("device", "models", "wrap", "replay", "accuracy")
 MODES = ("eager", "compiled")
 MODELS = ("gpt", "resnet", "small")
@@ -50,7 +51,7 @@ def case_lane(options: argparse.Namespace) -> Lane:
     from tests.cases.suites import ALL_CASES
 
     names = [name for name in ALL_CASES if name.split("/")[0] in options.parts]
-    jobs = [Job(name, "cases:run", (name,)) for name in names if re.search(options.cases, name)]
+    jobs = [Job(name, CASE, (name,)) for name in names if re.search(options.cases, name)]
     return Lane(collections.deque(jobs), options.workers)
 
 
@@ -59,7 +60,7 @@ def timing_lanes(options: argparse.Namespace) -> list[Lane]:
     lanes = []
     for mode in (mode for mode in MODES if mode in options.parts):
         settings = mode, options.size, options.contenders
-        jobs = [Job(f"{mode}/{each}", "timing:run", (each, *settings)) for each in options.models]
+        jobs = [Job(f"{mode}/{each}", TIMING, (each, *settings)) for each in options.models]
         lanes.append(Lane(collections.deque(jobs), len(jobs) if mode == "compiled" else 1))
     return lanes
 

@@ -23,7 +23,7 @@ LONGEST_TURN = 90  # Seconds. A turn alone takes about 5, and a stuck one would 
 
 class Job(NamedTuple):
     name: str
-    function: str  # "module:function", in this package.
+    function: str  # As "module:function". It takes a worker's Link, and then the arguments.
     arguments: tuple[Any, ...]
 
 

@@ -57,7 +57,7 @@ def main() -> None:
         outcome: dict[str, Any] = {"outcome": "held"}
         started = time.monotonic()
         try:
-            pkgutil.resolve_name(f"gpu_check.{function}")(Link(connection), *arguments)
+            pkgutil.resolve_name(function)(Link(connection), *arguments)
         except Exception as error:
             outcome = {"outcome": "failed", **described(error)}
         outcome["seconds"] = round(time.monotonic() - started, 1)

@@ -60,11 +60,21 @@ def test_torchs_header_gives_cudas_rules(script):
 @pytest.mark.parametrize(
     ("name", "options", "rows"),
     [
-        ("speed", "--contenders safetrain amp-bf16 --measures time saved reads", 12),
-        ("stand_ins", "--models resnet", 3),
+        ("speed", "--contenders safetrain wrap amp-bf16 --measures time saved reads", 16),
+        ("stand_ins", "--models resnet --figures host bytes depth modules", 4),
     ],
 )
 def test_a_short_run_prints_its_table(script, capsys, name, options, rows):
     script(name).main(f"--size tiny --modes eager --rounds 1 {options}".split())
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
     assert len(lines[2:]) == rows and all(" ms)" in line or "MiB" in line for line in lines[2:])
+
+
+@pytest.mark.slow
+def test_the_simulated_counts_of_torch_amp_are_what_its_design_implies(script, capsys):
+    script("stand_ins").main(["--models", "transformer", "--figures", "counts"])
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[4:]]
+    amp = {row[1]: int(row[-1].split()[1].replace(",", "")) for row in rows}
+    assert amp["waits in a step"] == amp["waits in an evaluation call"] == 0
+    # A weight, two moments and a gradient in fp32, and the 16-bit weight that backward needs.
+    assert 18 <= amp["peak bytes, accumulating"] / (12 * 256 * 256) < 19

@@ -6,11 +6,25 @@ Their kernels are the CPU's: there is no cuDNN, fused attention, Triton, NCCL or
 they say nothing about time. Launches are modelled, so compare counts and do not quote totals.
 """
 
+import pytest
+
 from tests.simulated_cuda import library
 
 # isort: split
 from tests.simulated_cuda import cells, runtime
 
-counting, reset = library.counting, library.reset
+counting = library.counting
 runtime.install()
 cells.install()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except NotImplementedError as error:
+        if "'SparseCUDA' backend" not in str(error):
+            raise
+        pytest.skip("the simulated device has no sparse tensors")
+    finally:
+        library.reset()
