@@ -1,16 +1,22 @@
-"""Pretrained ResNet-18, ViT and distilgpt2 train at fp32's loss, with nothing promoted.
+"""Healthy pretrained models train at fp32's loss, with nearly all their arithmetic in 16 bits.
 
     pip install transformers
-    python scripts/examples/healthy_models.py [resnet18] [vit] [distilgpt2]
+    python scripts/examples/healthy_models.py [MODEL ...] [--dtypes fp16] [--steps 20] [--wrap]
 
-It downloads 750 MB, and exits with an error if a model does otherwise.
+All the models are 2.2 GB to download. It exits with an error if one does otherwise, or if DETR's
+first gradient is far from fp32's.
 """
 
 import argparse
 import copy
+import functools
+import logging
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+from typing import Any
 
 import safetensors.torch
 import skimage.data
@@ -23,11 +29,10 @@ from torch import Tensor, nn
 import safetrain
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-STEPS = 4
-TOLERANCE = 0.01  # As a share of the first loss.
-TEXT = "Half precision has five bits of exponent, so its largest number is 65,504. Past that, a "
-TEXT += "sum becomes infinite, and the next subtraction turns it into something that is no number."
-# From timm's names for ResNet-18's weights to those of transformers.
+LEAST_HALF_FRACTION, LEAST_DETR_COSINE = 0.95, 0.99
+TOLERANCES = {"fp16": 0.01, "bf16": 0.08}  # As a share of the first loss. bf16 has 3 bits fewer.
+TEXT = " ".join(topics["execmodel"].split())  # English that comes with Python.
+# From timm's names for a ResNet's weights to those of transformers.
 RESNET_NAMES = {
     r"layer(\d)\.(\d)\.(conv|bn)(\d)": lambda m: f"layer{m[1]}.{m[2]}.layer.{int(m[4]) - 1}.{m[3]}",
     r"^(conv|bn)1": r"resnet.embedder.embedder.\1",
@@ -38,79 +43,179 @@ RESNET_NAMES = {
     r"^fc": "classifier.1",
 }
 
-Task = tuple[nn.Module, Mapping[str, Tensor]]
+Task = tuple[nn.Module, Callable[[], dict[str, Any]]]  # A model, and what draws a batch for it.
 
 
-def photos() -> dict[str, Tensor]:
-    """Two photographs, with labels that the models have yet to learn."""
-    arrays = (skimage.data.astronaut(), skimage.data.chelsea())
-    pictures = (torch.from_numpy(each).permute(2, 0, 1)[None] / 127.5 - 1 for each in arrays)
-    pixels = torch.cat([F.interpolate(each, (224, 224), mode="area") for each in pictures])
+def photos(side: int = 224) -> dict[str, Any]:
+    """Crops of two photographs, with labels that the models have yet to learn."""
+    crops = []
+    for array in (skimage.data.astronaut(), skimage.data.chelsea()):
+        top, left = (int(torch.randint(size - 256, ())) for size in array.shape[:2])
+        crops.append(torch.from_numpy(array[top : top + 256, left : left + 256]).permute(2, 0, 1))
+    pixels = F.interpolate(torch.stack(crops) / 127.5 - 1, side, mode="area")
     return {"pixel_values": pixels, "labels": torch.tensor([1, 2])}
+
+
+def passages(name: str) -> Callable[[], Tensor]:
+    """Draws two runs of 24 tokens."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    runs = torch.tensor(tokenizer(TEXT, verbose=False).input_ids).unfold(0, 24, 24)
+    return lambda: runs[torch.randint(len(runs), (2,))]
+
+
+def renamed(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    for pattern, new in RESNET_NAMES.items():
+        weights = {re.sub(pattern, new, name): each for name, each in weights.items()}  # type: ignore[call-overload]
+    return weights
+
+
+def downloaded(name: str) -> dict[str, Tensor]:
+    return safetensors.torch.load_file(hf_hub_download(name, "model.safetensors"))
 
 
 def resnet18() -> Task:
     config = transformers.ResNetConfig(layer_type="basic", depths=[2] * 4)
     config.hidden_sizes, config.num_labels = [64, 128, 256, 512], 1000
-    weights = safetensors.torch.load_file(
-        hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-    )
-    for pattern, new in RESNET_NAMES.items():
-        weights = {re.sub(pattern, new, name): each for name, each in weights.items()}  # type: ignore[call-overload]
     model = transformers.ResNetForImageClassification(config)
-    model.load_state_dict(weights)
-    return model, photos()
+    model.load_state_dict(renamed(downloaded("timm/resnet18.a1_in1k")))
+    return model, photos
 
 
-def vit() -> Task:
-    name = "google/vit-base-patch16-224"
-    return transformers.AutoModelForImageClassification.from_pretrained(name), photos()
+def classifier(name: str) -> Task:
+    return transformers.AutoModelForImageClassification.from_pretrained(name), photos
 
 
-def distilgpt2() -> Task:
-    name = "distilbert/distilgpt2"
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
-    # Dropout's masks on a GPU depend on the dtype, and two runs could not be compared.
-    no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, **no_dropout)
-    return model, {"input_ids": tokens, "labels": tokens}
+def language_model(name: str) -> Task:
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    draw = passages(name)
+    return model, lambda: dict.fromkeys(("input_ids", "labels"), draw())
 
 
-TASKS: dict[str, Callable[[], Task]] = {each.__name__: each for each in (resnet18, vit, distilgpt2)}
+def bert(name: str = "google-bert/bert-base-uncased") -> Task:
+    draw, mask = passages(name), transformers.AutoTokenizer.from_pretrained(name).mask_token_id
+
+    def batch() -> dict[str, Any]:
+        text, hidden = draw(), torch.arange(24) % 6 == 3
+        return {"input_ids": text.where(~hidden, mask), "labels": text.where(hidden, -100)}
+
+    return transformers.AutoModelForMaskedLM.from_pretrained(name), batch
 
 
-def follows_fp32(name: str) -> bool:
-    model, inputs = TASKS[name]()
-    batch = {key: value.to(DEVICE) for key, value in inputs.items()}
-    plain = copy.deepcopy(model.to(DEVICE).train())
-    plain_optimizer, optimizer = (torch.optim.AdamW(m.parameters(), 2e-5) for m in (plain, model))
-    precision = safetrain.MixedPrecision(model, optimizer)
-    losses = []
-    for step in range(1, STEPS + 1):
-        plain_optimizer.zero_grad()
-        plain_loss = plain(**batch).loss
-        plain_loss.backward()
-        plain_optimizer.step()
+def whisper(name: str = "openai/whisper-tiny") -> Task:
+    draw, features = passages(name), transformers.AutoFeatureExtractor.from_pretrained(name)
 
+    def batch() -> dict[str, Any]:
+        """Four seconds of random tones, for want of a recording."""
+        pitches = (100 + 900 * torch.rand(32)).repeat_interleave(2000)
+        sound = 0.1 * (2 * torch.pi * pitches / 16000).cumsum(0).sin() + 0.01 * torch.randn(64000)
+        heard = features(sound.numpy(), sampling_rate=16000, return_tensors="pt")
+        return {"input_features": heard.input_features, "labels": draw()[:1]}
+
+    return transformers.WhisperForConditionalGeneration.from_pretrained(name), batch
+
+
+def detr(name: str = "facebook/detr-resnet-50") -> Task:
+    """Its backbone is moved to the ResNet of transformers, since timm's needs torchvision."""
+    config, prefix = (
+        transformers.AutoConfig.from_pretrained(name),
+        "model.backbone.conv_encoder.model.",
+    )
+    config.backbone_config = transformers.ResNetConfig(out_features=["stage4"])
+    model = transformers.DetrForObjectDetection.from_pretrained(name, config=config)
+    weights = {
+        k.removeprefix(prefix): v for k, v in downloaded(name).items() if k.startswith(prefix)
+    }
+    weights = {k.removeprefix("resnet."): v for k, v in renamed(weights).items()}
+    model.model.backbone.model.load_state_dict(weights)
+    box = torch.tensor([[0.5, 0.5, 0.8, 0.9]], device=DEVICE)
+    person_and_cat = torch.tensor([[1], [17]], device=DEVICE)
+    labels = [{"class_labels": each, "boxes": box} for each in person_and_cat]
+    return model, lambda: photos() | {"labels": labels}
+
+
+TASKS: dict[str, Callable[[], Task]] = {
+    "gpt2": functools.partial(language_model, "openai-community/gpt2"),
+    "bert": bert,
+    "vit": functools.partial(classifier, "google/vit-base-patch16-224"),
+    "resnet50": functools.partial(classifier, "microsoft/resnet-50"),
+    "whisper": whisper,
+    "smollm2": functools.partial(language_model, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "detr": detr,
+    "resnet18": resnet18,
+    "distilgpt2": functools.partial(language_model, "distilbert/distilgpt2"),
+}
+
+
+@dataclass
+class Run:
+    losses: Tensor
+    first_gradient: Tensor
+    summaries: list[dict[str, Any]]  # After each step.
+
+
+def train(task: Task, dtype: str, options: argparse.Namespace) -> Run:
+    """On the CPU, every run draws the same batches and dropout masks."""
+    model = copy.deepcopy(task[0]).to(DEVICE).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-5, fused=True)
+    guard: Any = None
+    if dtype != "fp32" and options.wrap:
+        guard = safetrain.guard_of(safetrain.wrap(model, dtype=dtype))
+    elif dtype != "fp32":
+        guard = safetrain.MixedPrecision(model, optimizer, dtype=dtype)
+    losses, summaries = [], []
+    for step in range(options.steps):
+        torch.manual_seed(step)
+        batch = {k: v.to(DEVICE) if torch.is_tensor(v) else v for k, v in task[1]().items()}
         optimizer.zero_grad()
-        loss = precision.backward(lambda: model(**batch).loss)
-        precision.step()
+        if isinstance(guard, safetrain.MixedPrecision):
+            loss = guard.backward(lambda: model(**batch).loss)
+        else:
+            (loss := model(**batch).loss).backward()
+        if step == 0:
+            first = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+        optimizer.step()
+        losses.append(loss.item())
+        summaries += [guard.summary()] if guard else []
+    return Run(torch.tensor(losses), first, summaries)
 
-        losses.append((plain_loss.item(), loss.item()))
-        print(f"{name} step {step}: fp32 {plain_loss.item():.4f}, safetrain {loss.item():.4f}")
-    print(f"{name}: {precision.summary()}")
-    close = all(abs(expected - found) <= TOLERANCE * losses[0][0] for expected, found in losses)
-    return close and not precision.promoted
+
+def follows_fp32(name: str, options: argparse.Namespace) -> bool:
+    task = TASKS[name]()
+    plain, held = train(task, "fp32", options), True
+    for dtype in options.dtypes:
+        run = train(task, dtype, options)
+        gap = float((run.losses - plain.losses).abs().max() / plain.losses[0])
+        cosine = float(F.cosine_similarity(run.first_gradient.double(), plain.first_gradient, 0))
+        share, last = min(each["half_fraction"] for each in run.summaries), run.summaries[-1]
+        cells = [name, dtype, f"{share:.1%}", f"{cosine:.4f}", f"{gap:.2%}"]
+        cells += [last["uncured_error"] or "", ", ".join(last["promoted"])]
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+        if name == "detr":  # It is not healthy: its first attention needs fp32.
+            held &= cosine >= LEAST_DETR_COSINE
+        else:
+            held &= share >= LEAST_HALF_FRACTION and gap <= TOLERANCES[dtype]
+    return held
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("models", nargs="*", help=f"of {', '.join(TASKS)}; by default all")
-    names = parser.parse_args().models or list(TASKS)
-    if unknown := [name for name in names if name not in TASKS]:
+    usual = [name for name in TASKS if name not in ("resnet18", "distilgpt2")]
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(TASKS)}; all but the last two")
+    parser.add_argument("--dtypes", nargs="+", choices=list(TOLERANCES), default=list(TOLERANCES))
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--wrap", action="store_true", help="in place of MixedPrecision")
+    options = parser.parse_args()
+    if unknown := [name for name in options.models if name not in TASKS]:
         parser.error(f"{unknown[0]} is not one of {', '.join(TASKS)}")
-    if failed := [name for name in names if not follows_fp32(name)]:
-        sys.exit(f"did not follow fp32 with nothing promoted: {', '.join(failed)}")
+    if options.steps < 1:
+        parser.error("--steps must be at least 1")
+    logging.getLogger("transformers").setLevel(logging.ERROR)
+    print(
+        "| model | dtype | least share in 16 bits | first gradient's cosine | largest gap in loss "
+        "| uncured error | promoted |\n" + "|---" * 7 + "|"
+    )
+    if failed := [name for name in options.models or usual if not follows_fp32(name, options)]:
+        sys.exit(f"did not follow fp32 in 16 bits: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
