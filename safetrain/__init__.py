@@ -10,6 +10,7 @@ from safetrain.errors import SafetrainError
 from safetrain.mixed_precision import MixedPrecision
 from safetrain.precision.policy import Policy
 from safetrain.scaling.scaler import GradScaler
+from safetrain.wrapping.models import guard_of, unwrap, wrap
 
 # A checkout keeps configs/ and recipes/ beside this package; a wheel installs them inside it.
 _PACKAGE = Path(__file__).resolve().parent
@@ -54,10 +55,13 @@ __all__ = [
     "SafetrainError",
     "Trainer",
     "diagnose",
+    "guard_of",
     "load_config",
     "load_half",
     "optim",
     "to_half",
+    "unwrap",
+    "wrap",
 ]
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from safetrain.compat.lookup import function
 
 _engine = function("torch.autograd.graph._engine_run_backward", "the backward pass")
+_preserve_version = function("torch.autograd._unsafe_preserve_version_counter", "wrap()")
 _graph_task = function("torch._C._current_graph_task_id", "replays")
 _saved_tensor_hooks = function(
     "torch._C._autograd._top_saved_tensors_default_hooks", "activation checkpointing"
@@ -92,6 +93,11 @@ def capture(
     """``torch.autograd.grad`` in the same way."""
     call = tuple(roots), tuple(seeds), retain, False, tuple(inputs)
     return _engine(*call, allow_unreachable=True, accumulate_grad=False) if inputs else ()
+
+
+def without_new_version(tensor: Tensor) -> Any:
+    """A context manager in which an edit does not invalidate the graphs that saved a tensor."""
+    return _preserve_version(tensor)
 
 
 def in_backward() -> bool:

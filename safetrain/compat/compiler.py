@@ -112,32 +112,45 @@ def _set_frame_handler(handler: Any) -> Any:
 def outside_compiler(function: Callable[..., Any], *args: Any) -> Any:
     """Call ``function(resume, *args)`` uncompiled, from code that may be under ``torch.compile``.
 
-    ``resume(inner, *args)`` calls ``inner`` compiled, if the caller would have been.
+    ``resume(inner)`` is ``inner``, compiled if the caller would have been.
     """
     handler = _set_frame_handler(None)
     try:
-        return function(functools.partial(_resume, handler) if handler else _call, *args)
+        return function(functools.partial(_resume, handler), *args)
     finally:
         _set_frame_handler(handler)
 
 
-def _resume(handler: Any, function: Callable[..., Any], *args: Any) -> Any:
-    if _is_forced_eager():
-        return function(*args)
+def _resume(handler: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.partial(_call_compiled, handler, function) if handler else function
+
+
+def _call_compiled(handler: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if _private("torch._dynamo.eval_frame._stance").stance == "force_eager":
+        return function(*args, **kwargs)
     _set_frame_handler(handler)
     try:
-        return _call(function, *args)
+        return _call(function, args, kwargs)
     finally:
         _set_frame_handler(None)
 
 
-def _is_forced_eager() -> bool:
-    return bool(_private("torch._dynamo.eval_frame._stance").stance == "force_eager")
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The frame that is compiled: the compiler would pass over one of torch's own modules."""
+    return function(*args, **kwargs)
 
 
-def _call(function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args)
+def is_fx_tracing() -> bool:
+    return bool(getattr(sys.modules.get("torch.fx._symbolic_trace"), "_is_fx_tracing_flag", False))
 
 
-for _each in (_set_frame_handler, outside_compiler, _resume):
+def break_graph() -> None:
+    """While tracing, leave the present call to run eagerly."""
+    torch._dynamo.graph_break(
+        msg="a wrapped model checks each call outside the graph; for fullgraph=True, compile "
+        "first and then wrap: safetrain.wrap(torch.compile(model, fullgraph=True))"
+    )
+
+
+for _each in (_set_frame_handler, outside_compiler, _call_compiled):
     never_compile_alone(_each, callees=False)

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -16,6 +17,11 @@ def is_sharded(module: nn.Module) -> bool:
     """Whether a module has been through ``fully_shard``."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def gathers_in_16_bits(module: Any) -> bool:
+    """Whether a ``fully_shard`` module has a ``MixedPrecisionPolicy`` that casts its weights."""
+    return module._get_fsdp_state()._mp_policy.param_dtype not in (None, torch.float32)
 
 
 def reset_fsdp(module: Any) -> None:

@@ -9,10 +9,12 @@ from torch import nn
 members = operator.itemgetter("_modules", "_parameters", "_buffers")
 # And those of the hooks that its call runs.
 forward_hooks = operator.itemgetter("_forward_pre_hooks", "_forward_hooks")
+# From a module: those that its `state_dict` and `load_state_dict` run.
+state_hooks = operator.attrgetter("_state_dict_hooks", "_load_state_dict_pre_hooks")
 # The attributes that every module has.
 BOOKKEEPING = frozenset(vars(nn.Module()))
-# What DataParallel calls to copy a module, and the name of the frame in which a module is called.
-REPLICATE, CALL = "_replicate_for_data_parallel", "_call_impl"
+# The name of the frame in which a module is called.
+CALL = "_call_impl"
 
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:

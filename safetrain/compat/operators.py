@@ -63,7 +63,11 @@ def norms(tensors: Sequence[Tensor], order: float = 2) -> list[Tensor]:
     return list(_norms(list(tensors), order)) if tensors else []
 
 
-def multiply_(tensors: Sequence[Tensor], factor: float) -> None:
+def multiply_(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
+    if isinstance(factor, Tensor):
+        for device in {tensor.device for tensor in tensors}:
+            _multiply([each for each in tensors if each.device == device], factor.to(device))
+        return
     # Where the call is not fused, torch would convert a Python number anew for each tensor.
     exact = math.frexp(factor)[0] == 0.5 and 2.0**-126 <= factor <= 2.0**127
     dtype = torch.float32 if exact else torch.float64

@@ -36,6 +36,7 @@ def audit(batch: Batch, history: History, result: PassResult) -> list[Finding]:
 
 
 def _audit(batch: Batch, history: History, result: PassResult) -> list[Finding]:
+    result = batch.with_outputs(result)
     loss, values = history.loss(batch.loss or ""), values_of(batch, result)
     comparison = Comparison(batch)
     if not comparison.reference.ok:

@@ -102,8 +102,10 @@ class _Block(Observer):
         if torch.is_grad_enabled() or not (alone and torch.is_autocast_enabled(mode.device)):
             return call_place(mode, engine.tree.names.get(id(module), ""), forward, args, kwargs)
         with engine.suspended():
-            call = self._blocks.guard, module, forward, args, kwargs, self._counting
-            result = compiler.outside_compiler(lambda _: evaluate(*call))
+            guard, call = self._blocks.guard, (args, kwargs, self._counting)
+            result = compiler.outside_compiler(
+                lambda resume: evaluate(guard, module, resume(forward), *call)
+            )
         self.mode.plan = engine.plan
         return map_tuples(widen, result) if mode.fp32 else result
 
@@ -206,6 +208,7 @@ class Blocks:
             raise
         engine.tree.widen_buffers()
         self.guard.count(block.tally)
+        self.guard.review_share()
 
     def backward(self, loss: Any, *, retain_graph: bool, inputs: Any) -> PassResult:
         """Differentiate a loss that cannot be computed again."""

@@ -74,7 +74,9 @@ class Comparison:
         zero = torch.zeros((), dtype=torch.float64)
         floors = self._over_ranks([sum(noise.squares[key], zero).sqrt() for key in self._keys])
         # What an error is relative to.
-        self._units = [max(a, b / batch.ranks.size) for a, b in zip(self._sizes, floors, strict=True)]
+        self._units = [
+            max(a, b / batch.ranks.size) for a, b in zip(self._sizes, floors, strict=True)
+        ]
 
     def trial(self, plan: Plan, scale: float, watched: frozenset[str] = frozenset()) -> Trial:
         sampler = Sampler(self.batch.engine.tree, watched)

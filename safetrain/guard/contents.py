@@ -51,6 +51,17 @@ class Contents:
         for value, state in self._states:
             _set_state(value, state)
 
+    def changed(self) -> list[tuple[Any, Any]]:
+        """Each container that holds something else now, with the items that it had."""
+        found = [(each, items) for each, items in self._containers if _has_changed(each, items)]
+        for now, saved in (
+            (self._attributes, self._attribute_copies),
+            (self._members, self._member_copies),
+        ):
+            if _differ(now, saved):
+                found += [pair for pair in zip(now, saved, strict=True) if _has_changed(*pair)]
+        return found
+
     def widen_new_attributes(self) -> None:
         """State that forward leaves on a module, as a stateful RNN does, must suit fp32 code."""
         if not _differ(self._attributes, self._attribute_copies):
@@ -70,6 +81,16 @@ def items_of(container: Any) -> Any:
     if isinstance(container, dict):
         return dict(_plain_type(container).items(container))
     return list(container)
+
+
+def values_in(items: Any) -> Iterable[Any]:
+    """Of what ``items_of`` has given."""
+    return () if isinstance(items, int) else items.values() if isinstance(items, dict) else items
+
+
+def _has_changed(container: Any, items: Any) -> bool:
+    now, before = list(values_in(items_of(container))), values_in(items)
+    return len(now) != len(list(before)) or any(map(operator.is_not, now, before))
 
 
 def refill(container: Any, items: Any) -> None:

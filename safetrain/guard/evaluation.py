@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from torch import nn
 
 from safetrain.guard.locate import Finder, Site, Watch
 from safetrain.guard.parallel import ALONE
-from safetrain.guard.passes import Batch, Objective, PassSpec, Tally
+from safetrain.guard.passes import Batch, Objective, PassResult, PassSpec
 from safetrain.guard.reach import Reach
 from safetrain.guard.snapshot import Snapshot
 from safetrain.precision.engine import Engine
@@ -37,39 +37,45 @@ class ModuleCall(Batch):
     differentiates = False
 
     def __init__(
-        self,
-        engine: Engine,
-        reach: Reach,
-        module: nn.Module,
-        forward: Function,
-        call: Sequence[Any],
+        self, engine: Engine, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
     ) -> None:
-        super().__init__(engine, ALONE, Snapshot(reach, engine.device))
-        self.place, self.forward, self.call = engine.tree.names.get(id(module), ""), forward, call
+        super().__init__(engine, ALONE, Snapshot(Reach([module, args, kwargs]), engine.device))
+        self.place, self.call = engine.tree.names.get(id(module), ""), (forward, args, kwargs)
 
     def compute(self, mode: PrecisionMode) -> Any:
-        return call_place(mode, self.place, self.forward, *self.call)
+        return call_place(mode, self.place, *self.call)
 
     def objective(self, computed: Any, spec: PassSpec) -> Objective:
         # -inf is how logits are masked.
         return Objective(computed, [each.detach().amax() for each in floats_in(computed)])
 
+    def accept(self, result: PassResult) -> None:
+        super().accept(result)
+        if not result.ok:
+            self.snapshot.buffers.restore()
+
 
 def evaluate(
     owner: Owner,
     module: nn.Module,
-    forward: Callable[..., Any],
+    forward: Function,
     args: Args,
     kwargs: Kwargs,
-    observers: Sequence[Observer | Tally] = (),
+    observers: Sequence[Observer] = (),
 ) -> Any:
     """What ``forward`` returns. If that is not finite in fp32 either, the caller gets it so."""
-    engine = owner.engine
-    batch = ModuleCall(engine, Reach([module, args, kwargs]), module, forward, (args, kwargs))
+    return settle(owner, ModuleCall(owner.engine, module, forward, args, kwargs), observers)
 
-    def run(plan: Plan, *watching: Observer, shielded: bool = True) -> Any:
-        options: dict[str, Any] = {"backward": False, "trial": True, "shielded": shielded}
-        return batch.run(PassSpec(plan, observers=[*observers, *watching], **options))
+
+def settle(owner: Owner, batch: ModuleCall, observers: Sequence[Observer]) -> Any:
+    engine = owner.engine
+
+    def run(plan: Plan, *watching: Observer, shielded: bool = True) -> PassResult:
+        # Only a first pass may be compiled. There, an overflow has to show in an output.
+        options: dict[str, Any] = {"trial": batch.passes > 0, "shielded": shielded}
+        return batch.run(
+            PassSpec(plan, backward=False, observers=[*observers, *watching], **options)
+        )
 
     try:
         result = run(engine.plan, Watch())

@@ -115,6 +115,10 @@ def _replacing(leaves_hooks: list[dict[int, Any]], call: Callable[..., Any]) -> 
             hooks.update((key, hook) for key, hook in originals.items() if key in hooks)
 
 
+def ignore(hook: Callable[[Tensor], Any], gradient: Tensor) -> None:
+    """Leave a hook out."""
+
+
 def on_true_gradient(scale: float, hook: Callable[[Tensor], Any], gradient: Tensor) -> Tensor:
     """Show a hook the unscaled gradient, so that one that clamps or adds noise is right."""
     changed = hook(true := gradient / scale)
@@ -133,15 +137,16 @@ def all_stored(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
     return [g if type(g) is Tensor and g.layout is _DENSE else stored(g) for _, g in pairs]
 
 
-def unscaled(gradients: Gradients, scale: float) -> list[tuple[Tensor, Tensor]]:
-    """Each leaf with its gradient, which is divided in place."""
+def multiplied(gradients: Gradients, factor: float | Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each leaf with its gradient, which is multiplied in place."""
     pairs = list(gradients.values())
-    if pairs and scale != 1:
+    if pairs and (isinstance(factor, Tensor) or factor != 1):
         numbers = all_stored(pairs)
-        if len(set(map(autograd.storage_id, numbers))) < len(pairs):
+        shared = len(set(map(autograd.storage_id, numbers))) < len(pairs)
+        if shared or not all(map(Tensor.is_contiguous, numbers)):
             pairs = list(_unshared(pairs))
             numbers = all_stored(pairs)
-        operators.multiply_(numbers, 1 / scale)
+        operators.multiply_(numbers, factor)
     return pairs
 
 
@@ -149,7 +154,7 @@ def commit(gradients: Gradients, scale: float, *, include_earlier: bool) -> None
     """Unscale an accepted pass's gradients and add them to ``.grad``."""
     if include_earlier and gradients and scale != 1:  # DDP's share a bucket, and never overlap.
         operators.multiply_(all_stored(gradients.values()), 1 / scale)
-    for leaf, gradient in unscaled(gradients, 1 if include_earlier else scale):
+    for leaf, gradient in multiplied(gradients, 1 if include_earlier else 1 / scale):
         earlier = leaf.grad
         if earlier is None:
             leaf.grad = gradient
@@ -162,10 +167,11 @@ def commit(gradients: Gradients, scale: float, *, include_earlier: bool) -> None
 
 
 def _unshared(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Autograd may give two leaves views of one tensor, which would then be unscaled twice."""
+    """Autograd may give views of one tensor, or an expanded one, which would be unscaled twice."""
     storages = set()
     for leaf, gradient in pairs:
         storage = autograd.storage_id(stored(gradient))
-        shared = storage in storages and type(gradient) is Tensor  # FSDP's are as DDP's.
+        shared = storage in storages or 0 in stored(gradient).stride()
+        shared = shared and type(gradient) is Tensor  # FSDP's are as DDP's.
         storages.add(storage)
         yield leaf, gradient.clone() if shared else gradient

@@ -208,13 +208,14 @@ class Guard:
             ) from error
 
     def count(self, tally: Tally) -> None:
-        history, total = self.history, self.history.tally
+        total = self.history.tally
         total.half, total.total = total.half + tally.half, total.total + tally.total
-        share = 1 - total.half_fraction
-        if (
-            not (history.scales and tally.total and share > 0.5)
-            or history.log.counts["mostly_fp32"]
-        ):
+
+    def review_share(self) -> None:
+        """Once a whole step has been counted, say so if fp16 is of little use to it."""
+        history, total = self.history, self.history.tally
+        share = 1 - total.half_fraction if total.total else 0.0
+        if not (history.scales and share > 0.5) or history.log.counts["mostly_fp32"]:
             return
         text = f"{share:.0%} of the matmul arithmetic runs in fp32"
         if self.engine.promoted:
@@ -275,6 +276,8 @@ class Guard:
     def _accepted(self, batch: Batch, result: PassResult) -> None:
         history = self.history
         self.count(batch.tally)
+        if batch.is_whole:
+            self.review_share()
         for place in result.crowded:
             history.probation(plan.pattern_for(self.engine.tree, place)).since = history.step
         if batch.loss is not None:

@@ -45,7 +45,7 @@ class LossBatch(Batch):
         self.history, self.function, self.retain_graph = history, function, retain_graph
         self._inputs = list(tensors_in(inputs))
         self._first_node = 0
-        self._inner = _InnerDifferentiation(snapshot)
+        self._inner = InnerDifferentiation(snapshot)
         self.observers.append(self._inner)
 
     def compute(self, mode: PrecisionMode) -> Any:
@@ -85,7 +85,9 @@ class LossBatch(Batch):
         if not objective.roots:
             return {}
         scale, mixed = spec.scale or 1.0, self.engine.mixed
-        retain = self._has_older(graph) if self.retain_graph is None else self.retain_graph
+        retain = self.retain_graph
+        if retain is None:
+            retain = self._inner.has_older(graph.nodes, self._first_node)
         earlier = EarlierGradients(
             scale if self._carries and not spec.trial else None,
             may_be_overwritten=self.parallel.reuses_gradients,
@@ -123,13 +125,8 @@ class LossBatch(Batch):
         """Whether backward adds to the earlier gradients. In fp32 that keeps PyTorch's bits."""
         return self.parallel.reduces_in_place or not self.engine.mixed
 
-    def _has_older(self, graph: Graph) -> bool:
-        own = self._inner.nodes
-        nodes = [node for node in graph.nodes if node not in own] if own else graph.nodes
-        return min(map(autograd.node_number, nodes), default=self._first_node) < self._first_node
 
-
-class _InnerDifferentiation(Observer):
+class InnerDifferentiation(Observer):
     """Follows the calls of ``backward`` and ``grad`` that the function makes itself."""
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -137,6 +134,11 @@ class _InnerDifferentiation(Observer):
         self.running: tuple[EarlierGradients, Peak | None] | None = None  # In the batch's backward.
         # Made by `create_graph`. On a GPU another thread numbers them, so they would look old.
         self.nodes: set[Any] = set()
+
+    def has_older(self, nodes: list[Any], first: int) -> bool:
+        """Whether some nodes are from before the pass, whose own are numbered from ``first``."""
+        nodes = [node for node in nodes if node not in self.nodes] if self.nodes else nodes
+        return min(map(autograd.node_number, nodes), default=first) < first
 
     def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
         graph = gradients.survey(tensors_in(roots))

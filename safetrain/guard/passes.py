@@ -20,7 +20,7 @@ from safetrain import emulation
 from safetrain.compat import compiler
 from safetrain.errors import SafetrainError
 from safetrain.guard import gradients
-from safetrain.guard.buffers import BufferCheck, joined_norms
+from safetrain.guard.buffers import BufferCheck, Buffers, joined_norms
 from safetrain.guard.gradients import Gradients, Graph, Peak
 from safetrain.guard.parallel import Parallel
 from safetrain.guard.snapshot import Snapshot
@@ -95,6 +95,7 @@ class Objective(NamedTuple):
     doubts: Sequence[Tensor] = ()  # Likewise, or an overflow is suspected.
     roots: Sequence[Any] = ()  # Tensors or gradient edges.
     seeds: Callable[[float], list[Tensor]] = lambda scale: []  # Their gradients at a loss scale.
+    graph: Graph | None = None  # What lies behind them, if that is known.
 
 
 @dataclass
@@ -124,6 +125,7 @@ class Batch:
     replays = True  # Whether its forward pass can be repeated.
     retries = True  # Whether its backward pass can.
     why_no_replay = ""
+    is_whole = True  # Whether it stands for all of a step's arithmetic.
     loss: str | None = None  # The name of the loss that it computes, once that is known.
 
     def __init__(self, engine: Engine, parallel: Parallel, snapshot: Snapshot) -> None:
@@ -151,6 +153,14 @@ class Batch:
     ) -> Gradients:
         """The gradients at ``spec.scale``, with every ``.grad`` left as it was."""
         raise NotImplementedError
+
+    def buffers(self) -> Buffers:
+        """Those that the latest pass may have changed."""
+        return self.snapshot.buffers
+
+    def with_outputs(self, result: PassResult) -> PassResult:
+        """For an audit: the latest result, with outputs and buffers to compare with fp32's."""
+        return result
 
     def run(self, spec: PassSpec) -> PassResult:
         self.rewind()
@@ -250,7 +260,7 @@ class Batch:
         found: Gradients = {}
         scale, peak = spec.scale, Peak()
         if spec.backward:
-            graph = gradients.survey(objective.roots)
+            graph = objective.graph or gradients.survey(objective.roots)
             scale = spec.scale or self.scale_for(graph)
             try:
                 with peak.hooks:
@@ -280,7 +290,7 @@ class Batch:
         self, objective: Objective, signals: Signals, found: Gradients, scale: float, peak: Peak
     ) -> PassResult:
         """Decide with one host read."""
-        buffers = BufferCheck(self.snapshot.buffers)
+        buffers = BufferCheck(self.buffers())
         groups = (
             [*objective.checks, *signals.alarms],
             [*objective.doubts, *signals.doubts],

@@ -31,6 +31,7 @@ from safetrain.precision.tree import Slot
 # Each object costs about a microsecond in every step. A cache of 200 layers fits in both limits,
 # and a data set does not.
 _LONGEST, _MOST_OBJECTS = 256, 2000
+_LONGEST_MADE = 2**16  # What a call has made has cost it more than the walk will.
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device})
 _SKIPPED = private.BOOKKEEPING | {"forward"}
 # What runs the training is no part of the batch, and putting it back would break it.
@@ -75,25 +76,33 @@ class Variable(NamedTuple):
 
 
 class Reach:
-    """What one walk has found."""
+    """What one walk has found.
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    A walk that comes ``after`` another is for what a call has made: it passes over what that
+    one found, and over code and modules.
+    """
+
+    def __init__(self, roots: Iterable[Any], after: Reach | None = None) -> None:
         self.modules: list[nn.Module] = []
         self.buffers: list[Slot] = []
         self.containers: list[Any] = []  # Without the modules' own dicts.
         self.stateful: list[Any] = []  # Generators and arrays.
         self.held: list[tuple[Any, Iterable[Any]]] = []  # Containers that may hold tensors.
-        self._seen: set[int] = set()
+        self.leaves: list[Tensor] = []  # The tensors that are part of no graph.
+        self.has_graphs = False  # Whether it has met another.
+        self._seen: set[int] = set(map(id, after.containers)) if after else set()
+        self._longest = _LONGEST_MADE if after else _LONGEST
+        ignored = (None, *_CODE) if after else (None,)
         level, depth, limit = list(roots), 0, sys.maxsize
         while level:
-            if depth == 2:  # The roots and their own attributes are never cut short.
-                limit = len(self._seen) + _MOST_OBJECTS
+            if depth == 3:  # The roots and their own attributes are never cut short.
+                limit = len(self._seen) + (_LONGEST_MADE if after else _MOST_OBJECTS)
             following: list[Any] = []
             for value in level:
                 visit = _visitor(type(value))
-                if visit is not None and id(value) not in self._seen and len(self._seen) < limit:
+                if visit not in ignored and id(value) not in self._seen and len(self._seen) < limit:
                     self._seen.add(id(value))
-                    following += visit(self, value)
+                    following += visit(self, value)  # type: ignore[misc]
             level, depth = following, depth + 1
 
     def _module(self, root: nn.Module) -> list[Any]:
@@ -125,7 +134,7 @@ class Reach:
 
     def _container(self, container: Any) -> Iterable[Any]:
         self.containers.append(container)
-        if len(container) > _LONGEST:
+        if len(container) > self._longest:
             return ()
         values = dict.values(container) if isinstance(container, dict) else container
         own = [value for value in list(values) if type(value) not in _ATOMS]
@@ -135,14 +144,21 @@ class Reach:
         return [*own, attributes] if attributes else own
 
     def _tuple(self, values: tuple[Any, ...]) -> Iterable[Any]:
-        return values if len(values) <= _LONGEST else ()
+        return values if len(values) <= self._longest else ()
+
+    def _tensor(self, tensor: Tensor) -> Iterable[Any]:
+        if tensor.is_leaf:
+            self.leaves.append(tensor)
+        else:
+            self.has_graphs = True
+        return ()
 
     def _object(self, value: Any) -> Iterable[Any]:
         attributes = getattr(value, "__dict__", {})
         if any(isinstance(each, _SIGNS_OF_THREADS) for each in list(attributes.values())):
             return [each for each in list(attributes.values()) if isinstance(each, nn.Module)]
         slots = [self._variable(Variable(value, name), True) for name in _slots(type(value))]
-        return [*self._container(attributes), *slots, type(value)]
+        return [attributes, *slots, type(value)]
 
     def _class(self, kind: type) -> Iterable[Any]:
         bases = filter(_is_users, kind.__mro__)
@@ -176,6 +192,7 @@ class Reach:
         return ()
 
 
+_CODE = Reach._module, Reach._class, Reach._function, Reach._method, Reach._partial
 _OF_CLASSES = frozenset({types.FunctionType, list, dict, set, collections.defaultdict})
 
 
@@ -185,7 +202,8 @@ def _visitor(kind: type) -> Callable[[Reach, Any], Iterable[Any]] | None:
     arrays = (numpy.ndarray, numpy.random.Generator, numpy.random.RandomState) if numpy else ()
     visitors: list[tuple[Any, Callable[[Reach, Any], Iterable[Any]] | None]] = [
         (nn.Module, Reach._module),
-        ((Tensor, types.ModuleType, random.SystemRandom, *_SIGNS_OF_THREADS), None),
+        (Tensor, Reach._tensor),
+        ((types.ModuleType, random.SystemRandom, *_SIGNS_OF_THREADS), None),
         ((dict, list, set, collections.deque), Reach._container),
         (tuple, Reach._tuple),
         (types.FunctionType, Reach._function),

@@ -114,7 +114,12 @@ class Noise(Observer):
     ) -> Any:
         result, name = proceed(func, args, kwargs), operator_name(func)
         is_layer = name in _LAYERS or name.endswith("_norm") or name.startswith("conv")
-        if is_layer and isinstance(result, Tensor) and floats_in(result) and _is_models(forward_only=True):
+        if (
+            is_layer
+            and isinstance(result, Tensor)
+            and floats_in(result)
+            and _is_models(forward_only=True)
+        ):
             for each in floats_in((args[1:], kwargs)):
                 if type(each) is nn.Parameter and each.requires_grad and result.requires_grad:
                     gain: Any = 1.0

@@ -22,19 +22,19 @@ class Snapshot(Observer):
     """The state before a call. It has to observe the call, to save what is edited in place."""
 
     def __init__(self, reach: Reach, device: torch.device) -> None:
-        self._reach, self._device = reach, device
+        self.reach, self._device = reach, device
         if device.type == "cuda" and torch.cuda.device_count() > 1:  # A model may span several.
             reach.stateful += torch.cuda.default_generators
         self._random = random_streams.capture(device)
-        self.contents, self.buffers, self._writes = (
-            Contents(reach),
-            Buffers(reach.buffers),
-            Writes(),
-        )
+        self.contents, self.buffers = Contents(reach), Buffers(reach.buffers)
+        self._writes = Writes()
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
         # What a lazy module is about to allocate has no values to go back to.
         lazy = [module for module in reach.modules if private.is_lazy(vars(module))]
         self._unborn = {id(each) for m in lazy for each in (*m.parameters(), *m.buffers())}
+
+    def on_start(self) -> None:
+        self._writes.begin()
 
     def on_result(self, result: Tensor) -> None:
         self._writes.note_fresh(result)
@@ -51,7 +51,7 @@ class Snapshot(Observer):
     def present(self) -> Snapshot:
         """The same things as they are now. To return to it, restore this snapshot first."""
         now = copy.copy(self)
-        now._random, now.contents = random_streams.capture(self._device), Contents(self._reach)
+        now._random, now.contents = random_streams.capture(self._device), Contents(self.reach)
         now.buffers, now._writes = self.buffers.present(), self._writes.present()
         now._gradients = {}
         now.save_gradients(leaf for leaf, _ in self._gradients.values())
@@ -59,7 +59,8 @@ class Snapshot(Observer):
 
     def restore(self) -> None:
         self.contents.restore()
-        self.restore_tensors()
+        self._writes.restore()
+        self.buffers.restore()
         random_streams.restore(self._random, self._device)
         for leaf, gradient in self._gradients.values():
             leaf.grad = _clone(gradient)
@@ -70,10 +71,6 @@ class Snapshot(Observer):
         for owner, name, _ in self.buffers.slots:
             if name in owner and (buffer := owner[name]) is not None and buffer.dtype in HALF:
                 owner[name] = buffer.float()
-
-    def restore_tensors(self) -> None:
-        self._writes.restore()
-        self.buffers.restore()
 
 
 def _clone(tensor: Tensor | None) -> Tensor | None:

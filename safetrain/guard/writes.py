@@ -57,6 +57,10 @@ class Writes:
         self._values = weakref.WeakKeyDictionary()
         self._bindings: dict[int, _Binding] = {}
 
+    def begin(self) -> None:
+        """A pass starts, perhaps on autograd's thread, which numbers its nodes by itself."""
+        self._first_node = autograd.next_node_number()
+
     def note_fresh(self, result: Tensor) -> None:
         """Without this, an in-place ReLU in a frozen network would cost a copy."""
         if not result.requires_grad and _is_plain(result):

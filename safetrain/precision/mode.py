@@ -215,6 +215,7 @@ def _set_scope(mode: PrecisionMode, fp32: bool) -> None:
     mode.fp32 = fp32
 
 
+@compiler.never_compile_alone
 def active_mode() -> PrecisionMode | None:
     """The innermost precision mode of this thread."""
     mode = modes.innermost()

@@ -155,10 +155,14 @@ class ForwardStandIn:
             vars(self.module)["forward"] = self.replaced
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle gets what was there before."""
-        if self.replaced is None:
-            return getattr, (self.module, "forward")
-        return functools.reduce, (max, [self.replaced])  # Of one item, that item.
+        return reduced_to_plain(self.module, self.replaced)
+
+
+def reduced_to_plain(module: nn.Module, replaced: Function | None) -> tuple[Any, ...]:
+    """For ``__reduce__``: a copy or a pickle gets the ``forward`` that was there before."""
+    if replaced is None:
+        return getattr, (module, "forward")
+    return functools.reduce, (max, [replaced])  # Of one item, that item.
 
 
 class ScopedForward(ForwardStandIn):

@@ -112,7 +112,12 @@ def make_masters(tensors: Iterable[Tensor], optimizers: Iterable[torch.optim.Opt
         tensor.data = tensor.data.float()
         tensor.grad = None if gradient is None else gradient.float()
         for optimizer in optimizers:
-            state = optimizer.state.get(tensor, {})
-            for name, value in state.items():
-                if isinstance(value, Tensor) and value.dtype in HALF:
-                    state[name] = value.float()
+            widen_state([tensor], optimizer)
+
+
+def widen_state(parameters: Iterable[Tensor], optimizer: torch.optim.Optimizer) -> None:
+    for parameter in parameters:
+        state = optimizer.state.get(parameter, {})
+        for name, value in state.items():
+            if isinstance(value, Tensor) and value.dtype in HALF:
+                state[name] = value.float()

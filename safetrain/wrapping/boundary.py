@@ -1,0 +1,190 @@
+"""The tensors that enter and leave a call, wherever they are held.
+
+A call's graph must begin and end at tensors that we know, so that it can be differentiated alone.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safetrain.compat import autograd
+from safetrain.errors import PrecisionError
+from safetrain.guard.contents import items_of, refill, values_in
+from safetrain.guard.reach import Reach
+from safetrain.guard.snapshot import Snapshot
+from safetrain.precision.mode import active_mode
+from safetrain.precision.tree import ModelTree
+from safetrain.runtime.tensors import widen
+
+Convert = Callable[[Tensor], Tensor]
+_UNSEEN = (
+    "a tensor has left a wrapped model's call by a way that safetrain cannot follow, so its "
+    "gradient cannot be checked; return it, or keep it in an attribute of the model"
+)
+
+
+def refuse(gradient: Tensor | None) -> None:
+    """A hook for where a gradient can only arrive by a way that no gate knows of."""
+    raise PrecisionError(_UNSEEN)
+
+
+def refuse_if_unguarded(gradient: Tensor | None) -> None:
+    if active_mode() is None:
+        refuse(gradient)
+
+
+class Alias(torch.autograd.Function):
+    """The same memory and history, in a tensor that can be edited in place on its own."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.data
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+class Inputs:
+    """Puts a leaf in the place of each tensor that brings the caller's graph into a call."""
+
+    def __init__(self, reach: Reach, tree: ModelTree, arguments: Any) -> None:
+        self.leaves: dict[int, Tensor] = {}  # By the id of the original.
+        self.originals: dict[int, Tensor] = {}  # By the id of the leaf.
+        self.arguments = converted(self._cut, arguments)
+        held = [container for container, _ in reach.held] if reach.has_graphs else []
+        # `functional_call` puts such tensors among the parameters, and a stateful RNN in a buffer.
+        slots = (*tree.parameter_slots, *reach.buffers)
+        held += [owner for owner, _, each in slots if each is not None and not each.is_leaf]
+        self._containers = [each for each in held if convert_items(self._cut, each)]
+        if self._containers:
+            reach.buffers = [(owner, name, owner[name]) for owner, name, _ in reach.buffers]
+        reach.held.clear()  # It would keep the caller's graph alive.
+
+    def alias(self) -> tuple[Any, list[Tensor]]:
+        """Begin a pass. The arguments to call with, and an alias of each leaf."""
+        aliases = {id(leaf): Alias.apply(leaf) for leaf in self.leaves.values()}
+        return self.substitute(aliases), list(aliases.values())
+
+    def substitute(self, tensors: dict[int, Tensor]) -> Any:
+        """Replace tensors, which are given by id, in the containers. Returns the arguments so."""
+        if not tensors:
+            return self.arguments
+
+        def convert(tensor: Tensor) -> Tensor:
+            return tensors.get(id(tensor), tensor)
+
+        for container in self._containers:
+            convert_items(convert, container)
+        return converted(convert, self.arguments)
+
+    def _cut(self, tensor: Tensor) -> Tensor:
+        if tensor.is_leaf:
+            return tensor
+        if id(tensor) not in self.leaves:
+            leaf = self.leaves[id(tensor)] = tensor.detach().requires_grad_()
+            self.originals[id(leaf)] = tensor
+            leaf.register_hook(refuse)
+        return self.leaves[id(tensor)]
+
+
+class Outputs:
+    """What a pass has returned, or has left in an attribute, an argument or a hook's container."""
+
+    def __init__(self, value: Any, snapshot: Snapshot, aliases: Sequence[Tensor] = ()) -> None:
+        self._box = [value]
+        self.changed = [
+            (container, set(map(id, values_in(before))))
+            for container, before in snapshot.contents.changed()
+        ]
+        self._places: list[tuple[Any, Collection[int]]] = [(self._box, ()), *self.changed]
+        new = (
+            each
+            for container, old in self._places
+            for each in values_in(items_of(container))
+            if id(each) not in old
+        )
+        self._places += [(each, ()) for each in Reach(new, after=snapshot.reach).containers]
+        # Older tensors that an edit in place has made part of the pass's graph.
+        older = (*snapshot.reach.leaves, *(each for _, _, each in snapshot.buffers.slots))
+        self.edited = [each for each in older if each is not None and not each.is_leaf]
+        self.edited += [alias for alias in aliases if autograd.version(alias)]
+        # Once for each place where it is, so that the order is the same in every plan.
+        self.tensors: list[Tensor] = []
+        self._convert(self._note)
+        self.tensors += self.edited
+        untouched = {id(alias) for alias in aliases if not autograd.version(alias)}
+        # Where each first is, without the inputs that are only handed on.
+        first = {id(each): index for index, each in reversed(list(enumerate(self.tensors)))}
+        self.own = sorted(index for key, index in first.items() if key not in untouched)
+
+    def hand_over(self, replacements: dict[int, Tensor]) -> Any:
+        """Replace the tensors with these ids, and widen the others. Returns the pass's result."""
+        known = {id(each): replacements.get(id(each)) for each in self.tensors}
+
+        def outside(tensor: Tensor) -> Tensor:
+            if id(tensor) in known and known[id(tensor)] is None:
+                known[id(tensor)] = widen(tensor)
+            found = known.get(id(tensor))
+            return tensor if found is None else found
+
+        return self._convert(outside)
+
+    def _convert(self, convert: Convert) -> Any:
+        for container, old in self._places:
+            convert_items(convert, container, old)
+        return self._box[0]
+
+    def with_graphs(self) -> list[tuple[Any, Any]]:
+        """The new items of older containers that the caller may go on to differentiate."""
+        found = []
+        for container, old in self.changed:
+            items = items_of(container)
+            if isinstance(items, dict):
+                items = {k: v for k, v in items.items() if id(v) not in old and _has_graph(v)}
+            if items and _has_graph([each for each in values_in(items) if id(each) not in old]):
+                found.append((container, items))
+        return found
+
+    def _note(self, tensor: Tensor) -> Tensor:
+        self.tensors.append(tensor)
+        return tensor
+
+
+def put_back(found: list[tuple[Any, Any]]) -> None:
+    """After an undo, what ``with_graphs`` gave."""
+    for container, items in found:
+        refill(container, items_of(container) | items if isinstance(items, dict) else items)
+
+
+def converted(convert: Convert, value: Any) -> Any:
+    """A tensor, or tuples of any kind around tensors. Other containers are edited in place."""
+    if isinstance(value, Tensor):
+        return convert(value)
+    if not isinstance(value, tuple):
+        return value
+    items = [converted(convert, item) for item in value]
+    if all(map(operator.is_, items, value)):
+        return value
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+
+
+def convert_items(convert: Convert, container: Any, old: Collection[int] = ()) -> bool:
+    """Whether that has changed the container. Items whose id is in ``old`` are passed over."""
+    items = items_of(container)
+    before = list(values_in(items))
+    after = [each if id(each) in old else converted(convert, each) for each in before]
+    if changed := any(map(operator.is_not, after, before)):
+        refill(
+            container, dict(zip(items, after, strict=True)) if isinstance(items, dict) else after
+        )
+    return changed
+
+
+def _has_graph(value: Any) -> bool:
+    return Reach([value], after=Reach(())).has_graphs

@@ -1,0 +1,264 @@
+"""One guarded call. Its 16-bit graph lies behind a gate: one node of the caller's graph."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+
+from safetrain.compat import autograd, compiler, distributions, modes
+from safetrain.errors import PrecisionError
+from safetrain.guard import gradients
+from safetrain.guard.passes import PassSpec
+from safetrain.guard.snapshot import Snapshot
+from safetrain.precision.mode import active_mode
+from safetrain.precision.plan import Plan
+from safetrain.precision.scope import NOTHING
+from safetrain.runtime.tensors import Args, Function, Kwargs, tensors_in, widen
+from safetrain.wrapping import boundary, outside
+from safetrain.wrapping.backward import Backward, Recorded, Root
+from safetrain.wrapping.boundary import Alias, Outputs
+from safetrain.wrapping.forward import Call, Forward
+from safetrain.wrapping.steps import Steps
+
+_FREED = (
+    "Trying to backward through a wrapped model's call a second time; pass retain_graph=True to "
+    "the first backward()"
+)
+_NO_REPLAY = (
+    "this backward pass has to replay a wrapped model's call, but since then an input has been "
+    "edited in place, or another call has replaced the model's state; differentiate before that"
+)
+
+
+def guarded_call(
+    steps: Steps, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
+) -> Any:
+    """What ``forward`` returns, in fp32, with a gate between it and the parameters and inputs."""
+    engine = steps.guard.engine
+    steps.expire(module)
+    call, plan = Call(engine, module, forward, args, kwargs), engine.plan
+    # A checkpoint expects each run to save the same tensors. It gets none, and we replay instead.
+    checkpointed = autograd.is_checkpointing()
+    try:
+        with saved_tensors_hooks(Tensor.detach, _same) if checkpointed else NOTHING:
+            batch = Forward(steps, call)
+            dropped = not steps.guard.settle(batch).ok
+            if dropped:
+                _run_as_it_is(batch)
+        assert batch.latest is not None
+        gate = Gate(steps, call, repaired=engine.plan is not plan, dropped=dropped)
+        value = gate.close(*batch.latest, keeps_graph=not checkpointed)
+        if dropped:
+            kept = batch.latest[0].with_graphs()
+            batch.rewind()
+            boundary.put_back(kept)
+            call.snapshot.buffers.restore()
+        return value
+    finally:
+        call.inputs.substitute(call.inputs.originals)
+        call.inputs.originals = {}
+
+
+def _run_as_it_is(batch: Forward) -> None:
+    """The caller of a dropped call still needs its outputs, and a graph to differentiate."""
+    with distributions.unvalidated():
+        error = batch.run(PassSpec(batch.engine.plan, backward=False)).error
+    if error is not None:
+        batch.rewind()
+        raise error
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Gate, values: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.gate, ctx.count = gate, len(inputs)
+        return tuple(widen(each.detach()) for each in values)
+
+    @staticmethod
+    @compiler.never_compile_alone
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *(ctx.gate.backward(cotangents) or [None] * ctx.count)
+
+
+class Gate:
+    """Gives the caller's graph the true gradients of a call, once the guard has settled them."""
+
+    def __init__(self, steps: Steps, call: Call, *, repaired: bool, dropped: bool) -> None:
+        self._steps, self._dtype = steps, steps.guard.engine.dtype
+        self._repaired, self._dropped = repaired, dropped
+        self._call: Call | None = call
+        self._recorded: Recorded | None = None
+        self._inputs: list[Tensor] = []  # In the caller's graph: one for each recorded leaf.
+        self._versions: list[tuple[Tensor, int]] = []
+        self._unused: set[int] = set()  # The roots that no backward pass has freed.
+
+    def close(
+        self, outputs: Outputs, aliases: list[Tensor], plan: Plan, *, keeps_graph: bool
+    ) -> Any:
+        """Put the gate's outputs in the places of the pass's. Returns the call's result."""
+        call = self._call
+        assert call is not None
+        outer = dict(zip(map(id, aliases), call.inputs.originals.values(), strict=True))
+        positions = [index for index in outputs.own if not outputs.tensors[index].is_leaf]
+        values = [outputs.tensors[position] for position in positions]
+        if values:
+            graph = gradients.survey(values)
+            roots = [
+                Root(position, each.dtype, get_gradient_edge(each))
+                for position, each in zip(positions, values, strict=True)
+            ]
+            shares = call.inner.has_older(graph.nodes, call.first_node)
+            self._recorded = Recorded(call.place, plan, roots, graph.leaves, shares)
+            self._unused = set(range(len(roots)))
+            originals = call.inputs.originals
+            if outputs.edited:  # They are about to get another history.
+                originals = {key: Alias.apply(each) for key, each in originals.items()}
+            self._inputs = [originals.get(id(leaf), leaf) for leaf in graph.leaves]
+            found = _Node.apply(self, values, *self._inputs)
+            gated = dict(zip(map(id, values), found, strict=True))
+            for each in outputs.edited:
+                _adopt(
+                    outer.setdefault(id(each), each),
+                    gated[id(each)],
+                    is_input=id(each) in map(id, aliases),
+                )
+            outer = gated | outer
+        call.inner.nodes.clear()
+        value = outputs.hand_over(outer)
+        self._versions = [(t, autograd.version(t)) for t in tensors_in(call.inputs.arguments)]
+        if values and outputs.with_graphs():
+            # What a replay would restore now holds the gate: a cycle that Python cannot collect.
+            self._steps.before_next_call(call.module, self._forget_replay)
+        elif values and not keeps_graph:
+            self._forget_graph()
+        return value
+
+    def backward(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        steps, recorded = self._steps, self._recorded
+        reached = {index for index, each in enumerate(cotangents) if each is not None}
+        if not reached:
+            return self._nothing(poison=False)
+        if recorded is None or not reached <= self._unused:
+            raise RuntimeError(_FREED)
+        if any(autograd.version(each) != version for each, version in self._versions):
+            self._forget_replay()
+        if self._call is None and (recorded.roots[0].edge is None or torch.is_grad_enabled()):
+            raise PrecisionError(_NO_REPLAY)
+        steps.note_backward()
+        steps.guard.engine.use(self._dtype)
+        mode = active_mode()
+        # Inside another pass's backward, as inside a GradScaler's, the cotangents are scaled.
+        is_scaled = outside.is_scaling() or (mode is not None and mode.door is None)
+        with NOTHING if mode is None else modes.without(mode):
+            if self._dropped:
+                found = None
+            elif torch.is_grad_enabled():
+                found = self._differentiably(recorded, cotangents)
+            else:
+                batch = Backward(steps, recorded, self._call, cotangents, is_scaled=is_scaled)
+                found = self._settle(batch, recorded.leaves)
+            found = self._nothing(poison=is_scaled) if found is None else found
+        if not autograd.retains_graph():
+            self._release(reached)
+        return found
+
+    def _settle(self, batch: Backward, leaves: list[Tensor]) -> list[Tensor | None] | None:
+        plan = batch.engine.plan
+        try:
+            result = self._steps.guard.settle(batch, repaired=self._repaired)
+        finally:
+            batch.close()
+        self._repaired = False
+        if batch.engine.plan is not plan and self._call is not None:
+            self._forget_graph()
+        if not result.ok:
+            return None
+        found = {id(leaf): (leaf, each) for leaf, each in batch.unscaled(result)}
+        given = [found.pop(id(leaf), (leaf, None))[1] for leaf in leaves]
+        gradients.commit(found, 1.0, include_earlier=False)
+        return given
+
+    def _differentiably(
+        self, recorded: Recorded, cotangents: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        """For ``create_graph``: the call and its backward pass are one more guarded call."""
+        call = self._call
+        assert call is not None
+        reached = [(r.position, c) for r, c in zip(recorded.roots, cotangents, strict=True)]
+        function = functools.partial(_gradients_of, call.forward, call.snapshot)
+        present = call.snapshot.present()
+        call.snapshot.restore()
+        try:
+            pairs = zip(recorded.leaves, self._inputs, strict=True)
+            arguments = call.inputs.substitute({id(leaf): each for leaf, each in pairs})
+            wanted = tuple(each for each in self._inputs if each.requires_grad)
+            args = arguments, tuple(each for each in reached if each[1] is not None), wanted
+            found = guarded_call(self._steps, call.module, function, args, {})
+        finally:
+            call.snapshot.restore()
+            present.restore()
+        given = dict(zip(map(id, wanted), found, strict=True))
+        return [given.get(id(each)) for each in self._inputs]
+
+    def _nothing(self, *, poison: bool) -> list[Tensor | None]:
+        """No gradient. But a scaler has to see a NaN to skip its step, and ranks reduce zeros."""
+        if not (poison or outside.has_ranks()):
+            return []
+        return [torch.full_like(each, math.nan if poison else 0) for each in self._inputs]
+
+    def _release(self, reached: set[int]) -> None:
+        self._unused -= reached
+        if self._call is not None and self._unused:  # They may have a graph of their own.
+            self._steps.before_next_call(self._call.module, self._forget_all)
+        else:
+            self._forget_all()
+
+    def _forget_graph(self) -> None:
+        assert self._recorded is not None
+        roots = [root._replace(edge=None) for root in self._recorded.roots]
+        self._recorded = self._recorded._replace(roots=roots)
+
+    def _forget_replay(self) -> None:
+        self._call, self._versions = None, []
+
+    def _forget_all(self) -> None:
+        self._forget_replay()
+        self._recorded, self._inputs = None, []
+
+
+def _adopt(tensor: Tensor, gated: Tensor, *, is_input: bool) -> None:
+    """Give a tensor that the call has edited in place the history of its new values."""
+    if not is_input and autograd.base(tensor) is tensor:
+        tensor.detach_()
+    with autograd.without_new_version(tensor):
+        tensor.copy_(gated)
+
+
+def _gradients_of(
+    forward: Function,
+    snapshot: Snapshot,
+    arguments: Any,
+    reached: Sequence[tuple[int, Tensor]],
+    inputs: Sequence[Tensor],
+) -> tuple[Tensor | None, ...]:
+    edges = list(map(get_gradient_edge, inputs))  # Before the call can edit them.
+    tensors = Outputs(forward(*arguments[0], **dict(arguments[1])), snapshot).tensors
+    roots = [tensors[position] for position, _ in reached]
+    # The largest cotangent becomes about 1, whatever the size of the caller's loss.
+    largest = torch.stack([each.detach().abs().amax().float() for _, each in reached]).amax()
+    unit = largest.clamp(2.0**-64, 2.0**64).log2().ceil().exp2()
+    seeds = [(each / unit).to(root.dtype) for root, (_, each) in zip(roots, reached, strict=True)]
+    with gradients.hooks_replaced([each for each in inputs if each.is_leaf], gradients.ignore):
+        found = torch.autograd.grad(roots, edges, seeds, create_graph=True, allow_unused=True)
+    return tuple(None if each is None else widen(each) * unit for each in found)
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
