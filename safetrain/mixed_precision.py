@@ -27,6 +27,7 @@ from safetrain.precision.policy import Policy, chosen_policy
 from safetrain.precision.tree import Modules
 from safetrain.runtime.tensors import map_tensors
 from safetrain.scaling.adam import raise_eps
+from safetrain.wrapping.models import is_wrapped
 
 Optimizers = Optimizer | Iterable[Optimizer] | Mapping[str, Optimizer]
 
@@ -58,6 +59,11 @@ class MixedPrecision(Controls):
     ) -> None:
         self._optimizers = _listed(optimizers)
         engine = Engine(modules, chosen_policy(policy, policy_fields), self._optimizers)
+        if any(map(is_wrapped, engine.tree.all_modules())):
+            raise ConfigError(
+                "this model is wrapped, and so guarded already; use plain loss.backward(), or "
+                "call safetrain.unwrap(model) first"
+            )
         super().__init__(Guard(engine, len(self._optimizers)))
         self._parallel = Parallel([*engine.tree.all_modules(), *self._wrappers()], process_group)
         self._blocks = Blocks(self._guard, self._parallel)

@@ -100,5 +100,7 @@ def without_new_version(tensor: Tensor) -> Any:
     return _preserve_version(tensor)
 
 
-def in_backward() -> bool:
-    return bool(_graph_task() != -1)
+def running_backward() -> int | None:
+    """A number for the innermost backward pass that is running."""
+    task = _graph_task()
+    return None if task == -1 else int(task)

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from safetrain.compat import distributed, distributions
 from safetrain.precision.scope import NOTHING
+from safetrain.runtime.collectives import average_gradients
 from safetrain.runtime.ranks import Ranks
 
 
@@ -47,6 +48,12 @@ class Parallel:
             distributed.reset_fsdp(module)  # From torch 2.16 on, this clears gradients too.
         for shard, gradient in accumulated:
             shard.grad = gradient
+
+    def reduce_held_back(self) -> None:
+        """Average the gradients that ``no_sync`` has left for a backward pass that was dropped."""
+        for module in self.replicated:
+            trained = [each for each in module.parameters() if each.requires_grad]
+            average_gradients(trained, self.ranks, module.process_group)
 
     def in_lockstep(self) -> contextlib.AbstractContextManager[None]:
         """Let a NaN reach the loss rather than raise from a distribution's check.

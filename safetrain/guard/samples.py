@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from safetrain import emulation
-from safetrain.compat import autograd, modes
+from safetrain.compat import modes
 from safetrain.guard.locate import operator_name
 from safetrain.guard.writes import called_by_fsdp
 from safetrain.precision import operators
@@ -80,7 +80,7 @@ class Sampler(Observer):
     ) -> Any:
         result = proceed(func, args, kwargs)
         cost, self._multiply_adds = self._multiply_adds, 0
-        if operators.classes().get(func) in _UNSAMPLED or not _is_models(forward_only=True):
+        if operators.classes().get(func) in _UNSAMPLED or mode.in_backward() or not _is_models():
             return result
         name = operator_name(func)
         # A place's wrapper copies what was written to its inputs, and only in some plans.
@@ -118,7 +118,8 @@ class Noise(Observer):
             is_layer
             and isinstance(result, Tensor)
             and floats_in(result)
-            and _is_models(forward_only=True)
+            and not mode.in_backward()
+            and _is_models()
         ):
             for each in floats_in((args[1:], kwargs)):
                 if type(each) is nn.Parameter and each.requires_grad and result.requires_grad:
@@ -172,7 +173,7 @@ class Decisions(Observer):
         self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
     ) -> Any:
         name = operator_name(func)
-        if _decides(name, args) and args[0].numel() <= self._room and not autograd.in_backward():
+        if _decides(name, args) and args[0].numel() <= self._room and not mode.in_backward():
             self._room -= args[0].numel()
             operand = args[0].detach().to("cpu", torch.float32, copy=True)
             self.operands[name, args[0].shape].append(operand)
@@ -235,11 +236,9 @@ def _decides(name: str, args: Args) -> bool:
     if not ((name in _DECISIONS or name in _KINKS) and args and floats_in(args[0])):
         return False
     small = isinstance(args[0], Tensor) and args[0].numel() <= _MOST_PINNED
-    return small and args[0].dtype is not torch.float64 and _is_models(forward_only=False)
+    return small and args[0].dtype is not torch.float64 and _is_models()
 
 
-def _is_models(*, forward_only: bool) -> bool:
+def _is_models() -> bool:
     """Whether the intercepted call is the model's own, with values that can be read."""
-    if forward_only and autograd.in_backward():
-        return False
     return not (modes.function_transforms_active() or called_by_fsdp())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from safetrain.compat import autograd, modes
+from safetrain.compat import modes
 from safetrain.guard.locate import Site, operator_name
 from safetrain.guard.writes import called_by_fsdp
 from safetrain.precision.mode import Observer, PrecisionMode, Proceed
@@ -57,7 +57,7 @@ class Tracer(Observer):
         self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
     ) -> Any:
         name = operator_name(func)
-        unseen = name == "get" or name in _DIFFERENTIATION or autograd.in_backward()
+        unseen = name == "get" or name in _DIFFERENTIATION or mode.in_backward()
         if unseen or modes.function_transforms_active() or called_by_fsdp():
             return proceed(func, args, kwargs)
         site = Site(running_place(self._tree), name)

@@ -13,7 +13,6 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
-from torchmetrics import Metric
 
 from safetrain.errors import ConfigError
 from safetrain.mixed_precision import MixedPrecision
@@ -23,22 +22,41 @@ from safetrain.runtime.tensors import map_tensors, widen
 _LIGHTNING_NAMES: dict[str, Any] = {"fp16": "16-mixed", "bf16": "bf16-mixed", "fp32": "32-true"}
 
 
+class _Accumulating(MixedPrecision):
+    """Applies the good micro-batches of an update whose last one has been dropped."""
+
+    _has_accepted = False  # Since the last update.
+
+    def backward(self, fn_or_loss: Any, **options: Any) -> Any:
+        result = super().backward(fn_or_loss, **options)
+        self._has_accepted |= not self.dropped
+        return result
+
+    def finish_accumulating(self) -> bool:
+        """Whether there is an update to apply."""
+        if self._dropped and self._has_accepted:
+            self._dropped = False
+            self._parallel.reduce_held_back()
+        self._has_accepted = False
+        return not self._dropped
+
+
 class _Plugin(fabric.plugins.Precision):
     """What the two plugins share. The arguments are those of ``MixedPrecision``."""
 
     def __init__(self, policy: Policy | None = None, **policy_fields: Any) -> None:
         self.policy = chosen_policy(policy, policy_fields)
         self.precision = _LIGHTNING_NAMES[self.policy.dtype]
-        self._mixed: MixedPrecision | None = None
+        self._mixed: _Accumulating | None = None
 
     @property
-    def mixed(self) -> MixedPrecision:
+    def mixed(self) -> _Accumulating:
         """The ``MixedPrecision`` at work, for its ``promoted``, ``events`` and ``summary()``."""
         if self._mixed is None:
             self._mixed = self._build()
         return self._mixed
 
-    def _build(self) -> MixedPrecision:
+    def _build(self) -> _Accumulating:
         raise ConfigError(
             f"{type(self).__name__} has no model yet; give TrainerPrecision to a Trainer and call "
             "fit(), or FabricPrecision to Fabric and call setup()"
@@ -58,7 +76,8 @@ class TrainerPrecision(_Plugin, pytorch.plugins.Precision):
     """``Trainer(plugins=TrainerPrecision())``.
 
     With automatic optimization ``training_step`` is repaired and replayed, so it may run several
-    times. With manual optimization an overflow costs its batch, and is repaired for the next.
+    times. With manual optimization an overflow costs its batch, and is repaired for the next;
+    ``safetrain.wrap(module)`` in place of the plugin loses none.
     """
 
     _module: pytorch.LightningModule | None = None
@@ -76,7 +95,7 @@ class TrainerPrecision(_Plugin, pytorch.plugins.Precision):
         self.teardown()
         # test() after fit() connects again, and must keep the promotions.
         state = self.state_dict() if module is self._module else None
-        self._mixed, self._module = MixedPrecision(model, optimizers, self.policy), module
+        self._mixed, self._module = _Accumulating(model, optimizers, self.policy), module
         if state is not None:
             self.load_state_dict(state)
         if module.automatic_optimization and optimizers:
@@ -98,7 +117,7 @@ class TrainerPrecision(_Plugin, pytorch.plugins.Precision):
     ) -> Any:
         def evaluate() -> Any:
             loss = closure()
-            if self.mixed.dropped:
+            if not self.mixed.finish_accumulating():
                 raise _Dropped
             self._after_closure(model, optimizer)  # Hooks and clipping see true gradients.
             return loss
@@ -125,7 +144,7 @@ class _Dropped(Exception):
 
 
 class _Replayer:
-    """Stands in for the strategy's ``training_step``, and makes a transaction of each batch.
+    """Stands in for the strategy's ``training_step``, and has the guard settle each batch.
 
     The closure of ``optimizer_step`` cannot be what is replayed: under gradient accumulation it
     holds only the last batch. So backward runs here, ahead of Lightning's own call.
@@ -136,7 +155,6 @@ class _Replayer:
     ) -> None:
         self.mixed, self.module, self.optimizer = mixed, module, optimizer
         self.trainer = module.trainer
-        self.metrics = [each for each in module.modules() if isinstance(each, Metric)]
         self._held: list[tuple[Tensor, Tensor]] | None = None
         self._training_step = self.trainer.strategy.training_step
         vars(self.trainer.strategy)["training_step"] = self
@@ -178,7 +196,7 @@ class _Replayer:
                 return torch.zeros((), device=self.module.device), output
             return widen(loss) / self.trainer.accumulate_grad_batches, output
 
-        with _Reports(self.module, self.metrics) as reports:
+        with _Reports(self.module) as reports:
             result = self.mixed.backward(loss_and_output)
             if self.mixed.dropped:
                 reports.rewind()
@@ -186,11 +204,10 @@ class _Replayer:
 
 
 class _Reports:
-    """Lets only the last pass of a batch reach ``self.log`` and the module's metrics."""
+    """Lets only the last pass of a batch reach ``self.log``."""
 
-    def __init__(self, module: pytorch.LightningModule, metrics: list[Metric]) -> None:
+    def __init__(self, module: pytorch.LightningModule) -> None:
         self._module = module
-        self._states = [(metric, _copied(metric.metric_state)) for metric in metrics]
         self._calls: list[Callable[[], None]] = []
         self._log = module.log
 
@@ -208,9 +225,6 @@ class _Reports:
 
     def rewind(self) -> None:
         self._calls.clear()
-        for metric, state in self._states:
-            for name, value in _copied(state).items():
-                setattr(metric, name, value)
 
     def _record(self, *args: Any, **kwargs: Any) -> None:
         self._calls.append(functools.partial(self._log, *args, **kwargs))
@@ -241,12 +255,12 @@ class FabricPrecision(_Plugin):
         if isinstance(parent, DistributedDataParallel):
             self._modules = [parent if each is child else each for each in self._modules]
 
-    def _build(self) -> MixedPrecision:
+    def _build(self) -> _Accumulating:
         self._watch.close()
         if not self._modules:
             return super()._build()
         modules = self._modules[0] if len(self._modules) == 1 else self._modules
-        return MixedPrecision(modules, policy=self.policy)
+        return _Accumulating(modules, policy=self.policy)
 
     def convert_output(self, data: Any) -> Any:
         return map_tensors(widen, data)
@@ -255,12 +269,5 @@ class FabricPrecision(_Plugin):
         self.result = self.mixed.backward(tensor, **kwargs)
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> bool:
+        self.mixed.finish_accumulating()
         return self.mixed.step(optimizer, **kwargs)
-
-
-def _copied(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A metric adds to its tensors in place, and appends to its lists."""
-    return {
-        name: value.clone() if isinstance(value, Tensor) else list(value)
-        for name, value in state.items()
-    }

@@ -32,6 +32,7 @@ class Engine:
         self.scopes = Scopes(self.tree)
         if self.mixed and policy.fp32_distributions:
             distributions.install()
+        self.promoted: list[str] = []
         self._setups: dict[str, Setup] = {}
         self.use(policy.dtype)
         self.promote(())
@@ -66,7 +67,7 @@ class Engine:
 
     def promote(self, patterns: Iterable[str]) -> None:
         """From now on, run these ``fp32_modules`` entries in fp32 beside the configured ones."""
-        self.promoted = list(dict.fromkeys(patterns))
+        self.promoted[:] = list(dict.fromkeys(patterns))
         self.plan = self.plan_of(self.promoted)
 
     def plan_of(self, promoted: Iterable[str]) -> Plan:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from safetrain.compat import compiler, modes
+from safetrain.compat import autograd, compiler, modes
 from safetrain.compat.modes import function_transforms_active as transforms_active
 from safetrain.compat.operators import REGISTERED
 from safetrain.precision import compiled, operators
@@ -131,6 +131,7 @@ class PrecisionMode(TorchFunctionMode):
                 self.hooks[name].append(getattr(observer, name))
         for hook in self.hooks["on_start"]:
             hook()
+        self._outer_backward = autograd.running_backward()
         self._around = self.hooks["call"]
         self.inspects = bool(self._around) and any(each.inspects for each in observers)
 
@@ -184,6 +185,10 @@ class PrecisionMode(TorchFunctionMode):
             return function(*args, **kwargs)
         finally:
             compiler.set_traced_mode(on=False)
+
+    def in_backward(self) -> bool:
+        """Whether the pass's own backward is running. A replay may be inside the caller's."""
+        return autograd.running_backward() != self._outer_backward
 
     def set_scope(self, fp32: bool) -> None:
         if is_dynamo_compiling():

@@ -85,7 +85,8 @@ def call_place(
     args = map_tuples(inputs.widen, args)
     kwargs = {name: map_tuples(inputs.widen, value) for name, value in kwargs.items()}
     # No mode reaches into TorchScript, where only the flag decides.
-    with table(mode, on=False) if isinstance(forward, torch.ScriptMethod) else NOTHING:
+    scripted = not is_dynamo_compiling() and isinstance(_own(forward), torch.ScriptMethod)
+    with table(mode, on=False) if scripted else NOTHING:
         result = call_in_scope(mode, True, forward, args, kwargs)
     if not is_dynamo_compiling():
         inputs.write_back()
@@ -94,6 +95,11 @@ def call_place(
                 sizes = operators.norms(floats_in((args[:1], result)), math.inf)
             mode.signals.sizes += [(place, size) for size in sizes]
     return result
+
+
+def _own(forward: Function) -> Function:
+    """A module's own method, behind any stand-ins."""
+    return inspect.unwrap(forward, stop=lambda each: isinstance(each, torch.ScriptMethod))
 
 
 def running_place(tree: ModelTree) -> str:

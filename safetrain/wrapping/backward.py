@@ -86,16 +86,15 @@ class Backward(Batch):
         self._is_scaled, self._is_given_nan = is_scaled, False
         # With an L1 norm of 1, as a mean's gradient has, one scale suits losses of any size.
         sizes = [torch.linalg.vector_norm(gradients.stored(each), 1) for _, each in self._reached]
-        self._size = functools.reduce(lambda a, b: a + b.to(a.device), sizes)
-        self._unit: Tensor | None = None
-        if steps.guard.history.scales:
-            self._unit = self._size.float().clamp(2.0**-64, 2.0**64).log2().ceil().exp2()
+        size = functools.reduce(lambda a, b: a + b.to(a.device), sizes)
+        self._square = size * size  # It has to be finite, or an optimizer's state would not be.
+        self._unit = power_of_two(size) if steps.guard.history.scales else None
 
     def compute(self, mode: PrecisionMode) -> Any:
         return self._call.run(mode) if self._call and self._is_replaying else None
 
     def objective(self, computed: Any, spec: PassSpec) -> Objective:
-        checks = [self._size * self._size]
+        checks = [self._square]
         if computed is None:
             edges = [root.edge for root, _ in self._reached]
             seeds = functools.partial(self._seeds, [(r.dtype, c) for r, c in self._reached])
@@ -108,11 +107,14 @@ class Backward(Batch):
             raise RuntimeError("the call's outputs have other shapes than in its first run")
         outputs = [each.detach() for each in roots]
         checks += [each.amax() for each in floats_in(outputs)]
+        share = torch.ones(())
         if self._curvature is not None:
-            cotangents = self._curvature.at(outputs, cotangents, is_reference=spec.reference)
+            if spec.reference:
+                self._curvature.fit(outputs, cotangents)
+            cotangents, share = self._curvature.at(outputs, cotangents)
         pairs = [pair for pair in zip(roots, cotangents, strict=True) if pair[0].requires_grad]
         seeds = functools.partial(self._seeds, [(root.dtype, each) for root, each in pairs])
-        return Objective(outputs, checks, roots=[root for root, _ in pairs], seeds=seeds)
+        return Objective((outputs, share), checks, roots=[root for root, _ in pairs], seeds=seeds)
 
     def scale_for(self, graph: Graph) -> float:
         return self._steps.guard.history.scale_of(self.loss or "")
@@ -144,7 +146,7 @@ class Backward(Batch):
 
     def run(self, spec: PassSpec) -> PassResult:
         result = super().run(spec)
-        if self.passes == 1 and result.failure is Failure.FORWARD and not self._size.isfinite():
+        if self.passes == 1 and result.failure is Failure.FORWARD and not self._square.isfinite():
             self._is_given_nan, self.replays, self.retries = True, False, False
             self.why_no_replay = "Check the labels, and the loss code outside the model"
         return result
@@ -153,9 +155,11 @@ class Backward(Batch):
         return super().buffers() if self._is_replaying else Buffers(())
 
     def with_outputs(self, result: PassResult) -> PassResult:
-        seen = self.run(PassSpec(self._recorded.plan, backward=False))
+        seen = result
+        if result.output is None or self.engine.plan is not self._recorded.plan:
+            seen = self.run(PassSpec(self._recorded.plan, backward=False))
         if seen.ok:
-            self._curvature = Curvature(seen.output, self.engine.setup.dtype)
+            self._curvature = Curvature(seen.output[0], self.engine.setup.dtype)
         return dataclasses.replace(result, output=seen.output)
 
     def rewind(self) -> None:
@@ -194,6 +198,11 @@ class Backward(Batch):
             return [each for _, each in pairs]
         factor = scale / self._unit
         return [_product(each, factor.to(each.device), dtype) for dtype, each in pairs]
+
+
+def power_of_two(size: Tensor) -> Tensor:
+    """The next above a size, so that dividing by it is exact."""
+    return size.float().clamp(2.0**-64, 2.0**64).log2().ceil().exp2()
 
 
 def _product(cotangent: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:

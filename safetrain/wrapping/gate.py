@@ -21,7 +21,7 @@ from safetrain.precision.plan import Plan
 from safetrain.precision.scope import NOTHING
 from safetrain.runtime.tensors import Args, Function, Kwargs, tensors_in, widen
 from safetrain.wrapping import boundary, outside
-from safetrain.wrapping.backward import Backward, Recorded, Root
+from safetrain.wrapping.backward import Backward, Recorded, Root, power_of_two
 from safetrain.wrapping.boundary import Alias, Outputs
 from safetrain.wrapping.forward import Call, Forward
 from safetrain.wrapping.steps import Steps
@@ -191,21 +191,24 @@ class Gate:
         """For ``create_graph``: the call and its backward pass are one more guarded call."""
         call = self._call
         assert call is not None
-        reached = [(r.position, c) for r, c in zip(recorded.roots, cotangents, strict=True)]
+        pairs = zip(recorded.roots, cotangents, strict=True)
+        given = {root.position: each for root, each in pairs if each is not None}
+        # The largest cotangent becomes about 1, whatever the size of the caller's loss.
+        unit = power_of_two(torch.stack([c.detach().abs().amax() for c in given.values()]).amax())
+        reached = tuple((position, each / unit) for position, each in given.items())
         function = functools.partial(_gradients_of, call.forward, call.snapshot)
         present = call.snapshot.present()
         call.snapshot.restore()
         try:
-            pairs = zip(recorded.leaves, self._inputs, strict=True)
-            arguments = call.inputs.substitute({id(leaf): each for leaf, each in pairs})
+            originals = dict(zip(map(id, recorded.leaves), self._inputs, strict=True))
             wanted = tuple(each for each in self._inputs if each.requires_grad)
-            args = arguments, tuple(each for each in reached if each[1] is not None), wanted
+            args = call.inputs.substitute(originals), reached, wanted
             found = guarded_call(self._steps, call.module, function, args, {})
         finally:
             call.snapshot.restore()
             present.restore()
-        given = dict(zip(map(id, wanted), found, strict=True))
-        return [given.get(id(each)) for each in self._inputs]
+        true = {id(x): each * unit for x, each in zip(wanted, found, strict=True) if each is not None}
+        return [true.get(id(each)) for each in self._inputs]
 
     def _nothing(self, *, poison: bool) -> list[Tensor | None]:
         """No gradient. But a scaler has to see a NaN to skip its step, and ranks reduce zeros."""
@@ -251,13 +254,9 @@ def _gradients_of(
     edges = list(map(get_gradient_edge, inputs))  # Before the call can edit them.
     tensors = Outputs(forward(*arguments[0], **dict(arguments[1])), snapshot).tensors
     roots = [tensors[position] for position, _ in reached]
-    # The largest cotangent becomes about 1, whatever the size of the caller's loss.
-    largest = torch.stack([each.detach().abs().amax().float() for _, each in reached]).amax()
-    unit = largest.clamp(2.0**-64, 2.0**64).log2().ceil().exp2()
-    seeds = [(each / unit).to(root.dtype) for root, (_, each) in zip(roots, reached, strict=True)]
+    seeds = [each.to(root.dtype) for root, (_, each) in zip(roots, reached, strict=True)]
     with gradients.hooks_replaced([each for each in inputs if each.is_leaf], gradients.ignore):
-        found = torch.autograd.grad(roots, edges, seeds, create_graph=True, allow_unused=True)
-    return tuple(None if each is None else widen(each) * unit for each in found)
+        return torch.autograd.grad(roots, edges, seeds, create_graph=True, allow_unused=True)
 
 
 def _same(tensor: Tensor) -> Tensor:

@@ -23,13 +23,15 @@ from safetrain.runtime.tensors import Args, Function, Kwargs
 from safetrain.wrapping.wrapper import Wrapper
 
 Model = TypeVar("Model", bound=nn.Module)
+# What tracers and libraries read from a method. With `__func__`, they would call past us.
+_DESCRIPTIONS = {"__code__", "__defaults__", "__kwdefaults__", "__name__", "__qualname__"}
 _KEY = "safetrain_promoted"
 
 
 class Settings(NamedTuple):
     policy: Policy
     follows_autocast: bool
-    survives_copies: bool = True
+    is_explicit: bool = True  # If not, the program knows nothing of it, and its copies are plain.
 
 
 def settings_of(policy: Policy | None, fields: dict[str, Any]) -> Settings:
@@ -47,7 +49,7 @@ def wrap(model: Model, policy: Policy | None = None, **policy_fields: Any) -> Mo
     settings = settings_of(policy, policy_fields)
     stand_in = stand_in_of(_inner(model))
     wrapper = stand_in and stand_in.wrapper
-    if stand_in is None or wrapper is None or not stand_in.settings.survives_copies:
+    if stand_in is None or wrapper is None or not stand_in.settings.is_explicit:
         adopt(model, settings)
     elif stand_in.settings != settings:
         what = "model" if _inner(wrapper.root) is _inner(model) else "model that it is a part of"
@@ -93,7 +95,7 @@ def adopt(model: nn.Module, settings: Settings) -> Wrapper:
         each.settings, each.wrapper = settings, wrapper
     tree = wrapper.engine.tree
     wrapper.engine.promote(plan.pattern_for(tree, tree.names[id(each)]) for each in promoted)
-    if settings.survives_copies and not isinstance(root := _inner(model), torch.jit.ScriptModule):
+    if settings.is_explicit and not isinstance(root := _inner(model), torch.jit.ScriptModule):
         _remove_state_hooks(root)
         root.register_state_dict_post_hook(_save_promotions)
         root.register_load_state_dict_pre_hook(_load_promotions)
@@ -115,7 +117,7 @@ class StandIn:
         _stand_ins[self.module] = weakref.ref(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._removed or not self.settings.survives_copies:
+        if self._removed or not self.settings.is_explicit:
             return reduced_to_plain(self.module, self.replaced)
         state = self.module, self.replaced, self.settings, self.is_promoted()
         return object.__new__, (StandIn,), state
@@ -126,6 +128,11 @@ class StandIn:
         if self._forward is None:
             self._forward = type(self.module).forward.__get__(self.module)
         return self._forward
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _DESCRIPTIONS:
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         mode = active_mode()
@@ -174,6 +181,12 @@ _stand_ins: weakref.WeakKeyDictionary[nn.Module, weakref.ref[StandIn]] = weakref
 def stand_in_of(module: nn.Module) -> StandIn | None:
     reference = _stand_ins.get(module)
     return None if reference is None else reference()
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether ``wrap`` has been asked to, of the module or of what it was copied from."""
+    stand_in = stand_in_of(module)
+    return stand_in is not None and stand_in.settings.is_explicit
 
 
 def is_out_of_reach() -> bool:

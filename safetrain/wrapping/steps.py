@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from safetrain.compat import autograd
 from safetrain.guard import gradients
 from safetrain.guard.guard import Guard
+from safetrain.runtime.tensors import floats_in
 from safetrain.wrapping import outside
 
 
@@ -22,11 +26,11 @@ class Steps:
         self.guard = guard
         self.has_dropped = False  # In this step.
         self._has_differentiated, self._plan = False, guard.engine.plan
-        self._shields = contextlib.ExitStack()
+        self._shields: list[RemovableHandle] = []
         self._awaiting: dict[nn.Module, list[Callable[[], None]]] = defaultdict(list)
 
     def note_call(self) -> None:
-        if autograd.in_backward():  # A checkpoint is recomputing.
+        if autograd.running_backward() is not None:  # A checkpoint is recomputing.
             return
         outside.forget_scaling()
         if self._has_differentiated:
@@ -35,18 +39,21 @@ class Steps:
             if guard.engine.plan is self._plan:  # Or only a part of the step has been counted.
                 guard.review_share()
             self._plan, self._has_differentiated, self.has_dropped = guard.engine.plan, False, False
-            self._shields.close()
+            while self._shields:
+                self._shields.pop().remove()
 
     def note_backward(self) -> None:
         self._has_differentiated = True
 
     def drop(self) -> None:
-        """Keep the step's NaN from the parameters that are also used outside a guarded call."""
-        if not self.has_dropped:
-            self.has_dropped = True
-            for parameter in self.guard.engine.tree.parameters.values():
-                if parameter.requires_grad and parameter.is_leaf:
-                    self._shields.enter_context(parameter.register_hook(_finite_or_zero))
+        self.has_dropped = True
+        self._shield()
+
+    def watch(self, outputs: Any) -> None:
+        """Of a shell, whose own parameters get their gradients before any gate has seen a NaN."""
+        for output in floats_in(outputs):
+            if output.requires_grad:
+                output.register_hook(functools.partial(self._check, output.detach().amax()))
 
     def before_next_call(self, module: nn.Module, action: Callable[[], None]) -> None:
         self._awaiting[module].append(action)
@@ -54,6 +61,18 @@ class Steps:
     def expire(self, module: nn.Module) -> None:
         for action in self._awaiting.pop(module, ()):
             action()
+
+    def _check(self, largest: Tensor, gradient: Tensor | None) -> None:
+        if gradient is not None and not largest + gradient.abs().amax() < math.inf:
+            self._shield()
+
+    def _shield(self) -> None:
+        """Keep the step's NaN from the parameters that are also used outside a guarded call."""
+        for parameter in () if self._shields else self.guard.engine.tree.parameters.values():
+            if parameter.requires_grad and parameter.is_leaf:
+                self._shields.append(parameter.register_hook(_finite_or_zero))
+                if (mended := _finite_or_zero(parameter.grad)) is not None:
+                    parameter.grad = mended
 
 
 def _finite_or_zero(gradient: Tensor | None) -> Tensor | None:

@@ -102,6 +102,7 @@ class Wrapper:
         with self.engine.forward(PrecisionMode(self.engine.setup, _SHELL, observers, door=door)):
             result = forward(*args, **kwargs)
         self.guard.count(tally)
+        self._steps.watch(result)
         return result
 
     def _within_shell(

@@ -38,6 +38,11 @@ class Rig:
         self.backward(gain, weight)
         return self.precision.step()
 
+    def pass_early_audits(self, **options):
+        """The next three steps have none."""
+        for _ in range(4):
+            self.step(**options)
+
     def gradient_error(self, gain=1.0, weight=1.0):
         """Of the present ``.grad``, against fp32's at the present weights."""
         self.twin.load_state_dict(self.model.state_dict())

@@ -28,7 +28,7 @@ def draw():
 @pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
 def test_a_healthy_step_makes_one_host_read(dtype):
     rig = Rig(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)), dtype=dtype)
-    rig.step(weight=0.1)
+    rig.pass_early_audits(weight=0.1)
     with HostReads() as reads:
         assert rig.step(weight=0.1)
     assert reads.count == 1
@@ -43,7 +43,7 @@ def test_a_mask_costs_no_further_read_and_hides_no_spoilt_buffer():
     model.register_buffer("mask", torch.tensor([0, 0, -math.inf, 0]))
     model.register_buffer("peak", torch.ones(2))
     rig = Rig(model)
-    rig.step(weight=0.1)
+    rig.pass_early_audits(weight=0.1)
     with HostReads() as reads:
         assert rig.step(weight=0.1) and reads.count == 1
     model.growth = math.inf

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetrain.compat import autograd, modes
+from safetrain.compat import modes
 from safetrain.precision.mode import PrecisionMode
 from safetrain.runtime.tensors import (
     CASTABLE,
@@ -57,7 +57,7 @@ def can_signal(mode: PrecisionMode, value: Any) -> bool:
 
 def count(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs, result: Any) -> None:
     """Report forward arithmetic that the table has not narrowed, to be counted as such."""
-    if not is_compiling() and mode.hooks["on_matmul"] and not autograd.in_backward():
+    if not is_compiling() and mode.hooks["on_matmul"] and not mode.in_backward():
         for hook in mode.hooks["on_matmul"]:
             hook(mode, func, args, kwargs, result)
 

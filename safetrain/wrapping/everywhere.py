@@ -1,0 +1,100 @@
+"""Wraps each model of a program when it is first called, and hardens its GradScaler."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from safetrain.compat import compiler
+from safetrain.errors import ConfigError
+from safetrain.guard.history import Counters
+from safetrain.precision import plan
+from safetrain.precision.mode import active_mode
+from safetrain.precision.tree import ModelTree
+from safetrain.scaling.scaler import GradScaler
+from safetrain.wrapping.models import Settings, adopt, is_out_of_reach, stand_in_of
+
+
+class Adopted(NamedTuple):
+    """What is kept of a model to report on, which does not keep it alive."""
+
+    name: str
+    promoted: list[str]
+    counters: Counters
+
+
+class Everywhere:
+    def __init__(self, settings: Settings) -> None:
+        self.adopted: list[Adopted] = []
+        self.unmatched = set(settings.policy.fp32_modules)
+        self._settings = settings._replace(is_explicit=False)
+
+    def install(self) -> None:
+        original, consider = nn.Module.__call__, self._consider
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if active_mode() is None:
+                if not is_dynamo_compiling():
+                    consider(module)
+                elif not torch.compiler.is_exporting():
+                    compiler.break_graph()
+            return original(module, *args, **kwargs)
+
+        setattr(nn.Module, "__call__", compiler.never_compile_alone(call, callees=False))  # noqa: B010
+        for owner, kind in {
+            torch: GradScaler,
+            torch.amp: GradScaler,
+            torch.cuda.amp: CudaGradScaler,
+            torch.cpu.amp: CpuGradScaler,
+        }.items():
+            vars(owner)["GradScaler"] = kind
+
+    @compiler.never_compile_alone
+    def _consider(self, module: nn.Module) -> None:
+        if stand_in_of(module) is not None:
+            return
+        if isinstance(module, nn.DataParallel):
+            if len(module.device_ids) > 1:
+                raise ConfigError(
+                    "nn.DataParallel runs the model in threads that mixed precision does not "
+                    "reach; use one device, as with CUDA_VISIBLE_DEVICES=0, or torchrun and DDP"
+                )
+            return
+        # One whose weights are all in wrapped models, such as `model[:3]`, is the caller's code.
+        owners = (each for each in module.modules() if stand_in_of(each) is None)
+        is_new = any(True for each in owners for _ in each.parameters(recurse=False))
+        if is_new and not (is_out_of_reach() or _is_loading_data()):
+            self._adopt(module)
+
+    def _adopt(self, module: nn.Module) -> None:
+        policy, tree = self._settings.policy, ModelTree(module)
+        own = [pattern for pattern in policy.fp32_modules if plan.resolve(tree, pattern)]
+        self.unmatched.difference_update(own)
+        policy = dataclasses.replace(policy, fp32_modules=own)
+        wrapper = adopt(module, self._settings._replace(policy=policy))
+        name = type(tree.modules[plan.ROOT]).__name__
+        self.adopted.append(Adopted(name, wrapper.engine.promoted, wrapper.guard.history.counters))
+
+
+class CudaGradScaler(GradScaler):
+    """``torch.cuda.amp``'s spelling, which takes no device."""
+
+    __init__ = functools.partialmethod(GradScaler.__init__, "cuda")  # type: ignore[assignment]
+
+
+class CpuGradScaler(GradScaler):
+    __init__ = functools.partialmethod(GradScaler.__init__, "cpu")  # type: ignore[assignment]
+
+
+def _is_loading_data() -> bool:
+    """Whether a DataLoader without workers is running a transform."""
+    frame = inspect.currentframe()
+    while frame and not frame.f_globals.get("__name__", "").startswith("torch.utils.data"):
+        frame = frame.f_back
+    return frame is not None

@@ -1,0 +1,509 @@
+"""A wrapped model in ordinary code, against the same code in fp32."""
+
+import copy
+import gc
+import inspect
+import io
+import itertools
+import math
+import pickle
+import weakref
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributions import Normal
+from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
+
+import safetrain
+from safetrain import guard_of, unwrap, wrap
+from safetrain.errors import ConfigError, DivergenceError, PrecisionError
+from tests.cases.judge import flat_gradient
+from tests.cases.more_models import Net
+from tests.guard.rigs import BEYOND_HALF, HostReads, relative_error
+
+
+def net(outputs=1):
+    return nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, outputs))
+
+
+def batch(gain=1.0):
+    return gain * torch.randn(16, 4)
+
+
+def passes_of(module):
+    """A function that says how often a module has been called since it was last asked."""
+    calls = itertools.count()
+    module.register_forward_hook(lambda *call: next(calls) and None)
+    seen = [-1]
+    return lambda: seen.append(next(calls)) or seen[-1] - seen[-2] - 1
+
+
+LOOPS = {}
+
+
+def loop(function):
+    LOOPS[function.__name__] = function
+    return function
+
+
+@pytest.mark.parametrize(("dtype", "gain"), [("fp16", 1), ("fp16", BEYOND_HALF), ("bf16", 1)])
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loop_matches_fp32(name, dtype, gain):
+    wrapped, results = [], []
+    for door in (lambda m: m), (lambda m: wrapped.append(m) or wrap(m, dtype=dtype)):
+        torch.manual_seed(0)
+        results.append(LOOPS[name](door, gain))
+    for expected, found in zip(*results, strict=True):
+        assert found.dtype is expected.dtype
+        assert relative_error(found.detach(), expected.detach()) < (0.01 if dtype == "fp16" else 0.1)
+    for model in wrapped:
+        summary = guard_of(model).summary()
+        assert summary["half_fraction"] > 0 and not summary["dropped_steps"]
+        assert not {"fp32_replay", "audit_skipped"} & {e.kind for e in guard_of(model).events}
+
+
+@loop
+def one_input_is_computed_from_another(door, gain):
+    model = door(Net(lambda m, a, b: m.net(gain * (a + b)), net=net()))
+    source = batch().requires_grad_()
+    first = source.tanh()
+    seen = []
+    first.register_hook(seen.append)
+    model(first, first.sin()).square().mean().backward()
+    return flat_gradient(model), source.grad, torch.stack(seen)
+
+
+@loop
+def input_with_a_graph_is_edited_in_place(door, gain):
+    model = door(Net(lambda m, x: m.net(gain * x.mul_(2).relu_()), net=net()))
+    source = batch().requires_grad_()
+    x = source + 0.5
+    (model(x).square().mean() + x.mean()).backward()
+    return flat_gradient(model), source.grad, x
+
+
+@loop
+def state_is_carried_from_call_to_call(door, gain):
+    def forward(m, x):
+        m.state = (m.net(gain * x) + m.recur(m.state[0]),)
+        return m.state[0].sum(1)
+
+    model = door(Net(forward, net=net(8), recur=nn.Linear(8, 8), state=(torch.zeros(16, 8),)))
+    sum(model(batch()).square().mean() for _ in range(5)).backward()
+    return flat_gradient(model), model.state[0]
+
+
+@loop
+def state_is_a_buffer(door, gain):
+    def forward(m, x):
+        m.state = m.net(gain * x) + 0.5 * m.state
+        m.trace[m.index] = m.state.mean(0)
+        m.index += 1
+
+    model = Net(forward, net=net(8), index=0)
+    model.register_buffer("state", torch.zeros(16, 8))
+    model.register_buffer("trace", torch.zeros(3, 8))
+    door(model)
+    for _ in range(3):
+        model(batch())
+    (model.state.square().mean() + model.trace.square().mean()).backward()
+    return flat_gradient(model), model.state, model.trace
+
+
+@loop
+def cache_grows_with_its_graph(door, gain):
+    class Cache:
+        def __init__(self):
+            self.keys = []
+
+    def forward(m, x, cache):
+        cache.keys.append(m.net(gain * x))
+        return torch.stack(cache.keys).mean(0)
+
+    model, cache = door(Net(forward, net=net(8))), Cache()
+    outputs = [model(batch(), cache) for _ in range(3)]
+    (outputs[-1].square().mean() + cache.keys[0].mean()).backward()
+    return flat_gradient(model), torch.stack(cache.keys)
+
+
+@loop
+def outputs_are_objects(door, gain):
+    @dataclass
+    class Result:
+        policy: Normal
+        extras: list
+
+    def forward(m, x):
+        mean = m.net(gain * x)
+        return Result(Normal(mean, 1.0), [{"best": mean.max(1)}, mean, mean])
+
+    model = door(Net(forward, net=net(3)))
+    result = model(batch())
+    assert result.extras[1] is result.extras[2]
+    (result.extras[0]["best"].values.mean() - result.policy.log_prob(torch.ones(3)).mean()).backward()
+    return flat_gradient(model), result.extras[1]
+
+
+@loop
+def two_heads_are_differentiated_in_turn(door, gain):
+    model = door(Net(lambda m, x: (m.actor(x), m.critic(x)), actor=net(), critic=net()))
+    for output in model(batch(gain)):
+        output.square().mean().backward()
+    return (flat_gradient(model),)
+
+
+@loop
+def parameter_hooks_see_true_gradients_once(door, gain):
+    model, seen = door(net()), []
+    model[3].weight.register_hook(lambda g: seen.append(g) or 2 * g)
+    model[3].bias.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.expand(1, 8)))
+    model(batch(gain)).square().mean().backward()
+    return flat_gradient(model), torch.stack(sorted(seen, key=torch.std))
+
+
+@loop
+def grad_writes_to_no_parameter(door, gain):
+    model, x = door(net()), batch().requires_grad_()
+    found = torch.autograd.grad(model(gain * x).square().mean(), [x, model[3].weight])
+    assert all(each.grad is None for each in model.parameters())
+    return found
+
+
+@loop
+def second_derivative_in_the_loss(door, gain):
+    model, x = door(net()), batch().requires_grad_()
+    (slope,) = torch.autograd.grad(1e-7 * model(gain * x).sum(), x, create_graph=True)
+    (bend,) = torch.autograd.grad(1e7 * slope[:, 0].sum(), x, create_graph=True)
+    bend.clamp(-1, 1).square().mean().backward()
+    return flat_gradient(model), slope
+
+
+@loop
+def forces_are_taken_inside_forward(door, gain):
+    def forward(m, x):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(m.net(gain * x).sum(), x, create_graph=True)[0]
+
+    model = door(Net(forward, net=net()))
+    model(batch()).square().mean().backward()
+    return (flat_gradient(model),)
+
+
+@loop
+def meta_learning_with_fast_weights(door, gain):
+    model, x = door(net()), batch(gain)
+    weights = dict(model.named_parameters())
+    for _ in range(2):
+        loss = functional_call(model, weights, x).square().mean()
+        found = torch.autograd.grad(loss, list(weights.values()), create_graph=True)
+        weights = {name: weights[name] - 0.1 * each for name, each in zip(weights, found, strict=True)}
+    (functional_call(model, weights, x) - 1).square().mean().backward()
+    return (flat_gradient(model),)
+
+
+@loop
+def graph_from_a_closure_that_no_walk_finds(door, gain):
+    source = batch().requires_grad_()
+    hidden = itertools.repeat(source.tanh())
+    model = door(Net(lambda m: m.net(gain * next(hidden)), net=net()))
+    (model().square().mean() + next(hidden).mean()).backward()
+    return flat_gradient(model), source.grad
+
+
+@loop
+def checkpoints_around_the_model(door, gain):
+    model, x = door(nn.Sequential(net(4), nn.Dropout(0.2), net())), batch().requires_grad_()
+    for reentrant in (False, True):
+        outer = checkpoint(lambda x: model(gain * x).sin(), x, use_reentrant=reentrant)
+        outer.square().mean().backward()
+    return flat_gradient(model), x.grad
+
+
+@loop
+def checkpoint_of_a_librarys_own(door, gain):
+    class Recomputed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, module, x):
+            ctx.module, ctx.x, ctx.on = module, x, torch.is_autocast_enabled("cpu")
+            ctx.dtype = torch.get_autocast_dtype("cpu")
+            return module(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            with torch.enable_grad(), torch.autocast("cpu", ctx.dtype, ctx.on):
+                output = ctx.module(x := ctx.x.detach().requires_grad_())
+            output.backward(gradient)
+            return None, x.grad
+
+    model = door(Net(lambda m, x: Recomputed.apply(m.b, m.a(x)), a=net(4), b=net()))
+    for _ in range(2):
+        model(batch(gain)).square().mean().backward()
+    return (flat_gradient(model),)
+
+
+@loop
+def model_changes_between_forward_and_backward(door, gain):
+    """As in a GAN's loop. The backward pass needs another scale, and so a replay."""
+    model, x = nn.Sequential(net(4), nn.BatchNorm1d(4), nn.Dropout(0.5), net()), batch(gain)
+    door(model)
+    loss = model(x).square().mean()
+    model.eval()[3].requires_grad_(False)
+    drawn = torch.rand(4)
+    loss.backward()
+    assert not model.training and model[1].num_batches_tracked == 1
+    return flat_gradient(model), drawn, torch.rand(4), model[1].running_mean
+
+
+@loop
+def input_buffer_is_reused_before_backward(door, gain):
+    model, x = door(Net(lambda m, x: m.net(gain * x), net=net())), batch()
+    loss = 1e4 * model(x).sum()
+    x.zero_()
+    loss.backward()
+    return (flat_gradient(model),)
+
+
+@loop
+def sparse_and_broadcast_gradients(door, gain):
+    def forward(m, index):
+        return m.net(gain * m.table(index)) + m.offset.sum()
+
+    table, offset = nn.Embedding(9, 4, sparse=True), nn.Parameter(torch.zeros(3))
+    model = door(Net(forward, net=net(), table=table, offset=offset))
+    model(torch.arange(8)).square().mean().backward()
+    assert table.weight.grad.is_sparse
+    return (flat_gradient(model),)
+
+
+@loop
+def lazy_and_added_layers(door, gain):
+    model, x = door(nn.Sequential(nn.LazyLinear(8), nn.LayerNorm(8))), batch(gain)
+    head = nn.Linear(8, 1)
+    model(x).sin().mean().backward()
+    model.append(head)
+    model(x).square().mean().backward()
+    return (flat_gradient(model),)
+
+
+@loop
+def evaluation_leaves_fp32_everywhere(door, gain):
+    model, features = door(net(2)), []
+    model[3].register_forward_hook(lambda module, args, output: features.append(output))
+    with torch.inference_mode():
+        return model(batch(gain)), torch.stack(features)
+
+
+# ---- Faults
+
+
+def test_a_healthy_step_is_one_pass_with_two_host_reads():
+    model = wrap(net())
+    passes = passes_of(model[0])
+    model(batch()).square().mean().backward()
+    assert passes() <= 5
+    for _ in range(3):
+        model(batch()).square().mean().backward()
+    passes()
+    with HostReads() as reads:
+        model(batch()).square().mean().backward()
+    assert (passes(), reads.count) == (1, 2)
+
+
+def test_losses_of_any_size_need_no_replay():
+    model = wrap(net(), audit_every=0)
+    twin, passes = unwrap(copy.deepcopy(model)), passes_of(model[0])
+    x = batch()
+    for index, weight in enumerate((1, 1e-12, 1e9, 1)):
+        for each in (model, twin):
+            each.zero_grad()
+            (weight * each(x).square().mean()).backward()
+        assert relative_error(flat_gradient(model), flat_gradient(twin)) < 0.01
+        assert passes() == 1 or not index
+
+
+@pytest.mark.parametrize("where", ["input", "label"])
+def test_a_bad_batch_costs_only_itself_and_is_counted_once(where):
+    def forward(m, x):
+        m.auxiliary, m.seen["mean"] = m.net(x).square().mean(), x.mean()
+        return m.net(x)
+
+    model = Net(forward, net=net(4), last=net(), gain=nn.Parameter(torch.ones(())), seen={})
+    wrap(model)
+
+    def step(x, y):
+        loss = F.mse_loss(model.gain * model.last(model(x)), y) + model.auxiliary
+        loss.backward()
+        return loss
+
+    x, y = batch(), torch.randn(16, 1)
+    step(x, y)
+    before = flat_gradient(model)
+    bad = (math.nan * x, y) if where == "input" else (x, math.nan * y)
+    assert step(*bad).isnan() and guard_of(model).summary()["dropped_steps"] == 1
+    assert flat_gradient(model).isfinite().all() and model.seen["mean"].isfinite()
+    assert where == "label" or torch.equal(flat_gradient(model), before)
+    assert step(x, y).isfinite()
+
+
+def test_a_run_of_bad_batches_stops_even_if_the_loop_skips_them():
+    model = wrap(net(), max_bad_steps=3)
+    with pytest.raises(DivergenceError, match="3 batches in a row"):
+        for _ in range(3):
+            assert model(batch(math.nan)).isnan().all()
+
+
+@pytest.mark.parametrize("kind", [torch.amp.GradScaler, safetrain.GradScaler])
+def test_an_outer_scaler_sees_its_overflow_and_a_bad_batch(kind):
+    model, scaler = wrap(net()), kind("cpu", init_scale=2.0**30)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for gain, weight in ((1, 1e20), (math.nan, 1)):
+        before, scale = copy.deepcopy(model.state_dict()), scaler.get_scale()
+        optimizer.zero_grad()
+        scaler.scale(weight * model(batch(gain)).square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+        assert scaler.get_scale() < scale
+    assert guard_of(model).summary()["dropped_steps"] == 1
+
+
+def test_a_bug_reaches_the_caller_and_changes_nothing():
+    model = wrap(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(5, 1)))
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        model(batch())
+    assert model[0].num_batches_tracked == 0
+
+
+def test_a_second_backward_is_refused_as_in_fp32():
+    loss = wrap(net())(batch()).sum()
+    loss.backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()
+
+
+def test_a_tensor_that_slips_out_is_not_differentiated_unchecked():
+    model, slipped = wrap(net()), io.BytesIO()
+    model[2].register_forward_hook(lambda module, args, output: setattr(slipped, "x", output))
+    model(batch())
+    with pytest.raises(PrecisionError, match="cannot follow"):
+        slipped.x.float().sum().backward()
+
+
+def test_every_policy_field_applies():
+    with pytest.raises(PrecisionError, match=r"0 \(linear\) reached"):
+        wrap(net(), on_overflow="raise")(batch(BEYOND_HALF))
+    model = wrap(net(), on_overflow="skip")
+    model(batch(BEYOND_HALF)).sum().backward()
+    assert model[3].weight.grad is None and not guard_of(model).promoted
+    model = wrap(net(), safetrain.Policy(fp32_modules=["0"], adam_eps=1e-4))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(batch(BEYOND_HALF)).sum().backward()
+    optimizer.step()
+    assert optimizer.param_groups[0]["eps"] == 1e-4 and not guard_of(model).promoted
+
+
+@pytest.mark.parametrize(
+    ("given", "outer", "expected"),
+    [({}, None, torch.float16), ({}, torch.bfloat16, torch.bfloat16)]
+    + [({"dtype": "fp16"}, torch.bfloat16, torch.float16), ({"dtype": "fp32"}, None, torch.float32)],
+)
+def test_an_autocast_block_chooses_only_a_dtype_that_was_not_given(given, outer, expected):
+    model, seen = wrap(net(), **given), set()
+    model[0].register_forward_hook(lambda module, args, output: seen.add(output.dtype))
+    with torch.autocast("cpu", outer, enabled=outer is not None):
+        output = model(batch())
+    assert seen == {expected} and output.dtype is torch.float32
+    output.sum().backward()
+    assert flat_gradient(model).isfinite().all()
+
+
+# ---- It stays an ordinary model
+
+
+def promoted_net():
+    model = wrap(net())
+    model(batch(BEYOND_HALF)).sum().backward()
+    assert guard_of(model).promoted == ["0"]
+    return model
+
+
+def test_its_signature_and_keys_are_unchanged_and_unwrap_leaves_nothing():
+    model, plain = promoted_net(), net()
+    assert inspect.signature(model.forward) == inspect.signature(plain.forward)
+    assert model.state_dict().keys() == plain.state_dict().keys()
+    plain.load_state_dict(unwrap(model).state_dict())
+    assert torch.equal(model(x := batch()), plain(x)) and b"safetrain" not in pickle.dumps(model)
+    with pytest.raises(ConfigError, match="not wrapped"):
+        guard_of(model)
+
+
+def test_promotions_go_with_a_state_dict_a_copy_and_the_guards_state():
+    model, file = promoted_net(), io.BytesIO()
+    torch.save({"model": model.state_dict(), "guard": guard_of(model).state_dict()}, file)
+    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    first, second = wrap(net()), wrap(net())
+    first.load_state_dict(saved["model"])
+    guard_of(second).load_state_dict(saved["guard"])
+    for each in (first, second, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert guard_of(each).promoted == ["0"] and guard_of(each) is not guard_of(model)
+    assert guard_of(copy.deepcopy(model[0])).promoted == ["_root_"]
+
+
+def test_wrapping_again_works_or_names_the_remedy():
+    model = promoted_net()
+    guard = guard_of(model)
+    assert guard_of(wrap(model)) is guard is guard_of(wrap(model[0]))
+    for refused, remedy in {
+        lambda: wrap(model, dtype="bf16"): "unwrap",
+        lambda: wrap(model[0], dtype="bf16"): "a part of",
+        lambda: unwrap(model[0]): "the whole",
+        lambda: safetrain.MixedPrecision(model): "unwrap",
+        lambda: wrap([model]): "one nn.Module",
+    }.items():
+        with pytest.raises(ConfigError, match=remedy):
+            refused()
+    assert guard_of(wrap(nn.ModuleDict({"body": model}))).promoted == ["body.0"]
+
+
+def test_tracers_and_transforms_get_the_fp32_model():
+    model, x = promoted_net(), batch()
+    expected = unwrap(copy.deepcopy(model))(x)
+    for traced in (torch.export.export(model, (x,)).module(), torch.vmap(model)):
+        torch.testing.assert_close(traced(x), expected)
+
+
+# ---- Memory
+
+
+@pytest.mark.parametrize("differentiated", [False, True])
+def test_a_call_keeps_nothing_alive(differentiated):
+    gc.disable()
+    try:
+        model, x = wrap(net()), batch()
+        references = [weakref.ref(x)]
+        model[2].register_forward_hook(lambda m, args, y: setattr(m, "y", weakref.ref(y)))
+        loss = model(x).square().mean()
+        references.append(model[2].y)
+        if differentiated:
+            loss.backward()
+        else:
+            del loss
+        del x
+        assert [each() for each in references] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_state_left_on_the_model_does_not_chain_its_calls():
+    def forward(m, x):
+        m.auxiliary = m.net(x).square().mean()
+
+    model, references = wrap(Net(forward, net=net())), []
+    for _ in range(6):
+        model(x := batch())
+        references.append(weakref.ref(x))
+    assert [each() is None for each in references] == [True] * 5 + [False]
