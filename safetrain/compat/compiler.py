@@ -148,7 +148,7 @@ def break_graph() -> None:
     """While tracing, leave the present call to run eagerly."""
     torch._dynamo.graph_break(
         msg="a wrapped model checks each call outside the graph; for fullgraph=True, compile "
-        "first and then wrap: safetrain.wrap(torch.compile(model, fullgraph=True))"
+        "the model and not the code around it"
     )
 
 

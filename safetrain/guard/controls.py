@@ -42,7 +42,7 @@ class Controls:
 
     def record_ranges(self) -> contextlib.AbstractContextManager[ranges.Ranges]:
         """Within the block, record each module's largest output; ``.largest()`` gives them."""
-        self._engine.refresh()
+        self._engine.refresh(trains=False)
         return ranges.record_ranges(self._engine.tree.modules)
 
     def state_dict(self) -> dict[str, Any]:
@@ -50,5 +50,5 @@ class Controls:
         return self._history.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._engine.refresh()
+        self._engine.refresh(trains=False)
         self._history.load_state_dict(state)

@@ -75,7 +75,7 @@ class Guard:
             engine.plan,
             scale if batch.loss else None,
             backward=batch.differentiates,
-            observers=[batch.tally] if batch.passes or history.tallies else (),
+            observers=[batch.tally] if batch.counts(history.tallies) else (),
             watched=engine.plan.places if watches else frozenset(),
         )
         return batch.run(spec)
@@ -266,7 +266,8 @@ class Guard:
     def _count_compiled(self, batch: Batch, result: PassResult) -> None:
         """Compiled code is not counted, so an eager pass is, at first and after a promotion."""
         history = self.history
-        if not (self.engine.mixed and batch.replays and (batch.passes > 1 or not history.batches)):
+        is_due = batch.passes > 1 or not (history.batches and batch.is_whole)
+        if not (self.engine.mixed and batch.replays and is_due):
             return
         uncounted = not (history.tally.total or batch.tally.total) and compiler.is_loaded()
         if batch.ranks.any(uncounted):

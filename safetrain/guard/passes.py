@@ -154,6 +154,10 @@ class Batch:
         """The gradients at ``spec.scale``, with every ``.grad`` left as it was."""
         raise NotImplementedError
 
+    def counts(self, is_due: bool) -> bool:
+        """Whether to count the next pass's arithmetic. A replay may be in another plan."""
+        return is_due or self.passes > 0
+
     def buffers(self) -> Buffers:
         """Those that the latest pass may have changed."""
         return self.snapshot.buffers

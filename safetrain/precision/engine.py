@@ -23,7 +23,12 @@ class Engine:
     """The state that outlives a pass. It knows nothing of losses, scales or faults."""
 
     def __init__(
-        self, modules: Modules, policy: Policy, optimizers: Sequence[torch.optim.Optimizer] = ()
+        self,
+        modules: Modules,
+        policy: Policy,
+        optimizers: Sequence[torch.optim.Optimizer] = (),
+        *,
+        trains: bool = True,
     ) -> None:
         self.policy, self.optimizers = policy, optimizers
         self.mixed = policy.dtype != "fp32"
@@ -36,7 +41,7 @@ class Engine:
         self._setups: dict[str, Setup] = {}
         self.use(policy.dtype)
         self.promote(())
-        self.refresh()
+        self.refresh(trains=trains)
 
     def use(self, dtype: str) -> None:
         """Run the next passes in this dtype."""
@@ -51,8 +56,8 @@ class Engine:
             )
         self.dtype, self.setup = dtype, self._setups[dtype]
 
-    def refresh(self) -> None:
-        """See whatever the user has done to the model since the last pass."""
+    def refresh(self, *, trains: bool = True) -> None:
+        """See what the user has done to the model since the last pass. Training needs masters."""
         tree = self.tree
         if tree.refresh():
             self.promote(self.promoted)
@@ -60,7 +65,7 @@ class Engine:
         self.setup.device = _autocast_device(self.device)
         self.setup.weights.track(tree.parameters)
         small = [parameter for parameter in tree.parameters.values() if parameter.dtype in HALF]
-        trained = [parameter for parameter in small if parameter.requires_grad or not self.mixed]
+        trained = [each for each in small if (trains and each.requires_grad) or not self.mixed]
         make_masters(trained, self.optimizers)
         self.setup.half_parameters = len(small) > len(trained)
         tree.widen_buffers()

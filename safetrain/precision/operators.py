@@ -130,6 +130,7 @@ IN_PLACE = (
 
 _COLLECTIVES = """
     all_reduce all_gather all_gather_into_tensor all_to_all all_to_all_single broadcast gather
+    all_gather_single reduce_scatter_single
     reduce reduce_scatter reduce_scatter_tensor scatter send recv isend irecv
 """
 

@@ -120,9 +120,10 @@ class Scopes:
     """Puts ``ScopedForward`` on a model's modules while passes run, so that it stays ordinary."""
 
     def __init__(self, tree: ModelTree) -> None:
-        self._tree = tree
-        self._users: Counter[nn.Module] = Counter()
-        self._installed: dict[nn.Module, ScopedForward] = {}
+        self._tree, self._listing = tree, tree.modules
+        self._users: Counter[ScopedForward] = Counter()
+        # Kept from pass to pass, since the compiler drops a graph with any object that it has seen.
+        self._made: dict[str, ScopedForward] = {}
         self._lock = threading.Lock()
         _carry_through_checkpoints()
 
@@ -131,37 +132,26 @@ class Scopes:
 
     @contextlib.contextmanager
     def _at(self, names: Sequence[str]) -> Iterator[None]:
-        known = self._tree.modules
-        found = {known[name]: name for name in names if name in known}
+        known, users = self._tree.modules, self._users
         with self._lock:
-            for module in found.keys() - self._installed.keys():
-                self._installed[module] = ScopedForward(self, found[module], module)
-            self._users.update(found.keys())
+            if known is not self._listing:
+                self._listing, self._made = known, {}
+            for name in (known.keys() & names) - self._made.keys():
+                self._made[name] = ScopedForward(self, name, known[name])
+            found = [self._made[name] for name in names if name in known]
+            for each in found:
+                users[each] += 1
+                if users[each] == 1:
+                    each.install()
         try:
             yield
         finally:
             with self._lock:
-                self._users -= Counter(found.keys())
-                for module in found.keys() - self._users.keys():
-                    self._installed.pop(module).remove()
-
-
-class ForwardStandIn:
-    """Takes the place of one module's ``forward``, from when it is made until it is removed."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.replaced = module, vars(module).get("forward")
-        self.__wrapped__: Any = getattr(module, "forward", None)  # Libraries read its signature.
-        vars(module)["forward"] = self
-
-    def remove(self) -> None:
-        if self.replaced is None:
-            vars(self.module).pop("forward", None)
-        else:
-            vars(self.module)["forward"] = self.replaced
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return reduced_to_plain(self.module, self.replaced)
+                for each in found:
+                    users[each] -= 1
+                    if not users[each]:
+                        del users[each]
+                        each.remove()
 
 
 def reduced_to_plain(module: nn.Module, replaced: Function | None) -> tuple[Any, ...]:
@@ -171,10 +161,28 @@ def reduced_to_plain(module: nn.Module, replaced: Function | None) -> tuple[Any,
     return functools.reduce, (max, [replaced])  # Of one item, that item.
 
 
-class ScopedForward(ForwardStandIn):
+class ScopedForward:
+    """Takes the place of one module's ``forward`` while it is installed."""
+
     def __init__(self, scopes: Scopes, place: str, module: nn.Module) -> None:
-        super().__init__(module)
-        self.scopes, self.place = scopes, place
+        self.scopes, self.place, self.module = scopes, place, module
+        self.replaced: Function | None = None
+        self.__wrapped__: Any = None  # Libraries read its signature.
+
+    def install(self) -> None:
+        self.replaced = vars(self.module).get("forward")
+        if (forward := getattr(self.module, "forward", None)) != self.__wrapped__:
+            self.__wrapped__ = forward
+        vars(self.module)["forward"] = self
+
+    def remove(self) -> None:
+        if self.replaced is None:
+            vars(self.module).pop("forward", None)
+        else:
+            vars(self.module)["forward"] = self.replaced
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduced_to_plain(self.module, self.replaced)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         mode = active_mode()

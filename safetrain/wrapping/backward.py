@@ -151,6 +151,10 @@ class Backward(Batch):
             self.why_no_replay = "Check the labels, and the loss code outside the model"
         return result
 
+    def counts(self, is_due: bool) -> bool:
+        """Forward has, unless a promotion has started the count afresh."""
+        return not self._steps.guard.history.tally.total
+
     def buffers(self) -> Buffers:
         return super().buffers() if self._is_replaying else Buffers(())
 

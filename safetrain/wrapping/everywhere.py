@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from safetrain.compat import compiler
 from safetrain.errors import ConfigError
@@ -17,6 +19,8 @@ from safetrain.guard.history import Counters
 from safetrain.precision import plan
 from safetrain.precision.mode import active_mode
 from safetrain.precision.tree import ModelTree
+from safetrain.precision.weights import make_masters
+from safetrain.runtime.tensors import HALF
 from safetrain.scaling.scaler import GradScaler
 from safetrain.wrapping.models import Settings, adopt, is_out_of_reach, stand_in_of
 
@@ -47,6 +51,7 @@ class Everywhere:
             return original(module, *args, **kwargs)
 
         setattr(nn.Module, "__call__", compiler.never_compile_alone(call, callees=False))  # noqa: B010
+        register_module_module_registration_hook(self._before_ddp)
         for owner, kind in {
             torch: GradScaler,
             torch.amp: GradScaler,
@@ -54,6 +59,10 @@ class Everywhere:
             torch.cpu.amp: CpuGradScaler,
         }.items():
             vars(owner)["GradScaler"] = kind
+
+    def _before_ddp(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if isinstance(parent, DistributedDataParallel) and child is not None:
+            make_masters([p for p in child.parameters() if p.requires_grad and p.dtype in HALF], ())
 
     @compiler.never_compile_alone
     def _consider(self, module: nn.Module) -> None:

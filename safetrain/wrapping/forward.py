@@ -73,8 +73,7 @@ class Call(Observer):
 class Forward(Batch):
     """The latest pass's graph hangs on ``outputs`` alone, so that a replay frees it."""
 
-    differentiates = False
-    is_whole = False
+    differentiates = is_whole = False
 
     def __init__(self, steps: Steps, call: Call) -> None:
         super().__init__(steps.guard.engine, ALONE, call.snapshot)
@@ -98,6 +97,9 @@ class Forward(Batch):
             (checks if tensor.requires_grad else doubts).append(highest)
             doubts.append(-lowest)
         return Objective(None, checks, doubts)
+
+    def counts(self, is_due: bool) -> bool:
+        return self._steps.counts
 
     def run(self, spec: PassSpec) -> PassResult:
         result = super().run(spec)

@@ -54,8 +54,6 @@ def wrap(model: Model, policy: Policy | None = None, **policy_fields: Any) -> Mo
     elif stand_in.settings != settings:
         what = "model" if _inner(wrapper.root) is _inner(model) else "model that it is a part of"
         raise ConfigError(f"the {what} is wrapped with other settings; call unwrap() on that first")
-    elif stand_in_of(model) is None and not isinstance(model, DistributedDataParallel):
-        adopt(model, settings)  # It has been compiled since.
     return model
 
 
@@ -215,7 +213,7 @@ def _save_promotions(module: nn.Module, state: Any, prefix: str, metadata: dict[
 def _load_promotions(module: nn.Module, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
     if (saved := metadata.get(_KEY)) and (stand_in := stand_in_of(module)):
         engine, modules = stand_in.bound().engine, dict(module.named_modules())
-        engine.refresh()
+        engine.refresh(trains=False)
         places = filter(None, (engine.tree.names.get(id(modules.get(name))) for name in saved))
         patterns = [plan.pattern_for(engine.tree, place) for place in places]
         if not set(patterns) <= set(engine.promoted):

@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from safetrain.precision.engine import Engine
@@ -42,6 +45,7 @@ def watch_for(engine: Engine) -> None:
 @functools.cache
 def _install() -> None:
     register_optimizer_step_pre_hook(_before_step)
+    register_module_module_registration_hook(_before_ddp)
     for kind in (torch.amp.GradScaler, GradScaler):
         setattr(kind, "scale", _noting(kind.scale))  # noqa: B010
 
@@ -54,6 +58,15 @@ def _noting(scale: Any) -> Any:
         return scale(self, outputs)
 
     return noting
+
+
+def _before_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """DDP fixes its buckets' dtype now, so 16-bit weights cannot wait for the first call."""
+    if isinstance(parent, DistributedDataParallel) and child is not None:
+        members = set(map(id, child.modules()))
+        for engine in list(_engines):
+            if not members.isdisjoint(engine.tree.names):
+                engine.refresh()
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

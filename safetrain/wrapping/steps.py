@@ -15,8 +15,11 @@ from torch.utils.hooks import RemovableHandle
 from safetrain.compat import autograd
 from safetrain.guard import gradients
 from safetrain.guard.guard import Guard
+from safetrain.guard.passes import Tally
 from safetrain.runtime.tensors import floats_in
 from safetrain.wrapping import outside
+
+_PERIOD = 17  # A prime, so that it meets each step of a cycle.
 
 
 class Steps:
@@ -26,8 +29,14 @@ class Steps:
         self.guard = guard
         self.has_dropped = False  # In this step.
         self._has_differentiated, self._plan = False, guard.engine.plan
+        self._counts = True
         self._shields: list[RemovableHandle] = []
         self._awaiting: dict[nn.Module, list[Callable[[], None]]] = defaultdict(list)
+
+    @property
+    def counts(self) -> bool:
+        """Whether this step's arithmetic is counted."""
+        return self._counts or self.guard.engine.plan is not self._plan
 
     def note_call(self) -> None:
         if autograd.running_backward() is not None:  # A checkpoint is recomputing.
@@ -36,8 +45,11 @@ class Steps:
         if self._has_differentiated:
             guard = self.guard
             guard.history.updates[0] += 1
-            if guard.engine.plan is self._plan:  # Or only a part of the step has been counted.
+            if guard.engine.plan is self._plan:
                 guard.review_share()
+            else:  # Only a part of the step has been counted.
+                guard.history.tally = Tally()
+            self._counts = not guard.history.tally.total or guard.history.step % _PERIOD == 0
             self._plan, self._has_differentiated, self.has_dropped = guard.engine.plan, False, False
             while self._shields:
                 self._shields.pop().remove()

@@ -44,7 +44,7 @@ class Wrapper:
         follows_autocast: bool,
     ) -> None:
         self.root, self.follows_autocast, self._cover = root, follows_autocast, cover
-        self.engine = Engine(root, policy)
+        self.engine = Engine(root, policy, trains=False)  # Its weights may yet be frozen.
         self.guard = Guard(self.engine, optimizers=1)
         self.controls, self._steps = Controls(self.guard), Steps(self.guard)
         self._met_collectives: set[nn.Module] = set()
@@ -65,7 +65,7 @@ class Wrapper:
             device = engine.setup.device
             asked = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
             engine.use(_NAMES[asked] if asked in HALF else "fp16")  # type: ignore[index]
-        engine.refresh()
+        engine.refresh(trains=torch.is_grad_enabled())
         if engine.tree.all_modules() is not self._modules:
             self._survey()
         self._steps.note_call()
@@ -98,7 +98,7 @@ class Wrapper:
         if active_mode() is not None:
             return forward(*args, **kwargs)
         tally, door = Tally(), functools.partial(self._within_shell, resume)
-        observers = [tally] if self.guard.history.tallies and self.engine.mixed else []
+        observers = [tally] if self._steps.counts and self.engine.mixed else []
         with self.engine.forward(PrecisionMode(self.engine.setup, _SHELL, observers, door=door)):
             result = forward(*args, **kwargs)
         self.guard.count(tally)

@@ -176,3 +176,13 @@ def test_fabric_guards_the_evaluation_of_several_models():
     for model in [runner.setup(Loud(1e3)), runner.setup(Loud())]:
         assert relative_error(model(inputs()), model.module(inputs())) < 2e-3
     assert plugin.mixed.promoted == ["1.loud"]
+
+
+def test_a_bad_last_micro_batch_does_not_cost_the_good_one():
+    data = batches(4)
+    spoilt = [*data[:3], (inputs(math.nan), data[3][1])]
+    found = fitted(TrainerPrecision(), spoilt, accumulate_grad_batches=2)[0].net
+    assert_same_updates(found, fitted(None, data[:3], accumulate_grad_batches=2)[0].net)
+    found = fabric_loop(fabric(FabricPrecision()), spoilt[2:], replay=True)
+    assert not torch.equal(found.last.weight, Loud().last.weight)
+    assert found.last.weight.isfinite().all()

@@ -1,46 +1,20 @@
-"""Hugging Face models, tiny and randomly initialised."""
+"""Hugging Face models through MixedPrecision and to_half."""
 
 import copy
 
 import peft
 import pytest
 import torch
-import transformers
 
 import safetrain
 from tests.inference.models import relative_error
+from tests.integrations.models import llama, t5
 
 pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 
 TOKENS = torch.randint(2, 50, (2, 10), generator=torch.Generator().manual_seed(0))
 PADDING = (torch.arange(10) >= torch.tensor([[0], [3]])).long()
 BATCH = {"input_ids": TOKENS, "attention_mask": PADDING, "labels": TOKENS}
-
-
-def llama(*, overflows):
-    """Its first block writes about 1e5 to the residual stream, as large real models do."""
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 50}
-    config = transformers.LlamaConfig(
-        num_hidden_layers=2, num_attention_heads=4, tie_word_embeddings=True, **sizes
-    )
-    model = transformers.LlamaForCausalLM(config)
-    if overflows:
-        mlp = model.model.layers[0].mlp
-        mlp.up_proj.weight.data *= 3e3
-        mlp.down_proj.weight.data *= 2e4
-    return model
-
-
-def t5():
-    torch.manual_seed(0)
-    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "vocab_size": 50}
-    config = transformers.T5Config(num_layers=2, num_heads=4, decoder_start_token_id=0, **sizes)
-    model = transformers.T5ForConditionalGeneration(config)
-    feed_forward = model.encoder.block[1].layer[1].DenseReluDense
-    feed_forward.wi.weight.data *= 300
-    feed_forward.wo.weight.data *= 300
-    return model
 
 
 def gradient(model):

@@ -1,0 +1,7 @@
+from pathlib import Path
+
+from tests.launching import TORCHRUN, python
+
+
+def test_a_fault_on_one_rank_leaves_the_ranks_identical_and_like_fp32():
+    assert python(*TORCHRUN, Path(__file__).with_name("two_ranks.py")).stdout.count("holds") == 18
