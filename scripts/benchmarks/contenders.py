@@ -136,7 +136,8 @@ class Wrapped(Plain):
 
     def resident(self) -> Iterator[Tensor]:
         yield from super().resident()
-        yield from self.guard.half_weights().values()
+        engine = self.guard._engine
+        yield from engine.setup.weights.snapshot(engine.tree.named_parameters()).values()
 
 
 class Unguarded(Safetrain):

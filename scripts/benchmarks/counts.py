@@ -65,11 +65,13 @@ def print_counts(model: str, figure: str, count: Callable[[str], int], *, ratio:
 
 
 def main(models: list[str]) -> None:
-    for figure, count, ratio in [
-        ("launches in a step", functools.partial(in_a_step, "launch"), True),
-        ("waits in a step", functools.partial(in_a_step, "sync"), False),
-        ("waits in an evaluation call", waits_in_evaluation, False),
-    ]:
+    figures: dict[str, Callable[[str, str], int]] = {
+        "launches in a step": functools.partial(in_a_step, "launch"),
+        "waits in a step": functools.partial(in_a_step, "sync"),
+        "waits in an evaluation call": waits_in_evaluation,
+    }
+    for figure, count in figures.items():
+        ratio = figure.startswith("launches")  # torch.amp may have no waits to divide by.
         for model in models:
             print_counts(model, figure, functools.partial(count, model), ratio=ratio)
     for audited in (False, True):

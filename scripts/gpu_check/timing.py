@@ -32,12 +32,12 @@ def run(link: Link, model: str, mode: str, size: str, names: Sequence[str]) -> N
     CONTENDERS[BASELINE](models.build(model, size), False).step()  # cuBLAS makes its workspaces.
 
     def prepare(name: str) -> tuple[Plain, dict[str, Any]]:
-        idle, started = _released(), time.monotonic()
+        idle, started, graphs = _released(), time.monotonic(), _graphs()
         contender = CONTENDERS[name](models.build(model, size), mode == "compiled")
         for _ in range(3 if name == "fp32" else WARM_UP - 1):
             contender.step()
-        row = {"model": model, "mode": mode, "contender": name}
-        row |= {"peak_bytes": _peak(contender)[0] - idle}
+        row: dict[str, Any] = {"model": model, "mode": mode, "contender": name}
+        row |= {"peak_bytes": _peak(contender)[0] - idle, "graphs": _graphs() - graphs}
         row |= {"warm_up_seconds": round(time.monotonic() - started, 1)}
         if contender.summary():
             with link.alone():
@@ -113,6 +113,11 @@ def _peak(contender: Plain) -> tuple[int, float]:
     torch.cuda.reset_peak_memory_stats()
     milliseconds = _timed(contender, 1)
     return torch.cuda.max_memory_allocated(), milliseconds
+
+
+def _graphs() -> int:
+    """How many have been compiled. A model that falls into pieces, or runs eagerly, shows here."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def _released() -> int:

@@ -99,5 +99,6 @@ def test_a_simulated_run_goes_on_after_a_device_assert_and_times_every_contender
     assert len(results["jobs"]) == 4 and len(results["timings"]) == 10
     for row in results["timings"]:
         assert row["ratio"] > 0 and row["peak_bytes"] > 0
+        assert bool(row["graphs"]) == (row["mode"] == "compiled")
         assert row.get("half_fraction") == (1 if "audited_ms" in row else None)
         assert ("audited_ms" in row) == (row["contender"] in ("MixedPrecision", "wrap"))
