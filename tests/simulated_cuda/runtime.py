@@ -41,6 +41,7 @@ def install():
     cuda.set_per_process_memory_fraction = _set_memory_fraction
 
     torch.Tensor.__deepcopy__ = _copy_by_cloning
+    torch.serialization.register_package(0, lambda storage: None, _load_storage)
     torch.compiler.set_default_backend("aot_eager")  # Inductor needs Triton.
 
 
@@ -68,8 +69,16 @@ def _set_memory_fraction(fraction, device=None):
     library.capacity.value = int(fraction * library.TOTAL_MEMORY)
 
 
-def _copy_by_cloning(self, memo):
+def _load_storage(storage, location):
     """The CPU build cannot make a bare CUDA storage."""
+    if not location.startswith("cuda"):
+        return None
+    on_host = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    return on_host.to(location).untyped_storage()
+
+
+def _copy_by_cloning(self, memo):
+    """Likewise."""
     if not self.is_cuda:
         return _deepcopy(self, memo)
     return memo.setdefault(id(self), self.detach().clone().requires_grad_(self.requires_grad))

@@ -72,7 +72,8 @@ class Toy(safetrain.Trainer):
         return F.mse_loss(prediction, y), {"mae": F.l1_loss(prediction, y)}
 
 
-BASE = ("trainer.batch_size=4", "trainer.progress=false", "optimizer.lr=0.01")
+# On the CPU even where there is a GPU, since the tests compare with plain loops there.
+BASE = ("trainer.batch_size=4", "trainer.progress=false", "optimizer.lr=0.01", "trainer.device=cpu")
 
 
 def make(cls, folder, *overrides):
