@@ -76,7 +76,7 @@ TABLE = {
     "drawing": "rand randn rand_like randn_like",
     "drawing_in_place": "normal_ uniform_ exponential_ log_normal_ cauchy_",
     # Given a NaN, their CUDA kernels assert, and the process cannot use the device again.
-    "probabilities": "multinomial bernoulli poisson binomial normal binary_cross_entropy",
+    "probabilities": "multinomial bernoulli poisson normal binary_cross_entropy",
     "sampling_in_place": "bernoulli_",
     # As wide, and as arithmetic. Like conversions, they may make a bad index of a NaN.
     "binning": "bucketize searchsorted",

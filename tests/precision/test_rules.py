@@ -23,9 +23,12 @@ EXPRESSIONS = {
         "F.pad(h, (1, 1), mode='reflect')", "torch.cat([h, h])", "h.masked_fill(x > 0, -math.inf)",
         "F.batch_norm(h, x[0].clone(), x[1].abs(), x[2], x[3])", "torch.zeros_like(h) + h",
         "F.scaled_dot_product_attention(x, x, h, attn_mask=-1e9 * torch.ones(4, 4).triu(1))",
+        "h.repeat_interleave(2, -1)", "h * h.sigmoid()", "h.mean(1, True).half().sigmoid() * h",
+        "torch.special.erfcx(x.abs(), out=h.new_empty(0))", "F.rrelu(h, inplace=True)",
         "h.index_add_(0, torch.arange(4), x)", "torch.mm(x, x.T, out=h.new_empty(4, 4))",
     ],
     WIDE: [
+        "h.sigmoid()", "h.index_put((torch.arange(4),), h, accumulate=True)",
         "h * h", "h + 1e-8", "h * 1e5", "h.clamp(min=1e-6)", "h.masked_fill(x > 0, -1e9)", "h + x",
         "h ** 2", "2 ** h", "1 / h", "h.exp()", "h.sum()", "h.mean(dim=0)", "h.var(0)", "h.norm()",
         "h.softmax(-1)", "F.log_softmax(h, -1)", "h.cumsum(0)", "F.normalize(h)", "F.softplus(h)",
@@ -67,7 +70,14 @@ def test_an_operator_gives_fp32s_values_in_the_dtype_of_its_class(dtype, express
 def test_every_name_in_the_table_exists_once_and_no_view_is_widened():
     names = [name for names in operators.TABLE.values() for name in names.split()]
     assert len(names) == len(set(names))
-    optional = {"grouped_mm", "scaled_mm", "scaled_grouped_mm", "data", "grad"}
+    optional = {
+        "grouped_mm",
+        "scaled_mm",
+        "scaled_grouped_mm",
+        "linear_cross_entropy",
+        "data",
+        "grad",
+    }
     assert {name for name in names if not operators.spellings(name)} <= optional
     x = torch.ones(2, 2)
     for function, rule in operators.classes().items():

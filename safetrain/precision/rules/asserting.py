@@ -28,11 +28,13 @@ Bound = Callable[..., Any]
 
 def probabilities(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     shield = _weights if func.__name__ == "multinomial" else finite
+    given = [each if func is torch.normal else shield(mode, each) for each in args[:1]]
+    given += [shield(mode, each) for each in args[1:2]]
     options = {key: shield(mode, each) if key in _GIVEN else each for key, each in kwargs.items()}
-    return wide(mode, func, (*[shield(mode, each) for each in args[:2]], *args[2:]), options)
+    return wide(mode, func, (*given, *args[2:]), options)
 
 
-_GIVEN = {"input", "target", "p", "prob", "std"}
+_GIVEN = {"input", "target", "p", "std"}  # Not a normal's mean, which may be anything.
 
 
 def finite(mode: PrecisionMode, value: Any) -> Any:
@@ -88,8 +90,10 @@ def ordering(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) ->
 
 def _indexing(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     def bound(index: Any, size: int, lowest: int = 0, also: int | None = None) -> Any:
-        usable = type(index) is Tensor and index.dtype in (torch.int64, torch.int32) and size > 0
-        if not (usable and can_signal(mode, total := mode.notes.suspects.get(index.device))):
+        if type(index) is not Tensor or index.dtype not in (torch.int64, torch.int32) or not size:
+            return index
+        total = mode.notes.suspects.get(index.device)
+        if total is None or not can_signal(mode, total):
             return index
         # While every float was finite, a bad index is the user's own, and has to fail as it is.
         bad = (index.clamp(lowest, size - 1) != index) & ~(total.abs() < math.inf)

@@ -95,7 +95,8 @@ def _in_true_fp32(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwarg
 def _nodes_between(operands: Any, result: Any) -> set[Any]:
     """The autograd nodes that one call has made."""
     older = {None, *(each.grad_fn for each in tensors_in(operands))}
-    nodes, pending = set(), [each.grad_fn for each in tensors_in(result)]
+    nodes = set()
+    pending: list[Any] = [each.grad_fn for each in tensors_in(result)]
     for node in pending:
         if not (node in older or node in nodes or type(node) is autograd.LeafNode):
             nodes.add(node)
