@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from safetrain.compat.lookup import function
+from safetrain.compat.modules import CALL
 
 _engine = function("torch.autograd.graph._engine_run_backward", "the backward pass")
 _preserve_version = function("torch.autograd._unsafe_preserve_version_counter", "wrap()")
@@ -68,7 +69,8 @@ def keep_custom_backward_from_autocast() -> None:
     """If a ``custom_fwd`` function is running, have its ``custom_bwd`` leave autocast off."""
     frame = None if _forward_ad_is_on() else inspect.currentframe()  # Off in a custom forward.
     while frame is not None and frame.f_code.co_name != "decorate_fwd":
-        frame = frame.f_back
+        # A module that such a function calls, as a checkpoint does, has a scope of its own.
+        frame = None if frame.f_code.co_name == CALL else frame.f_back
     if frame is not None:
         frame.f_locals["args"][0]._fwd_used_autocast = False
 

@@ -65,9 +65,8 @@ TABLE = {
     """,
     # As joining, but wide when they accumulate.
     "putting": "scatter index_put",
-    # They write running statistics in place. Batch norm's kernels read 16 bits and sum in fp32.
-    "batch_norm": "batch_norm native_batch_norm",
-    "instance_norm": "instance_norm",
+    # They write running statistics in place. Batch norm reads 16 bits; instance norm is wide.
+    "batch_norm": "batch_norm native_batch_norm instance_norm",
     # Wide, and enough arithmetic to count against half_fraction.
     "contracting": "cdist linear_cross_entropy",
     # Wide, and able to read 16 bits and write fp32 without a copy in between.
@@ -85,14 +84,12 @@ TABLE = {
     # In place, and refusing a source whose dtype is not the target's.
     "writing": "__setitem__ index_copy_ masked_scatter_ lerp_ heaviside_",
     # In place, by way of fp32: sums, which would stop growing, and what has no 16-bit kernel.
-    "summing": """
-        index_add_ index_reduce_ scatter_add_ scatter_reduce_ cumsum_ cumprod_ rrelu_
-        addmm_ addmv_ addbmm_ baddbmm_ addr_
-    """,
+    "summing": "index_add_ index_reduce_ scatter_add_ scatter_reduce_ cumsum_ cumprod_ rrelu_",
     # As summing if they accumulate, and otherwise as writing.
     "putting_in_place": "index_put_ put_ scatter_",
     # As summing when they come again and again. A mask such as -1e9 that is added stays finite.
     "adding": "add_ sub_ subtract_ addcmul_ addcdiv_ __iadd__ __isub__",
+    "adding_product": "addmm_ addmv_ addbmm_ baddbmm_ addr_",
     # In place and untouched, but noted, so that a write to a parameter can be undone for a replay.
     # So is every other function whose name ends in one underscore.
     "editing": " ".join(
@@ -124,8 +121,8 @@ TABLE = {
 
 # The classes whose functions write to their first argument.
 IN_PLACE = (
-    *("editing", "copying", "writing", "summing", "adding", "putting_in_place"),
-    *("masking_in_place", "drawing_in_place", "sampling_in_place"),
+    *("editing", "copying", "writing", "summing", "adding", "adding_product"),
+    *("putting_in_place", "masking_in_place", "drawing_in_place", "sampling_in_place"),
 )
 
 _COLLECTIVES = """

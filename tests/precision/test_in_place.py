@@ -25,6 +25,18 @@ def one_at_a_time(total, index, ones):
     return total.mul_(10)
 
 
+def one_edge_at_a_time(total, index, ones):
+    for _ in range(300):
+        total.index_add_(0, index[:1], ones[:1])
+    return total
+
+
+def by_products(total, index, ones):
+    for _ in range(300):
+        total.addmv_(torch.ones(2, 1), ones[:1])
+    return total
+
+
 def into_a_slice(total, index, ones):
     for one in ones[::10]:
         total[:1] += one
@@ -44,9 +56,8 @@ def into_a_slice(total, index, ones):
         lambda total, index, ones: total.index_put_((index,), ones, True),
         lambda total, index, ones: total.index_put((index,), ones, accumulate=True),
         lambda total, index, ones: total.put_(index, ones, accumulate=True),
-        lambda total, index, ones: [total.index_add_(0, index[:1], ones[:1]) for _ in range(99)][
-            -1
-        ],
+        one_edge_at_a_time,
+        by_products,
         one_at_a_time,
         into_a_slice,
     ],

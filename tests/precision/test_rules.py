@@ -66,6 +66,25 @@ def test_an_operator_gives_fp32s_values_in_the_dtype_of_its_class(dtype, express
     torch.testing.assert_close(actual, expected, rtol=4e-3, atol=4e-3, check_dtype=False)
 
 
+@pytest.mark.slow
+def test_compiled_operators_give_the_same_values():
+    def expressions(x, h):
+        total, out = h.new_zeros(4, 8).index_add_(0, (x[0, :4] > x[1, :4]).long(), h), h.clone()
+        total += x
+        torch.special.erfcx(x.abs(), out=out)
+        norm = F.instance_norm(h[None], x[0, :4].clone(), x[1, :4].abs())
+        rotated = torch.view_as_real(torch.view_as_complex(h.view(4, 4, 2)) * 1j)
+        index = torch.bucketize(h, torch.arange(3.0)) + h.abs().type(torch.int64)
+        return total, out, norm, rotated, index, h * h.sigmoid(), h.repeat_interleave(2, 0)
+
+    torch.manual_seed(0)
+    x, h = torch.randn(4, 8), torch.randn(4, 8).half()
+    with autocast():
+        actual = torch.compile(expressions, backend="aot_eager", fullgraph=True)(x, h)
+    expected = expressions(x, h.float())
+    torch.testing.assert_close(actual, expected, rtol=4e-3, atol=4e-3, check_dtype=False)
+
+
 @pytest.mark.filterwarnings("ignore")  # Some of torch's functions are deprecated.
 def test_every_name_in_the_table_exists_once_and_no_view_is_widened():
     names = [name for names in operators.TABLE.values() for name in names.split()]

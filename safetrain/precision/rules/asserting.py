@@ -89,6 +89,15 @@ def ordering(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) ->
 
 
 def _indexing(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    rule = mode.setup.rules.get(func)
+    if not (func is Tensor.__getitem__ and type(args[1]) in (int, slice)):
+        args, kwargs = _bounded(mode, func, args, kwargs)
+    return func(*args, **kwargs) if rule is None else rule(mode, func, args, kwargs)
+
+
+def _bounded(
+    mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs
+) -> tuple[Args, Kwargs]:
     def bound(index: Any, size: int, lowest: int = 0, also: int | None = None) -> Any:
         if type(index) is not Tensor or index.dtype not in (torch.int64, torch.int32) or not size:
             return index
@@ -107,8 +116,7 @@ def _indexing(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -
         args = (*args[:position], bounded(bound, given), *args[position + 1 :])
     elif names[position] in kwargs:
         kwargs = {**kwargs, names[position]: bounded(bound, given)}
-    rule = mode.setup.rules.get(func)
-    return func(*args, **kwargs) if rule is None else rule(mode, func, args, kwargs)
+    return args, kwargs
 
 
 def _along(bound: Bound, given: Kwargs) -> Any:

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetrain.compat import autograd
+from safetrain.compat import autograd, modes
 from safetrain.precision.mode import PrecisionMode
-from safetrain.precision.rules.calls import is_eager_half_scope, is_on
+from safetrain.precision.rules.calls import is_compiling, is_on
 from safetrain.precision.rules.pure import arithmetic
-from safetrain.runtime.tensors import HALF, Args, Function, Kwargs, widen_call
+from safetrain.runtime.tensors import HALF, Args, Function, Kwargs
 
 # Storages, so that views count. They outlast a pass, as a checkpoint's recomputation may.
 _sigmoids: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -28,23 +28,27 @@ def sigmoid(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> 
     logits = args[0] if args else kwargs["input"]
     if logits.dtype not in HALF or not is_on(mode.device):
         return func(*args, **kwargs)
-    args, kwargs = widen_call(args, kwargs)
-    result = func(*args, **kwargs)
-    if is_eager_half_scope(mode) and _is_plain(result):
+    result = func(logits.float())
+    if _is_plain(result):
         _sigmoids.add(result.untyped_storage())
     return result
 
 
 def multiplication(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    pair = len(args) == 2 and type(args[1]) is Tensor and type(args[0]) is Tensor
-    if pair and args[0].dtype is not args[1].dtype and is_eager_half_scope(mode):
-        args = _gate(*args), _gate(*args[::-1])
-    return arithmetic(mode, func, args, kwargs)
+    if kwargs or mode.fp32 or type(args[-1]) is not Tensor or args[0] is args[-1]:
+        return arithmetic(mode, func, args, kwargs)
+    first, second = args
+    if type(first) is not Tensor:
+        return arithmetic(mode, func, args, kwargs)
+    if first.dtype is _FP32 and second.dtype in HALF:
+        first = _gate(mode, first, second)
+    elif second.dtype is _FP32 and first.dtype in HALF:
+        second = _gate(mode, second, first)
+    return func(first, second)
 
 
-def _gate(factor: Tensor, other: Tensor) -> Tensor:
-    mixed = factor.dtype is _FP32 and other.dtype in HALF
-    if not (mixed and _is_plain(factor) and factor.untyped_storage() in _sigmoids):
+def _gate(mode: PrecisionMode, factor: Tensor, other: Tensor) -> Tensor:
+    if not (_is_plain(factor) and factor.untyped_storage() in _sigmoids and is_on(mode.device)):
         return factor
     rounded = factor.to(other.dtype)
     if factor.shape == other.shape:  # As large as an activation, so worth saving only once.
@@ -53,4 +57,6 @@ def _gate(factor: Tensor, other: Tensor) -> Tensor:
 
 
 def _is_plain(tensor: Tensor) -> bool:
+    if is_compiling() or modes.function_transforms_active():
+        return False
     return type(tensor) is Tensor and tensor.layout is torch.strided

@@ -10,7 +10,7 @@ from torch import Tensor
 from safetrain.compat import autograd, modes
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.rules.asserting import finite, suspect
-from safetrain.precision.rules.calls import INTEGERS, cast, is_compiling, masked, plainly
+from safetrain.precision.rules.calls import INTEGERS, cast, count, is_compiling, masked, plainly
 from safetrain.precision.rules.pure import accumulates
 from safetrain.runtime.tensors import HALF, Args, Function, Kwargs, tensors_in, widen_call
 
@@ -64,21 +64,33 @@ def adding(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> A
     target = args[0]
     if target.dtype not in HALF or target.layout is not torch.strided or target.is_nested:
         return editing(mode, func, args, kwargs)
-    source, hidden, rule = args[-1], None, editing
+    source, hidden = args[-1], None
     may_mask = isinstance(source, Tensor) and source.dtype is torch.float32 and not kwargs
     if may_mask and func in _ADDS and target.dtype is torch.float16 and not source.is_sparse:
         hidden = masked(source) & (target > -torch.inf)
-    if not is_compiling() and (target.is_inference() or autograd.ordinary_version(target) >= _FEW):
-        sums, view = _sums_of(mode, target)
-        rule = summing if view in sums else editing
-        sums.setdefault(view)
-    result = rule(mode, func, args, kwargs)
+    result = (summing if _is_running_sum(mode, target) else editing)(mode, func, args, kwargs)
     if hidden is not None:  # As in fp32, the mask swallows the score and passes its gradient on.
         target.detach().masked_fill_(hidden, torch.finfo(target.dtype).min)
     return result
 
 
 _ADDS = (Tensor.add_, Tensor.__iadd__)
+
+
+def adding_product(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    running = args[0].dtype in HALF and _is_running_sum(mode, args[0])
+    result = (summing if running else writing)(mode, func, args, kwargs)
+    count(mode, func, args, kwargs, result)
+    return result
+
+
+def _is_running_sum(mode: PrecisionMode, target: Tensor) -> bool:
+    if is_compiling() or (not target.is_inference() and autograd.ordinary_version(target) < _FEW):
+        return False
+    sums, view = _sums_of(mode, target)
+    seen = view in sums
+    sums.setdefault(view)
+    return seen
 
 
 def _sums_of(mode: PrecisionMode, target: Tensor) -> tuple[dict[Any, Tensor | None], Any]:

@@ -39,7 +39,7 @@ def matmul(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> A
 def recurrent(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     """cuDNN reads a layer's weights from one flat buffer, or warns and makes one at each call."""
     if len(args) > 3 and is_eager_half_scope(mode):
-        mode.setup.weights.lay_out_alike(args[2] if isinstance(args[2], list) else args[3])
+        mode.setup.weights.lay_out_alike(args[2] if isinstance(args[3], int) else args[3])
     return matmul(mode, func, args, kwargs)
 
 

@@ -84,37 +84,26 @@ def repeating(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -
 
 
 def batch_norm(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if mode.fp32 and is_on(mode.device):
-        args = (widen(args[0]), *args[1:])
-    result = _with_statistics(mode, func, args, kwargs)
-    if not is_compiling():
+    """Gains and running statistics are read in fp32, and what is written to those is kept."""
+    widens = (mode.fp32 or func in _INSTANCE_NORMS) and is_on(mode.device)
+    rest, options = widen_call(args[1:], kwargs)
+    eager, copies = not is_compiling(), []
+    if kwargs.get("training", True):
+        for name, position in _STATISTICS[func is F.batch_norm or func is F.instance_norm]:
+            given = args[position] if args[position:] else kwargs.get(name)
+            if given is not None and eager:
+                mode.note_write(given)
+            if given is not None and given.dtype in HALF:
+                copies.append((given, rest[position - 1] if args[position:] else options[name]))
+    result = plainly(mode, func, (widen(args[0]) if widens else args[0], *rest), options)
+    for given, copy in copies:
+        given.data.copy_(copy.detach())
+    if eager:
         mode.note_result(result)
     return result
 
 
-def instance_norm(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    return _with_statistics(mode, func, (widen(args[0]), *args[1:]), kwargs)
-
-
-def _with_statistics(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Gains and running statistics are read in fp32, and what is written to those is kept."""
-    rest, options = widen_call(args[1:], kwargs)
-    copies = []
-    for name, position in _STATISTICS[func is F.batch_norm or func is F.instance_norm]:
-        given = args[position] if position < len(args) else kwargs.get(name)
-        if given is not None and kwargs.get("training", kwargs.get("use_input_stats", True)):
-            if not is_compiling():
-                mode.note_write(given)
-            if given.dtype in HALF:
-                copies.append(
-                    (given, rest[position - 1] if position < len(args) else options[name])
-                )
-    result = plainly(mode, func, (args[0], *rest), options)
-    for given, copy in copies:
-        given.data.copy_(copy.detach())
-    return result
-
-
+_INSTANCE_NORMS = {F.instance_norm, torch.instance_norm}
 # Their positions in torch's functions, and in those of torch.nn.functional.
 _STATISTICS = (
     (("running_mean", 3), ("running_var", 4)),
