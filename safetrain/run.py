@@ -108,7 +108,9 @@ def _report(everywhere: Everywhere) -> None:
         f"replayed {counters.replayed}, dropped {counters.dropped}"
         for name, promoted, counters in everywhere.adopted
     ] or ["this process called no model, so nothing was wrapped; start other ranks with torchrun"]
-    lines += [f"--fp32-modules has {each!r}, which matched no module" for each in everywhere.unmatched]
+    lines += [
+        f"--fp32-modules has {each!r}, which matched no module" for each in everywhere.unmatched
+    ]
     rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
     sys.stdout.flush()
     sys.stderr.write("".join(f"safetrain{rank}: {line}\n" for line in lines))

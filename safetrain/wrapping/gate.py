@@ -207,7 +207,9 @@ class Gate:
         finally:
             call.snapshot.restore()
             present.restore()
-        true = {id(x): each * unit for x, each in zip(wanted, found, strict=True) if each is not None}
+        true = {
+            id(x): each * unit for x, each in zip(wanted, found, strict=True) if each is not None
+        }
         return [true.get(id(each)) for each in self._inputs]
 
     def _nothing(self, *, poison: bool) -> list[Tensor | None]:

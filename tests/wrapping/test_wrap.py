@@ -59,7 +59,9 @@ def test_a_loop_matches_fp32(name, dtype, gain):
         results.append(LOOPS[name](door, gain))
     for expected, found in zip(*results, strict=True):
         assert found.dtype is expected.dtype
-        assert relative_error(found.detach(), expected.detach()) < (0.01 if dtype == "fp16" else 0.1)
+        assert relative_error(found.detach(), expected.detach()) < (
+            0.01 if dtype == "fp16" else 0.1
+        )
     for model in wrapped:
         summary = guard_of(model).summary()
         assert summary["half_fraction"] > 0 and not summary["dropped_steps"]
@@ -144,7 +146,9 @@ def outputs_are_objects(door, gain):
     model = door(Net(forward, net=net(3)))
     result = model(batch())
     assert result.extras[1] is result.extras[2]
-    (result.extras[0]["best"].values.mean() - result.policy.log_prob(torch.ones(3)).mean()).backward()
+    (
+        result.extras[0]["best"].values.mean() - result.policy.log_prob(torch.ones(3)).mean()
+    ).backward()
     return flat_gradient(model), result.extras[1]
 
 
@@ -200,7 +204,9 @@ def meta_learning_with_fast_weights(door, gain):
     for _ in range(2):
         loss = functional_call(model, weights, x).square().mean()
         found = torch.autograd.grad(loss, list(weights.values()), create_graph=True)
-        weights = {name: weights[name] - 0.1 * each for name, each in zip(weights, found, strict=True)}
+        weights = {
+            name: weights[name] - 0.1 * each for name, each in zip(weights, found, strict=True)
+        }
     (functional_call(model, weights, x) - 1).square().mean().backward()
     return (flat_gradient(model),)
 
@@ -409,7 +415,10 @@ def test_every_policy_field_applies():
 @pytest.mark.parametrize(
     ("given", "outer", "expected"),
     [({}, None, torch.float16), ({}, torch.bfloat16, torch.bfloat16)]
-    + [({"dtype": "fp16"}, torch.bfloat16, torch.float16), ({"dtype": "fp32"}, None, torch.float32)],
+    + [
+        ({"dtype": "fp16"}, torch.bfloat16, torch.float16),
+        ({"dtype": "fp32"}, None, torch.float32),
+    ],
 )
 def test_an_autocast_block_chooses_only_a_dtype_that_was_not_given(given, outer, expected):
     model, seen = wrap(net(), **given), set()
