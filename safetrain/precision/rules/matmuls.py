@@ -39,7 +39,7 @@ def matmul(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> A
 def recurrent(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     """cuDNN reads a layer's weights from one flat buffer, or warns and makes one at each call."""
     if len(args) > 3 and is_eager_half_scope(mode):
-        mode.setup.weights.lay_out_alike(args[2] if isinstance(args[2], list) else args[3])
+        mode.setup.weights.lay_out_alike(args[2] if isinstance(args[3], int) else args[3])
     return matmul(mode, func, args, kwargs)
 
 
@@ -78,16 +78,16 @@ def _in_true_fp32(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwarg
     if not torch.is_grad_enabled():
         autograd.keep_custom_backward_from_autocast()
     kind = "conv" if "conv" in func.__name__ else "rnn" if func in emulation.RECURRENT else "matmul"
-    switch = "cuda" if mode.device == "cuda" else "mkldnn", kind
-    if not tf32.may_round(switch):
+    backend = "cuda" if mode.device == "cuda" else "mkldnn"
+    if not tf32.may_round(backend, kind):
         return _counted(mode, func, args, kwargs)
-    tf32.hold(switch)
+    tf32.hold(backend)
     try:
         result = _counted(mode, func, args, kwargs)
     finally:
         tf32.release()
     for node in _nodes_between((args, kwargs), result):
-        node.register_prehook(lambda _: tf32.hold(switch))
+        node.register_prehook(lambda _: tf32.hold(backend))
         node.register_hook(lambda *_: tf32.release())
     return result
 
@@ -95,7 +95,8 @@ def _in_true_fp32(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwarg
 def _nodes_between(operands: Any, result: Any) -> set[Any]:
     """The autograd nodes that one call has made."""
     older = {None, *(each.grad_fn for each in tensors_in(operands))}
-    nodes, pending = set(), [each.grad_fn for each in tensors_in(result)]
+    nodes = set()
+    pending: list[Any] = [each.grad_fn for each in tensors_in(result)]
     for node in pending:
         if not (node in older or node in nodes or type(node) is autograd.LeafNode):
             nodes.add(node)
