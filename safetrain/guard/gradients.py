@@ -137,6 +137,17 @@ def all_stored(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
     return [g if type(g) is Tensor and g.layout is _DENSE else stored(g) for _, g in pairs]
 
 
+@contextlib.contextmanager
+def on_host(gradients: Gradients) -> Iterator[None]:
+    """Make room on the device for another pass's gradients."""
+    devices = {key: g.device for key, (_, g) in gradients.items() if type(g) is Tensor}
+    for key in devices:
+        gradients[key] = gradients[key][0], gradients[key][1].cpu()
+    yield
+    for key, device in devices.items():
+        gradients[key] = gradients[key][0], gradients[key][1].to(device)
+
+
 def multiplied(gradients: Gradients, factor: float | Tensor) -> list[tuple[Tensor, Tensor]]:
     """Each leaf with its gradient, which is multiplied in place."""
     pairs = list(gradients.values())

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from safetrain.compat import compiler
 from safetrain.errors import DivergenceError, PrecisionError
-from safetrain.guard import audit, messages
+from safetrain.guard import audit, gradients, messages
 from safetrain.guard.history import History, Loss
 from safetrain.guard.locate import Site, quoted
 from safetrain.guard.passes import Batch, Failure, PassResult, PassSpec, Tally
@@ -91,7 +92,7 @@ class Guard:
         return self._run_in_fp32(batch, Finding(Verdict.UNEXPLAINED), result)
 
     def _audit(self, batch: Batch, result: PassResult) -> PassResult:
-        with batch.aside(result):
+        with batch.aside(result), gradients.on_host(result.gradients):
             findings = audit.audit(batch, self.history, result)
         for finding in findings:
             latest, result = result, RESPONSES[finding.verdict](self, batch, finding, result)
@@ -111,6 +112,8 @@ class Guard:
         if not self.promote(finding.sites):
             cause = f"{messages.name(finding.sites[0])} overflowed, and on_overflow is skip"
             self._drop(batch, dataclasses.replace(finding, cause=cause), result)
+        if result.error is not None:
+            traceback.clear_frames(result.error.__traceback__)  # They hold the pass's graph.
         return self._run(batch, result.scale if result.failure is not Failure.ERROR else None)
 
     def _cure(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
@@ -124,7 +127,8 @@ class Guard:
     def _run_in_fp32(self, batch: Batch, finding: Finding, failed: PassResult) -> PassResult:
         """The last resort, for a fault that does not repeat or appears only when compiled."""
         with compiler.eagerly():
-            result = batch.run(PassSpec(batch.all_fp32(), 1.0, backward=batch.differentiates))
+            spec = PassSpec(batch.all_fp32(), 1.0, backward=batch.differentiates)
+            result = batch.run_somehow(spec)
         if result.ok:
             fault = "" if failed.error is None else f" for {quoted(failed.error)}"
             text = f"no one place could be blamed{fault}, so this batch ran in fp32"

@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import operator
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -178,14 +179,18 @@ class Batch:
             return self._run(mode, spec)
 
     def trial(self, plan: Plan, *observers: Observer, **options: Any) -> PassResult:
-        """A pass to learn from. If it does not fit, the host keeps what it saves for backward."""
-        spec = PassSpec(plan, trial=True, observers=observers, **options)
+        """A pass to learn from."""
+        return self.run_somehow(PassSpec(plan, trial=True, observers=observers, **options))
+
+    def run_somehow(self, spec: PassSpec) -> PassResult:
+        """If the pass does not fit, the host keeps what it saves for backward."""
         if not self._offloads:
             try:
                 return self.run(spec)
-            except torch.OutOfMemoryError:
+            except torch.OutOfMemoryError as error:
                 if self.parallel.many:
                     raise
+                traceback.clear_frames(error.__traceback__)  # They hold the pass's graph.
                 self._offloads = True
         with torch.autograd.graph.save_on_cpu():
             return self.run(spec)
@@ -256,6 +261,7 @@ class Batch:
                 computed = self.compute(mode)
             objective = self.objective(computed, spec)
             del computed
+            mode.setup.weights.invalidate()  # Backward frees each copy as it passes.
         except Exception as raised:
             error = self._symptom(raised)
         # Agreed before backward: a rank that raised would miss the others' reduction.

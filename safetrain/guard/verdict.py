@@ -55,6 +55,7 @@ def examine(batch: Batch, history: History, result: PassResult, tried: set[Verdi
     if result.ok:
         return _examine_finite(batch, history, result, tried)
     engine = batch.engine
+    result.gradients.clear()  # The trials need their memory.
     if result.failure is Failure.BACKWARD and history.scales and batch.retries:
         floor = history.policy.loss_scale.min
         if lower := batch.settled_scale(engine.plan, result.scale, floor):

@@ -89,7 +89,7 @@ def batch_norm(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) 
     rest, options = widen_call(args[1:], kwargs)
     eager, copies = not is_compiling(), []
     if kwargs.get("training", True):
-        for name, position in _STATISTICS[func is F.batch_norm or func is F.instance_norm]:
+        for name, position in _STATISTICS[int(func is F.batch_norm or func is F.instance_norm)]:
             given = args[position] if args[position:] else kwargs.get(name)
             if given is not None and eager:
                 mode.note_write(given)
