@@ -10,22 +10,22 @@ from safetrain.compat.lookup import function
 
 _get = function("torch._C._get_fp32_precision_getter", "true fp32")
 _set = function("torch._C._set_fp32_precision_setter", "true fp32")
+_KINDS = "all", "matmul", "conv", "rnn"
 _lock = threading.RLock()
 _held: list[list[tuple[str, str, str]]] = []  # For each hold, what it has changed, as it was.
 
-Switch = tuple[str, str]  # A back end, "cuda" or "mkldnn", and "matmul", "conv" or "rnn".
+
+def may_round(backend: str, kind: str) -> bool:
+    """Of "cuda" or "mkldnn", and "matmul", "conv" or "rnn". Any kernel may fall back to matmuls."""
+    return bool(_held) or not {_get(backend, kind), _get(backend, "matmul")} <= {"ieee", "none"}
 
 
-def may_round(switch: Switch) -> bool:
-    return bool(_held) or _get(*switch) in ("tf32", "bf16")
-
-
-def hold(switch: Switch) -> None:
-    """Make these kernels true fp32 until ``release``."""
+def hold(backend: str) -> None:
+    """Make a back end's kernels true fp32 until ``release``."""
     with _lock:
         _held.append([])
         # From the top down: a level that inherits is never written, as it could not be put back.
-        for level in (("generic", "all"), (switch[0], "all"), switch):
+        for level in (("generic", "all"), *((backend, kind) for kind in _KINDS)):
             if (before := _get(*level)) != "ieee":
                 _held[0].append((*level, before))
                 _set(*level, "ieee")

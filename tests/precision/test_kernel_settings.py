@@ -59,8 +59,8 @@ def test_the_setting_is_put_back_after_a_backward_kernel_has_raised(rounding):
 
 
 def test_cudnns_default_is_left_as_it_was():
-    assert tf32.may_round(("cuda", "conv"))
-    tf32.hold(("cuda", "conv"))
+    assert tf32.may_round("cuda", "conv")
+    tf32.hold("cuda")
     assert SETTING("cuda", "conv") == "ieee"
     tf32.release()
     assert torch.backends.cudnn.allow_tf32 and SETTING("generic", "all") == "none"

@@ -78,16 +78,16 @@ def _in_true_fp32(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwarg
     if not torch.is_grad_enabled():
         autograd.keep_custom_backward_from_autocast()
     kind = "conv" if "conv" in func.__name__ else "rnn" if func in emulation.RECURRENT else "matmul"
-    switch = "cuda" if mode.device == "cuda" else "mkldnn", kind
-    if not tf32.may_round(switch):
+    backend = "cuda" if mode.device == "cuda" else "mkldnn"
+    if not tf32.may_round(backend, kind):
         return _counted(mode, func, args, kwargs)
-    tf32.hold(switch)
+    tf32.hold(backend)
     try:
         result = _counted(mode, func, args, kwargs)
     finally:
         tf32.release()
     for node in _nodes_between((args, kwargs), result):
-        node.register_prehook(lambda _: tf32.hold(switch))
+        node.register_prehook(lambda _: tf32.hold(backend))
         node.register_hook(lambda *_: tf32.release())
     return result
 
