@@ -9,7 +9,7 @@ import math
 import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import matplotlib.style
 from markupsafe import Markup
@@ -91,7 +91,7 @@ def timeline(rows: Mapping[str, tuple[Sequence[int], str]], last_step: int) -> M
     with _axes(last_step, height, left=8 * _FONT) as axes:
         for row, (steps, colour) in enumerate(rows.values()):
             places, name = sorted(set(steps)), f"events-{row}"
-            style = {"color": _STAND_INS[colour], "clip_on": False, "gid": name}
+            style: dict[str, Any] = {"color": _STAND_INS[colour], "clip_on": False, "gid": name}
             axes.plot(places, [row] * len(places), "D", markersize=5, **style)
         axes.set_yticks(range(len(rows)), list(rows))
         axes.set_ylim(len(rows) - 0.5, -0.5)
@@ -168,7 +168,7 @@ def _draw(axes: Axes, curve: Curve) -> None:
 def _svg(axes: Axes) -> Markup:
     file = io.StringIO()
     metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    axes.figure.savefig(file, format="svg", transparent=True, metadata=metadata)
+    cast(Figure, axes.figure).savefig(file, format="svg", transparent=True, metadata=metadata)
     text = "<svg" + file.getvalue().partition("<svg")[2]
     for name, stand_in in _STAND_INS.items():
         text = text.replace(stand_in, f"var(--{name})")

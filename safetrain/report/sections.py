@@ -156,8 +156,8 @@ def _precision(run: Run) -> dict[str, Any]:
         if len({end for bucket in scale.buckets for end in (bucket.low, bucket.high)}) == 1:
             steady_scale = number(scale.buckets[0].low)
         else:
-            svg = charts.lines([Curve(scale, "c0")], run.last_step, base=2)
-            cards.append(Card("loss scale", svg, _remark(scale)))
+            drawing = charts.lines([Curve(scale, "c0")], run.last_step, base=2)
+            cards.append(Card("loss scale", drawing, _remark(scale)))
     return {
         "cards": cards,
         "steady_scale": steady_scale,
