@@ -19,7 +19,7 @@ logger = logging.getLogger("safetrain")
 
 def require_evaluable(session: TrainingSession) -> None:
     """Open the evaluation data, and refuse hooks that could not score it or give the monitor."""
-    has_data, hooks = bool(session.eval_data), session.own_hooks
+    has_data, hooks = bool(session.eval_sets), session.own_hooks
     name, monitor = type(session.trainer).__name__, session.config.trainer.monitor
     if has_data and hooks == {"training_step"}:
         remedy = "define eval_step(), evaluate() or compute_loss()"
@@ -49,13 +49,15 @@ def foresee_metrics(session: TrainingSession, monitor: str) -> list[str] | None:
 
 
 def _names_until(session: TrainingSession, monitor: str) -> list[str]:
-    found = {}
-    # Outside autocast(), where an overflow would promote a module and so change the training.
-    with torch.no_grad(), contextlib.closing(session.eval_data.batches()) as batches:
-        for batch, _ in batches:
-            found.update(metrics.scalars(session.trainer.eval_step(batch), "eval_step"))
-            if find_metric(monitor, found):
-                break
+    found: dict[str, None] = {}
+    for prefix, data in session.eval_sets.items():
+        # Outside autocast(), where an overflow would promote a module and so change the training.
+        with torch.no_grad(), contextlib.closing(data.batches()) as batches:
+            for batch, _ in batches:
+                names = metrics.scalars(session.trainer.eval_step(batch), "eval_step")
+                found.update(dict.fromkeys(prefix + name for name in names))
+                if find_metric(monitor, found):
+                    return list(found)
     return list(found)
 
 

@@ -1,5 +1,6 @@
 """What a run's evaluations have shown so far: the best of them, and the headroom left in fp16."""
 
+import itertools
 import logging
 import math
 import re
@@ -20,8 +21,11 @@ _LOWER_IS_BETTER = re.compile(
 
 
 def find_metric(wanted: str, names: Iterable[str]) -> str | None:
-    """The one of ``names`` that is ``wanted``, in any case."""
-    return next((name for name in names if name.lower() == wanted.lower()), None)
+    """The one of ``names`` that is ``wanted``, in any case; or else the first set's of that name."""
+    spellings = {name: name.lower() for name in names}
+    exact = (name for name, lower in spellings.items() if lower == wanted.lower())
+    of_a_set = (name for name, lower in spellings.items() if lower.endswith(f"/{wanted.lower()}"))
+    return next(itertools.chain(exact, of_a_set), None)
 
 
 @dataclass

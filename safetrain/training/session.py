@@ -12,7 +12,7 @@ from torch import nn
 
 from safetrain.errors import ConfigError
 from safetrain.training import metrics, random_streams, run_folder
-from safetrain.training.data.evaluation import EvaluationData
+from safetrain.training.data.evaluation import EvaluationData, open_sets
 from safetrain.training.hooks import Hooks
 from safetrain.training.pictures import Pictures
 from safetrain.training.ranks import Ranks
@@ -54,11 +54,11 @@ class Session(abc.ABC):
             self.trainer.load_weights(weights)
 
     @functools.cached_property
-    def eval_data(self) -> EvaluationData:
-        """The Trainer's evaluation data, opened on first use: ``task=predict`` needs none."""
+    def eval_sets(self) -> dict[str, EvaluationData]:
+        """The evaluation data by prefix, opened on first use: ``task=predict`` needs none."""
         with random_streams.set_aside(self.trainer.device):
             random_streams.reseed(self.config.seed, "eval_data", device=self.trainer.device)
-            return EvaluationData(self.trainer.eval_data, self.config, self.trainer.device)
+            return open_sets(self.trainer.eval_data, self.config, self.trainer.device)
 
     def evaluate(self) -> dict[str, Any]:
         """``Trainer.evaluate``, guarded, averaged over ranks, with no effect on training."""
@@ -76,10 +76,19 @@ class Session(abc.ABC):
         return metrics.mean_over_ranks([(metrics.scalars(values, "evaluate"), 1)], self.ranks)
 
     def mean_over_eval_data(self, eval_step: Callable[[Any], Mapping[str, Any]]) -> dict[str, Any]:
-        """``eval_step``'s metrics over all samples, whichever rank had them."""
+        """``eval_step``'s metrics over all samples of each set, whichever rank had them."""
+        return {
+            prefix + name: value
+            for prefix, data in self.eval_sets.items()
+            for name, value in self._mean_over(data, eval_step).items()
+        }
+
+    def _mean_over(
+        self, data: EvaluationData, eval_step: Callable[[Any], Mapping[str, Any]]
+    ) -> dict[str, Any]:
         parts = []
         with self.precision.suspended():  # A dataset's own arithmetic stays in fp32.
-            batches = self.eval_data.batches(*self._share)
+            batches = data.batches(*self._share)
         with contextlib.closing(batches):
             while True:
                 with self.precision.suspended():

@@ -147,8 +147,8 @@ def export(trainer: Hooks) -> dict[str, Any]:
 def first_inputs(session: Session) -> list[Any]:
     """The first item of a few ``(input, target)`` batches, or the whole of any other batch."""
     trainer = session.trainer
-    if session.eval_data:
-        batches = (batch for batch, _ in session.eval_data.batches())
+    if session.eval_sets:
+        batches = (batch for data in session.eval_sets.values() for batch, _ in data.batches())
     else:
         batches = TrainingData(
             trainer.train_data, session.config, session.ranks, trainer.device

@@ -79,7 +79,10 @@ class Trainer:
         }
 
     def eval_data(self) -> Any:
-        """A Dataset, a DataLoader, an iterable of batches, or None."""
+        """A Dataset, a DataLoader, an iterable of batches, or None.
+
+        A dict of them names several sets, whose metrics are then called ``name/metric``.
+        """
         return None
 
     def build_loggers(self) -> Sequence[Logger]:

@@ -1,5 +1,6 @@
 """One rank's share of the evaluation batches, with every sample in exactly one share."""
 
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
@@ -12,24 +13,47 @@ from safetrain.training.config.schema import Config
 from safetrain.training.data import loaders
 
 
-class EvaluationData:
-    """What ``eval_data()`` returned, the same at every evaluation."""
+def open_sets(
+    build: Callable[[], Any], config: Config, device: torch.device
+) -> dict[str, "EvaluationData"]:
+    """What ``eval_data()`` returned, by the prefix of each set's metrics: ``name/``, or none."""
 
-    def __init__(self, build: Callable[[], Any], config: Config, device: torch.device) -> None:
+    def sources() -> dict[str, Any]:
+        built = build()
+        if isinstance(built, Mapping):
+            return {f"{name}/": source for name, source in built.items()}
+        return {"": built}
+
+    unused = sources()
+
+    def source(prefix: str) -> Any:
+        if prefix not in unused:  # Its generator is spent.
+            unused.update(sources())
+        return unused.pop(prefix)
+
+    return {
+        prefix: EvaluationData(functools.partial(source, prefix), config, device, prefix)
+        for prefix in list(unused)
+        if unused[prefix] is not None
+    }
+
+
+class EvaluationData:
+    """One set of ``eval_data()``, the same at every evaluation."""
+
+    def __init__(
+        self, build: Callable[[], Any], config: Config, device: torch.device, prefix: str = ""
+    ) -> None:
         self._build, self._config, self._device = build, config, device
+        self._origin = "eval_data()" + (f"[{prefix[:-1]!r}]" if prefix else "")
         self._source = self._open()
 
     def _open(self) -> Any:
         source, settings = self._build(), self._config.trainer
-        if source is None:
-            return None
         size, workers = settings.eval_batch_size or settings.batch_size, settings.workers
         return loaders.as_loader(
-            source, "eval_data", batch_size=size, workers=workers, shuffle=False
+            source, self._origin, batch_size=size, workers=workers, shuffle=False
         )
-
-    def __bool__(self) -> bool:
-        return self._source is not None
 
     def batches(self, rank: int = 0, size: int = 1) -> Generator[tuple[Any, int], None, None]:
         """Every ``size``-th batch from the ``rank``-th on, with its number of samples."""
@@ -39,7 +63,7 @@ class EvaluationData:
         if loaders.is_indexed(source):
             batches = loaders.load(source, itertools.islice(_orders(source, key), rank, None, size))
         else:
-            every = random_streams.iterate(source if self else (), *key, device=self._device)
+            every = random_streams.iterate(source, *key, device=self._device)
             batches = (
                 (batch, _length(batch)) for batch in itertools.islice(every, rank, None, size)
             )

@@ -23,19 +23,19 @@ class Order(NamedTuple):
     note: Any
 
 
-def as_loader(data: Any, hook: str, *, batch_size: int, workers: int, shuffle: bool) -> Any:
+def as_loader(data: Any, origin: str, *, batch_size: int, workers: int, shuffle: bool) -> Any:
     """A dataset in a DataLoader; an iterable of batches as it is."""
     if isinstance(data, IterableDataset):
         # Workers would each yield every sample, unless the dataset divides them itself.
         return DataLoader(data, batch_size, generator=torch.Generator())
     if isinstance(data, Dataset) or hasattr(data, "__getitems__") or _is_bare_dataset(data):
         if len(data) == 0:
-            raise ConfigError(f"{hook}() returned an empty dataset")
+            raise ConfigError(f"{origin} returned an empty dataset")
         pin = torch.cuda.is_initialized()
         return DataLoader(data, batch_size, shuffle, num_workers=workers, pin_memory=pin)
     if not isinstance(data, Iterable):
         expected = "a Dataset, a DataLoader or an iterable of batches"
-        raise ConfigError(f"{hook}() returned {type(data).__name__}; it must return {expected}")
+        raise ConfigError(f"{origin} returned {type(data).__name__}; it must return {expected}")
     return data
 
 

@@ -45,7 +45,7 @@ class TrainingData:
     def _as_loader(self, source: Any) -> Any:
         size, workers = self._config.trainer.batch_size, self._config.trainer.workers
         return loaders.as_loader(
-            source, "train_data", batch_size=size, workers=workers, shuffle=True
+            source, "train_data()", batch_size=size, workers=workers, shuffle=True
         )
 
     def total_steps(self) -> int | None:
