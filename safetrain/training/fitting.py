@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from safetrain.errors import ConfigError
-from safetrain.training import preflight, random_streams, results, run_folder
+from safetrain.training import monitor, preflight, random_streams, results, run_folder
 from safetrain.training.checkpoints import state
 from safetrain.training.checkpoints.store import CheckpointStore
 from safetrain.training.config.conversion import to_data
@@ -33,8 +33,12 @@ def fit(session: TrainingSession) -> dict[str, Any]:
         session.ranks.on_main(lambda: _prepare_folder(session))
         for record in session.held_log:
             logger.handle(record)
+        if session.eval_sets or "evaluate" in session.own_hooks:
+            monitor.announce(config.trainer)
+        if config.resume is None:
+            session.updates.average.warn_if_slow(trainer.total_steps)
         exits.callback(session.journal.close)
-        session.journal.open(trainer.output_dir, trainer.step, session.precision, session.loggers)
+        _open_journal(session)
         return Loop(session).run()
 
 
@@ -93,3 +97,13 @@ def _prepare_folder(session: TrainingSession) -> None:
     session.store.set_aside_after(trainer.step)
     verb = f"resuming after step {trainer.step}" if config.resume else "training"
     logger.info(f"{verb} in {config.precision.dtype} on {trainer.device}: {folder}")
+
+
+def _open_journal(session: TrainingSession) -> None:
+    folder, step = session.trainer.output_dir, session.trainer.step
+    try:
+        session.journal.open(folder, step, session.precision, session.loggers)
+    except Exception:  # A logger did not start.
+        if session.config.resume is None and session.ranks.is_main:
+            run_folder.release(folder)
+        raise

@@ -12,13 +12,14 @@ from typing import Any
 from safetrain.errors import ConfigError, DivergenceError, Interrupted, RunFolderError
 from safetrain.training import console, metrics, preflight, run_folder, summary
 from safetrain.training.checkpoints import state, weights
-from safetrain.training.progress import find_metric
+from safetrain.training.monitor import find_metric
 from safetrain.training.signals import StopRequest
 from safetrain.training.training_session import TrainingSession
 
 logger = logging.getLogger("safetrain")
 
 _SECONDS_BETWEEN_FLUSHES = 1.0
+_END = object()
 
 
 class Loop:
@@ -28,16 +29,17 @@ class Loop:
         self._session, self._trainer, self._ranks = session, session.trainer, session.ranks
         self._settings, self._journal = session.config.trainer, session.journal
         self._saved_at, self._flushed_at = self._trainer.step, 0.0
-        self._within_step = False
+        self._signals = StopRequest()
+        self._between_steps, self._data_has_ended = True, False
 
     def run(self) -> dict[str, Any]:
         """Train, and return the summary."""
         step, total = self._trainer.step, self._trainer.total_steps
         shown = self._settings.progress and self._ranks.is_main
-        with StopRequest() as stop:
+        with self._signals:
             try:
                 with console.progress_bar(step, total, shown=shown) as self._bar:
-                    self._train(stop)
+                    self._train()
                     self._finish()
             except Interrupted:
                 summary.write(self._session, "interrupted")
@@ -50,55 +52,80 @@ class Loop:
                 raise
             return summary.write(self._session, "finished")
 
-    def _train(self, stop: StopRequest) -> None:
+    def _train(self) -> None:
         first = self._trainer.step + 1
         if self._trainer.step and self._owes_evaluation:  # The run stopped in that evaluation.
             self._evaluate()
         with contextlib.closing(self._session.data.batches()) as batches:
-            while not self._at_max_steps and self._take_step(batches):
+            while not self._is_over and self._take_step(batches):
                 if self._trainer.step == first:
                     self._flush()
                     self._bar.refresh()
                     state.require_saveable(self._session)
                     self._try_monitor()
-                self._after_step(stop)
+                self._after_step()
 
     @property
-    def _at_max_steps(self) -> bool:
-        return self._trainer.step >= (self._settings.max_steps or math.inf)
+    def _is_over(self) -> bool:
+        at_max_steps = self._trainer.step >= (self._settings.max_steps or math.inf)
+        return at_max_steps or self._session.progress.stopped_by(self._settings) is not None
 
     @property
     def _owes_evaluation(self) -> bool:
         step = self._trainer.step
-        due = self._at_max_steps or _is_due(step, self._settings.eval_every)
+        due = self._is_over or _is_due(step, self._settings.eval_every)
         return due and self._session.progress.evaluated_at != step
 
     def _take_step(self, batches: Iterator[Any]) -> bool:
         """Train on batches until they make one update. False if the data has run out."""
-        trainer, updates, parts = self._trainer, self._session.updates, []
-        for batch in batches:
-            self._within_step = True
+        trainer, updates, before = self._trainer, self._session.updates, self._trainer.step
+        parts: list[dict[str, Any]] = []
+        # Data with a state of its own is already within the step while it makes the batch.
+        self._between_steps = not self._session.data.has_state
+        while not updates.is_complete and (batch := self._next(batches)) is not _END:
+            self._between_steps = False
             try:
                 counts, values = updates.run_batch(trainer.training_step, batch)
+            except DivergenceError:
+                self._end_step(parts)  # On its good batches, so that a whole step is saved.
+                raise
             finally:
-                self._journal.add_events(trainer.step + 1, trainer.precision)
+                self._journal.add_events(before + 1, trainer.precision)
             if counts:
                 parts.append(metrics.scalars(values, "training_step"))
-            if updates.is_complete:
-                break
-        if parts:
+        self._end_step(parts)
+        return trainer.step > before
+
+    def _next(self, batches: Iterator[Any]) -> Any:
+        """The next batch. Once any rank has none, no rank has: the others would wait for ever."""
+        if self._data_has_ended:
+            return _END
+        batch = next(batches, _END)
+        has_none = batch is _END
+        ended, goes_on = self._ranks.largest((self._ranks.rank + 1) * has_none, not has_none)
+        if ended and goes_on:
+            logger.warning(
+                f"rank {ended - 1}'s train_data() ended before the others', so the run ends here; "
+                "to use the rest, give every rank as many batches, or set only trainer.max_steps"
+            )
+        self._data_has_ended = bool(ended)
+        return _END if ended else batch
+
+    def _end_step(self, parts: list[dict[str, Any]]) -> None:
+        trainer, updates = self._trainer, self._session.updates
+        if updates.has_begun:
             common = {"loss_scale": trainer.precision.loss_scale, **updates.finish_step()}
             trainer.step += 1
             if trainer.step % self._settings.log_every == 0 or trainer.step == trainer.total_steps:
-                self._journal.add(trainer.step, "train", *(part | common | part for part in parts))
+                rows = [part | common | part for part in parts] or [common]
+                self._journal.add(trainer.step, "train", *rows)
             self._bar.update()
-        self._within_step = False
-        return bool(parts)
+        self._between_steps = True
 
-    def _after_step(self, stop: StopRequest) -> None:
+    def _after_step(self) -> None:
         step, settings = self._trainer.step, self._settings
         overdue = time.monotonic() - self._flushed_at > _SECONDS_BETWEEN_FLUSHES
-        signal_number, flush = self._ranks.largest(stop.signal_number, overdue)
+        signal_number, flush = self._agree(self._signals.signal_number, overdue)
         if self._owes_evaluation:
             self._evaluate()
         is_best = self._session.progress.best_step == step
@@ -106,9 +133,16 @@ class Loop:
             self._save()
         elif flush:
             self._flush()
-        if signal_number and not self._at_max_steps:
+        if signal_number and not self._is_over:
             name = signal.Signals(signal_number).name
             raise Interrupted(f"{name}: saved step {step}. {self._how_to_resume()}", signal_number)
+
+    def _agree(self, *values: int) -> list[int]:
+        """Each value's largest over the ranks. Any rank's ``stop()`` travels with them."""
+        stop, *largest = self._ranks.largest(self._session.stop_requested, *values)
+        if stop:
+            self._session.progress.note_stop(self._settings)
+        return largest
 
     def _flush(self) -> None:
         self._journal.flush(self._trainer.step)
@@ -123,6 +157,7 @@ class Loop:
         self._journal.add_events(step, session.precision)
         self._require_monitor(values)
         progress.note_evaluation(step, values, self._settings)
+        self._agree()
         if values:
             self._journal.add(step, "eval", values)
             logger.info(f"step {step}: {console.describe(values)}")
@@ -134,18 +169,21 @@ class Loop:
         self._flush()
 
     def _try_monitor(self) -> None:
-        monitor = self._settings.monitor
+        session, monitor = self._session, self._settings.required_metric
         if monitor is not None and not self._owes_evaluation:
-            names = preflight.foresee_metrics(self._session, monitor)
+            requested = session.stop_requested
+            names = preflight.foresee_metrics(session, monitor)
+            session.stop_requested = requested
             if names is not None:
                 self._require_monitor(names)
 
     def _require_monitor(self, names: Collection[str]) -> None:
-        monitor = self._settings.monitor
+        monitor = self._settings.required_metric
         if monitor is None or find_metric(monitor, names):
             return
         self._save()
-        resume = self._how_to_resume(f"trainer.monitor={'NAME' if names else 'null'}")
+        unset = ["trainer.monitor=null", *["trainer.patience=null"] * bool(self._settings.patience)]
+        resume = self._how_to_resume(*(["trainer.monitor=NAME"] if names else unset))
         given = ", ".join(names) or "no metric"
         raise ConfigError(
             f"trainer.monitor is {monitor}, but evaluation gives {given}. "
@@ -154,6 +192,8 @@ class Loop:
 
     def _save(self) -> None:
         session, step = self._session, self._trainer.step
+        if self._signals.is_forced:  # Some code on the way swallowed the KeyboardInterrupt.
+            raise KeyboardInterrupt
         self._flush()
         if step == self._saved_at:
             return
@@ -176,12 +216,14 @@ class Loop:
         if self._session.progress.evaluated_at != trainer.step:
             self._evaluate()
         self._save()
+        self._session.updates.average.apply()
         weights.save(trainer.model, trainer.output_dir / run_folder.WEIGHTS, self._ranks)
 
     def _after_divergence(self, error: DivergenceError) -> DivergenceError:
         # Dropped batches change nothing, so this state is good unless an update broke it.
         with contextlib.suppress(DivergenceError):
-            self._save()
+            if self._between_steps:
+                self._save()
         summary.write(self._session, "diverged")
         if not self._saved_at:
             return error
@@ -196,7 +238,7 @@ class Loop:
         elif self._ranks.size == 1:  # Other ranks may not have failed, and would never answer.
             self._flush()
             summary.write(self._session, "failed")
-            if not (self._within_step or isinstance(error, RunFolderError)):
+            if self._between_steps and not isinstance(error, RunFolderError):
                 self._save()
 
     def _how_to_resume(self, *changes: str) -> str:

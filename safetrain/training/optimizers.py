@@ -1,6 +1,7 @@
 """The optimizers and schedules that the ``optimizer.`` and ``scheduler.`` keys describe."""
 
 import bisect
+import inspect
 import logging
 import math
 from collections.abc import Iterable, Mapping
@@ -11,28 +12,53 @@ from torch.optim import Optimizer, lr_scheduler
 
 from safetrain import optim
 from safetrain.errors import ConfigError
-from safetrain.precision.policy import Policy
-from safetrain.training.config.schema import OptimizerConfig, SchedulerConfig
+from safetrain.training.config.classes import import_class
+from safetrain.training.config.conversion import suggestion
+from safetrain.training.config.schema import Config, OptimizerConfig, SchedulerConfig
 
 Built = TypeVar("Built")
 
+logger = logging.getLogger("safetrain")
+
 _AUTO_ADAM_EPS = 1e-7
+_NAMED: dict[str, Any] = {"adam": optim.Adam, "adamw": optim.AdamW, "sgd": torch.optim.SGD}
 
 
 def build_optimizer(
-    parameters: Iterable[torch.Tensor], config: OptimizerConfig, policy: Policy
+    parameters: Iterable[torch.Tensor], settings: OptimizerConfig, config: Config
 ) -> Optimizer:
-    """The configured optimizer, on the parameters that are not frozen."""
+    """The optimizer of ``settings``, on the parameters that are not frozen."""
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     if not trainable:
         raise ConfigError("an optimizer was given no trainable parameter; unfreeze some")
-    if config.name == "sgd":
-        return torch.optim.SGD(trainable, config.lr, config.momentum, 0, config.weight_decay)
-    adam = optim.AdamW if config.name == "adamw" else optim.Adam
-    optimizer = adam(trainable, config.lr, config.betas, config.eps, config.weight_decay)
-    if policy.adam_eps == "auto" and policy.dtype == "fp16":
+    name, kind = settings._target_ or settings.name, _NAMED[settings.name]
+    if settings._target_:
+        folders = [config.trainer_path] if config.trainer_path else []
+        kind = import_class("optimizer._target_", name, Optimizer, folders)
+    arguments = _arguments(kind, settings)
+    try:
+        optimizer = kind(trainable, **arguments)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"cannot build {name} from the optimizer. keys: {error}") from None
+    if config.precision.adam_eps == "auto" and config.precision.dtype == "fp16":
         optim.raise_eps(optimizer, _AUTO_ADAM_EPS, level=logging.INFO)
     return optimizer
+
+
+def _arguments(kind: type[Optimizer], settings: OptimizerConfig) -> dict[str, Any]:
+    """The settings that ``kind`` takes. A recipe's betas must not stand in the way of RMSprop."""
+    signature = inspect.signature(kind).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.values())
+    for key in settings.kwargs:
+        if key not in signature and not takes_any:
+            hint = suggestion(key, list(signature)[1:])
+            raise ConfigError(f"optimizer.{key} is not an argument of {settings._target_}; {hint}")
+    common = {key: getattr(settings, key) for key in ("lr", *settings.OPTIONAL)}
+    common = {key: value for key, value in common.items() if value is not None}
+    unused = [key for key in common if key not in signature and not takes_any]
+    if unused and settings._target_:
+        logger.warning(f"{settings._target_} takes no {' or '.join(unused)}, so that is ignored")
+    return {key: value for key, value in common.items() if key not in unused} | settings.kwargs
 
 
 def build_scheduler(
@@ -49,7 +75,12 @@ def build_scheduler(
     rates = [group["lr"] for group in optimizer.param_groups]
     # torch divides by zero when a phase is a single step long.
     rising = min(max(config.warmup_steps or 0.3 * total, 1.5), total - 0.5)
-    return lr_scheduler.OneCycleLR(optimizer, rates, total, pct_start=rising / total)
+    # Momentum given to RMSprop, which has none unless asked, would make its steps ten times longer.
+    cycles = "betas" in optimizer.defaults or isinstance(optimizer, torch.optim.SGD)
+    cycles = cycles or bool(optimizer.defaults.get("momentum"))
+    return lr_scheduler.OneCycleLR(
+        optimizer, rates, total, pct_start=rising / total, cycle_momentum=cycles
+    )
 
 
 def _factor(config: SchedulerConfig, step: int, total: int) -> float:

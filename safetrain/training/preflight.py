@@ -10,7 +10,7 @@ from safetrain.errors import ConfigError
 from safetrain.guard.snapshot import Snapshot
 from safetrain.precision.tree import ModelTree
 from safetrain.training import metrics, random_streams
-from safetrain.training.progress import find_metric
+from safetrain.training.monitor import find_metric
 from safetrain.training.session import evaluation_mode
 from safetrain.training.training_session import TrainingSession
 
@@ -20,13 +20,15 @@ logger = logging.getLogger("safetrain")
 def require_evaluable(session: TrainingSession) -> None:
     """Open the evaluation data, and refuse hooks that could not score it or give the monitor."""
     has_data, hooks = bool(session.eval_sets), session.own_hooks
-    name, monitor = type(session.trainer).__name__, session.config.trainer.monitor
+    name, monitor = type(session.trainer).__name__, session.config.trainer.required_metric
     if has_data and hooks == {"training_step"}:
         remedy = "define eval_step(), evaluate() or compute_loss()"
         raise ConfigError(f"{name} has eval_data() but nothing that scores it; {remedy}")
     if monitor is not None and not has_data and "evaluate" not in hooks:
-        remedy = "define eval_data() or evaluate(), or set trainer.monitor=null"
-        raise ConfigError(f"trainer.monitor is {monitor}, but {name} has no evaluation; {remedy}")
+        key = "monitor" if session.config.trainer.monitor else "patience"
+        value = getattr(session.config.trainer, key)
+        remedy = f"define eval_data() or evaluate(), or set trainer.{key}=null"
+        raise ConfigError(f"trainer.{key} is {value}, but {name} has no evaluation; {remedy}")
 
 
 def foresee_metrics(session: TrainingSession, monitor: str) -> list[str] | None:

@@ -1,31 +1,19 @@
-"""What a run's evaluations have shown so far: the best of them, and the headroom left in fp16."""
+"""What a run's evaluations have shown so far: the best, whether to stop, and fp16's headroom."""
 
-import itertools
 import logging
 import math
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from safetrain.inference.magnitudes import FP16_MAX, MARGIN
 from safetrain.training.config.schema import TrainerConfig
+from safetrain.training.monitor import direction, find_metric
 
 logger = logging.getLogger("safetrain")
 
 # Activations can double between two evaluations, and new inputs can double them again.
 _HEADROOM_WARNINGS = (FP16_MAX / MARGIN, FP16_MAX)
-_LOWER_IS_BETTER = re.compile(
-    r"loss|error|perplexity|(^|[^a-z])(err|r?mse|mae|l1|l2|nll|ppl|fid|lpips|wer|cer)($|[^a-z])"
-)
-
-
-def find_metric(wanted: str, names: Iterable[str]) -> str | None:
-    """The one of ``names`` that is ``wanted``, in any case; or else the first set's of that name."""
-    spellings = {name: name.lower() for name in names}
-    exact = (name for name, lower in spellings.items() if lower == wanted.lower())
-    of_a_set = (name for name, lower in spellings.items() if lower.endswith(f"/{wanted.lower()}"))
-    return next(itertools.chain(exact, of_a_set), None)
 
 
 @dataclass
@@ -38,6 +26,8 @@ class Progress:
     best_step: int | None = None
     best_value: float | None = None
     headroom_warnings: int = 0
+    evaluations_without_gain: int = 0
+    stopped_at_limits: list[int | None] | None = None  # Those in force when ``stop()`` was called.
 
     def note_evaluation(self, step: int, metrics: dict[str, Any], config: TrainerConfig) -> None:
         """Keep an evaluation's metrics, and see whether they are the best yet."""
@@ -46,15 +36,25 @@ class Progress:
         monitor = find_metric(wanted, metrics) or wanted
         if monitor != self.monitor:
             self.monitor, self.best_step, self.best_value = monitor, None, None
-        value = self.monitored
-        if value is None:
-            return
-        guess = "min" if _LOWER_IS_BETTER.search(monitor.lower()) else "max"
-        sign = (
-            -1 if (guess if config.monitor_mode == "auto" else config.monitor_mode) == "min" else 1
-        )
-        if self.best_value is None or sign * value > sign * self.best_value:
-            self.best_step, self.best_value = step, value
+            self.evaluations_without_gain = 0
+        value, best = self.monitored, self.best_value
+        sign = -1 if direction(monitor, config.monitor_mode)[0] == "min" else 1
+        if value is not None and (best is None or sign * value > sign * best):
+            self.best_step, self.best_value, self.evaluations_without_gain = step, value, 0
+        else:
+            self.evaluations_without_gain += 1
+
+    def note_stop(self, config: TrainerConfig) -> None:
+        """Keep a call of ``stop()``. It holds until a resume gives the run other limits."""
+        self.stopped_at_limits = [config.max_steps, config.max_epochs]
+
+    def stopped_by(self, config: TrainerConfig) -> str | None:
+        """What ends the run now, before its limits do."""
+        if self.stopped_at_limits == [config.max_steps, config.max_epochs]:
+            return "stop()"
+        if self.evaluations_without_gain >= (config.patience or math.inf):
+            return "trainer.patience"
+        return None
 
     @property
     def monitored(self) -> float | None:

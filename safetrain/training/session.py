@@ -28,6 +28,7 @@ class Session(abc.ABC):
     def __init__(self, trainer: Hooks, ranks: Ranks) -> None:
         self.trainer, self.config, self.ranks = trainer, trainer.config, ranks
         self.pictures = Pictures()
+        self.stop_requested = False  # By this rank's Trainer.
 
     @abc.abstractmethod
     def log(self, kind: str, values: dict[str, Any]) -> None:

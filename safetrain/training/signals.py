@@ -16,6 +16,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal_number = 0
+        self.is_forced = False  # What the second Ctrl-C broke off may be in any state.
         self._received_at = 0.0
         self._previous: dict[signal.Signals, Any] = {}
 
@@ -32,6 +33,7 @@ class StopRequest:
         if not self.signal_number:
             self.signal_number, self._received_at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
+            self.is_forced = True
             raise KeyboardInterrupt
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from safetrain.errors import ConfigError
 from safetrain.mixed_precision import MixedPrecision
 from safetrain.precision.policy import Policy
 from safetrain.training.checkpoints import shards
@@ -66,6 +68,10 @@ class Strategy:
     def with_parameters(self, function: Callable[[], Result]) -> Result:
         """Call ``function``, which may run the model but needs no gradient."""
         return function()
+
+    def making_batch(self, function: Callable[[], Result]) -> Result:
+        """``with_parameters`` for a rank's own data, which may have ended on another rank."""
+        return self.with_parameters(function)
 
 
 class Replicated(Strategy):
@@ -121,7 +127,8 @@ class Sharded(Replicated):
         for scalar in scalars:
             scalar.data = scalar.data.to(device)
         self.engine = _Closure(model)
-        for unit in (*_blocks(model), self.engine):
+        self._units: list[Any] = _blocks(model)
+        for unit in (*self._units, self.engine):
             fully_shard(unit, mesh=self.mesh, ignored_params=scalars)
         self.with_parameters(lambda: None)  # The first module to run becomes FSDP's root.
 
@@ -145,6 +152,35 @@ class Sharded(Replicated):
                 if isinstance(module, FSDPModule):
                     module.reshard()
         return results[0]
+
+    def making_batch(self, function: Callable[[], Result]) -> Result:
+        def and_serve() -> Result:
+            result = function()
+            # Ranks that are still running the model need this one's shards.
+            while (index := self._next_unit(None)) is not None:
+                self._units[index].unshard()
+                self._units[index].reshard()
+            return result
+
+        def announce(index: int, *_: Any) -> None:
+            self._next_unit(index)
+
+        with contextlib.ExitStack() as hooks:
+            for index, unit in enumerate(self._units):
+                hook = functools.partial(announce, index)
+                hooks.enter_context(unit.register_forward_pre_hook(hook, prepend=True))
+            return self.with_parameters(and_serve)
+
+    def _next_unit(self, wanted: int | None) -> int | None:
+        """The unit that the ranks gather next. None from a rank that is done, and once all are."""
+        bounds = (-1, -len(self._units)) if wanted is None else (wanted, -wanted)
+        highest, negated_lowest = self.ranks.largest(*bounds)
+        if highest > -negated_lowest:
+            raise ConfigError(
+                "train_data() ran different parts of the model on different ranks, which FSDP "
+                "cannot do; make them alike, or use trainer.strategy=ddp"
+            )
+        return None if highest < 0 else highest
 
 
 def choose(name: str, ranks: Ranks, *, single_loss: bool) -> type[Strategy]:

@@ -22,6 +22,7 @@ def _write(session: TrainingSession, status: str) -> dict[str, Any]:
             "format_version": run_folder.FORMAT_VERSION,
             "status": status,
             "steps": trainer.step,
+            "stopped_by": _stopped_by(session) if status == "finished" else None,
             "metrics": session.progress.metrics,
             "precision": trainer.precision.summary(),
             "events": session.journal.event_counts,
@@ -30,9 +31,17 @@ def _write(session: TrainingSession, status: str) -> dict[str, Any]:
     )
     run_folder.write_json(folder / run_folder.SUMMARY, summary)
     report = write_report(folder)
+    if cause := summary["stopped_by"]:
+        key = "trainer.max_steps" if cause == "stop()" else cause
+        logger.info(f"stopped early by {cause}; to go on, resume with a higher {key}")
     if status == "finished":
         logger.info(f"finished {trainer.step} steps; see {report}")
     return summary
+
+
+def _stopped_by(session: TrainingSession) -> str | None:
+    is_early = session.trainer.step != session.trainer.total_steps
+    return session.progress.stopped_by(session.config.trainer) if is_early else None
 
 
 def _best(session: TrainingSession) -> dict[str, Any] | None:

@@ -98,6 +98,9 @@ class Trainer:
         result = self.optimize(lambda: self.compute_loss(batch))
         return None if result is None else metrics.loss_metrics(result)
 
+    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Called under ``no_grad`` each time that ``optimizer`` has applied an update."""
+
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
         """Metrics that are means over one batch of ``eval_data``."""
         return metrics.loss_metrics(self.compute_loss(batch))
@@ -141,7 +144,7 @@ class Trainer:
     ) -> torch.optim.Optimizer:
         """The optimizer of the ``optimizer.`` keys, with ``changes`` to them such as ``lr=0.1``."""
         settings = from_data(OptimizerConfig, changes, "optimizer.", base=self.config.optimizer)
-        return optimizers.build_optimizer(parameters, settings, self.config.precision)
+        return optimizers.build_optimizer(parameters, settings, self.config)
 
     def optimize(
         self,
@@ -156,6 +159,10 @@ class Trainer:
         if not isinstance(self._session, TrainingSession):
             raise ConfigError(f"optimize() is for training, and task is {self.config.task}")
         return self._session.updates.optimize(loss_fn, optimizers, clip_grad_norm)
+
+    def stop(self) -> None:
+        """End the run after this step, as a finished one. One rank's call stops them all."""
+        self._session.stop_requested = True
 
     def log(self, kind: str, values: Mapping[str, Any]) -> None:
         """Add a row of your own ``kind`` to ``metrics.jsonl``. The main rank's rows are kept."""

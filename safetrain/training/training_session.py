@@ -42,6 +42,10 @@ class TrainingSession(Session):
     def log(self, kind: str, values: dict[str, Any]) -> None:
         self.journal.add(self.trainer.step, kind, values)
 
+    def evaluate(self) -> dict[str, Any]:
+        with self.updates.average.applied():
+            return super().evaluate()
+
     def close(self) -> None:
         """Take the session's hooks off the optimizers."""
         self._exits.close()
@@ -58,16 +62,21 @@ class TrainingSession(Session):
         # Their notes wait until the run starts, so that a wrong setting's error stands alone.
         with console.holding_log(self.held_log):
             self._build_optimizers()
-        with_parameters = self.strategy.with_parameters
         self.data = TrainingData(
-            trainer.train_data, self.config, self.ranks, trainer.device, with_parameters
+            trainer.train_data, self.config, self.ranks, trainer.device, self.strategy.making_batch
         )
+        self.data.agree_on_length()
         if saved is not None:
             self.data.continue_pace(saved["pace"], saved["step"])
         trainer.total_steps = self.data.total_steps()
         schedulers = by_name(trainer.build_schedulers(), LRScheduler, "build_schedulers")
         self.updates = Updates(
-            self.precision, self.strategy, trainer.optimizers, schedulers, settings
+            self.precision,
+            self.strategy,
+            trainer.optimizers,
+            schedulers,
+            settings,
+            trainer.after_update,
         )
         self._exits.callback(self.updates.close)
 

@@ -1,6 +1,8 @@
 """From backward passes to applied updates: accumulation, clipping and schedules."""
 
+import collections
 import contextlib
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from safetrain.errors import ConfigError
+from safetrain.training.average import WeightAverage
 from safetrain.training.checkpoints import shards
 from safetrain.training.config.schema import TrainerConfig
 from safetrain.training.optimizers import parameters_of
@@ -35,18 +38,37 @@ class Updates:
         optimizers: Mapping[str, Optimizer],
         schedulers: Mapping[str, LRScheduler],
         settings: TrainerConfig,
+        after_update: Callable[[Optimizer], None],
     ) -> None:
         self.optimizers, self.schedulers = optimizers, schedulers
         self._precision, self._strategy, self._settings = precision, strategy, settings
         # The loss and not the model is compiled, since a loss may never call model.forward.
         self._call = torch.compile(_call) if settings.compile else _call
+        self._need_closures = set(filter(_needs_closure, optimizers.values()))
         self._batches = 0
         self._pending: dict[tuple[Optimizer, ...], _Pending] = {}
         self._stepped: set[Optimizer] = set()
+        self.average, self._after_update = WeightAverage(strategy.model, settings.ema), after_update
+        # A subclass's ``step`` that calls its parent's runs the hooks at both levels.
+        self._depth: collections.Counter[Optimizer] = collections.Counter()
         self._hooks = [
-            optimizer.register_step_post_hook(lambda stepped, *_: self._stepped.add(stepped))
-            for optimizer in optimizers.values()
+            *(each.register_step_pre_hook(self._before_step) for each in optimizers.values()),
+            *(each.register_step_post_hook(self._after_step) for each in optimizers.values()),
         ]
+
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._depth[optimizer] += 1
+        self.average.before_update(optimizer)
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._depth[optimizer] -= 1
+        if self._depth[optimizer] > 0:
+            return
+        self._stepped.add(optimizer)
+        if any(parameter.grad is not None for parameter in parameters_of([optimizer])):
+            with torch.no_grad():
+                self._after_update(optimizer)
+            self.average.after_update(optimizer)
 
     def close(self) -> None:
         """Leave the optimizers as they were built."""
@@ -57,6 +79,7 @@ class Updates:
         """Whether the batch counts towards the step, and what ``training_step`` returned."""
         precision = self._precision
         calls, drops = precision.backward_calls, precision.dropped_calls
+        self._depth.clear()  # A step that a dropped batch broke off never reached its last hook.
         metrics = training_step(batch)
         calls, drops = precision.backward_calls - calls, precision.dropped_calls - drops
         if calls == 0 and self._stepped and self._strategy.ranks.size > 1:
@@ -73,6 +96,11 @@ class Updates:
         """Whether the step has all its batches. A dropped one is replaced by the next."""
         return self._batches >= self._settings.accumulate
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether the step has a gradient or an update to show."""
+        return bool(self._batches or self._pending or self._stepped)
+
     def optimize(
         self, loss_fn: Callable[[], Any], optimizers: Sequence[Optimizer], max_norm: float | None
     ) -> Any:
@@ -80,6 +108,11 @@ class Updates:
         chosen = tuple(optimizers or self.optimizers.values())
         if not all(optimizer in self.optimizers.values() for optimizer in chosen):
             raise ConfigError("optimize() takes optimizers from self.optimizers, after the loss")
+        if needy := self._need_closures.intersection(chosen):
+            raise ConfigError(
+                f"{type(needy.pop()).__name__} evaluates the loss itself; write a training_step "
+                "that calls self.precision.step(closure=...)"
+            )
         last = self._batches + 1 >= self._settings.accumulate
         with self._gradients_only_for(chosen):
             result = self._precision.accumulate(lambda: self._call(loss_fn), last=last)
@@ -163,6 +196,11 @@ class Updates:
 
 def _call(function: Callable[[], Any]) -> Any:
     return function()
+
+
+def _needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def _rate(optimizer: Optimizer) -> float:

@@ -161,3 +161,53 @@ def test_only_the_runs_own_pictures_are_embedded_within_a_budget(tmp_path, monke
     page = Page(tmp_path)
     assert page.all("img", "alt") == ["comparison"]
     assert any("big.png" in text for text in page.texts)
+
+
+def evaluations(metrics):
+    return [{"step": step, "kind": "eval", **metrics(step)} for step in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("prefix", ["", "Set5/"])
+def test_bicubic_is_a_baseline_and_the_best_checkpoint_is_marked(tmp_path, prefix):
+    psnr, bicubic, scores = f"{prefix}psnr", f"{prefix}bicubic_psnr", {1: 30, 2: 36, 3: 35}
+    rows = evaluations(lambda step: {psnr: scores[step], bicubic: 33, "bicubic_alone": 1})
+    best = {"step": 2, "metric": psnr, "value": 36, "checkpoint": "checkpoints/step-00000002"}
+    page = Page(write_run(tmp_path, rows, {"status": "finished", "best": best}))
+    assert page.charts() == [psnr, "bicubic_alone"]
+    (low, high, _), ((_, level), _) = page.points("curve")[0], page.points("baseline")[0]
+    assert level == pytest.approx((low[1] + high[1]) / 2)
+    assert page.points("best") == [[high]]
+    assert {"bicubic 33", "best: 36 at step 2"} <= set(page.texts)
+
+
+def test_a_loss_scale_that_never_moved_takes_a_line(tmp_path):
+    rows = [{"step": step, "kind": "train", "loss": 1, "loss_scale": 65536.0} for step in (1, 2)]
+    page = Page(write_run(tmp_path, rows))
+    assert page.charts() == ["loss"]
+    assert "The loss scale stayed at 65,536." in page.texts
+
+
+def event(step, kind, magnitude=None):
+    record = {"step": step, "kind": kind, "magnitude": magnitude, "message": kind}
+    return {"step": step, "kind": "event", "event": record}
+
+
+def test_events_stand_at_their_steps_and_a_flood_of_one_kind_hides_no_other(tmp_path):
+    rows = [event(0, "audit"), event(100, "promoted"), event(400, "demoted")]
+    page = Page(write_run(tmp_path, [*rows, *[event(400, "dropped")] * 300]))
+    (start,), (promoted,), (end,) = (page.points(f"events-{row}")[0] for row in range(3))
+    assert (promoted[0] - start[0]) / (end[0] - start[0]) == pytest.approx(1 / 4)
+    assert start[1] < promoted[1] < end[1]
+
+
+@pytest.mark.parametrize(
+    ("summary", "shown"),
+    [
+        ({"precision": {"uncured_error": 0.25}}, "25%"),
+        ({"precision": {"uncured_error": None}}, None),
+        (None, "70%"),
+    ],
+)
+def test_an_uncured_error_is_shown_with_its_size(tmp_path, summary, shown):
+    page = Page(write_run(tmp_path, [event(1, "inaccurate", 0.7)], summary))
+    assert re.findall(r"relative error of (\S+) against fp32", page.source) == [shown] * bool(shown)

@@ -22,14 +22,22 @@ def root(tmp_path_factory):
         toy.killed_after(folder / "one/fp32", 3, folder / f"from-one-rank-{strategy}")
     result = torchrun("-m", two_ranks.__name__, folder)
     assert result.returncode == 0, result.stderr
+    (folder / "log").write_text(result.stderr)
     return folder
+
+
+def is_loss(key):
+    return key.rpartition("/")[2] == "loss"
 
 
 def assert_close_runs(folder, reference):
     tolerance = 1e-6 if toy.summary(folder)["precision"]["dtype"] == "fp32" else 1e-3
     torch.testing.assert_close(toy.weights(folder), toy.weights(reference), rtol=0, atol=tolerance)
     for kind in ("train", "eval"):
-        losses = [{row["step"]: row["loss"] for row in rows(f, kind)} for f in (folder, reference)]
+        losses = [
+            {(row["step"], key): row[key] for row in rows(f, kind) for key in row if is_loss(key)}
+            for f in (folder, reference)
+        ]
         assert losses[0] == pytest.approx(losses[1], abs=2 * tolerance)
 
 
@@ -43,6 +51,22 @@ def test_two_ranks_match_one_with_the_doubled_batch(root, strategy, scenario):
     assert bool(precision["promoted"]) == scenario.startswith("overflow")
     assert precision["dropped_steps"] == expected["dropped_steps"]
     assert bool(precision["dropped_steps"]) == scenario.startswith("bad")
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_ranks_stop_early_together(root, strategy):
+    stopped, patient = (toy.summary(root / strategy / n) for n in ("sets-and-stop", "patience"))
+    assert (stopped["steps"], stopped["stopped_by"]) == (5, "stop()")
+    assert (patient["steps"], patient["stopped_by"]) == (3, "trainer.patience")
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_ranks_whose_data_ends_at_different_steps_end_together(root, strategy):
+    run = root / strategy / "uneven"
+    assert (toy.summary(run)["status"], toy.summary(run)["steps"]) == ("finished", 3)
+    assert [row["lr"] for row in rows(run, "train")] == pytest.approx([0.01, 0.02 / 3, 0.01 / 3])
+    toy.assert_same_run(root / strategy / "uneven-stopped", run)
+    assert "rank 1's train_data() ended before the others'" in (root / "log").read_text()
 
 
 def test_a_bad_last_batch_does_not_cost_the_good_ones(root, tmp_path):

@@ -114,6 +114,17 @@ class TwoOptimizers(Toy):
         return {"loss": loss}
 
 
+class TwoSets(Toy):
+    """Stopped by one rank alone."""
+
+    def eval_data(self):
+        return {"all": Points(11), "few": Points(3)}
+
+    def after_update(self, optimizer):
+        if (self.rank, self.step) == (self.world_size - 1, 4):
+            self.stop()
+
+
 ENDING = ("trainer.accumulate=3", "trainer.max_epochs=1", "precision=fp32")
 # Each is compared with one rank that has twice the batch.
 SCENARIOS = {
@@ -123,6 +134,8 @@ SCENARIOS = {
     "bad-sample": (BadSample, "trainer.accumulate=2"),
     "bad-ending": (BadEnding, *ENDING),
     "bad-ending-own-step": (BadEndingOwnStep, *ENDING),
+    "sets-and-stop": (TwoSets, "precision=fp32", "trainer.ema=0.6"),
+    "patience": (Toy, "trainer.patience=2", "trainer.eval_every=1", "trainer.monitor_mode=max"),
     "parts": (Parts,),
     "two-optimizers": (TwoOptimizers,),
 }
@@ -141,6 +154,38 @@ class Noisy(Toy):
         return super().training_step(batch)
 
 
+class Shard:
+    """Data with a state of its own, which runs the model as an agent does."""
+
+    def __init__(self, model, length):
+        self.model, self.length, self.position = model, length, 0
+
+    def __len__(self):
+        return self.length
+
+    def __iter__(self):
+        while self.position < self.length:
+            self.position += 1
+            x = torch.full((2, 4), self.position / self.length)
+            yield x, self.model(x).detach() + 1
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class Uneven(Toy):
+    def train_data(self):
+        return Shard(self.model, length=(7, 3)[self.rank])
+
+    def after_update(self, optimizer):
+        if (self.config.note, self.step) == ("stop", 1):
+            signal.raise_signal(signal.SIGTERM)
+
+
 def assert_ranks_agree(trainer):
     state = {name: shards.whole(value) for name, value in trainer.model.state_dict().items()}
     both = [None, None]
@@ -154,13 +199,20 @@ def run_all(root, strategy):
     for name, (cls, *settings) in SCENARIOS.items():
         assert_ranks_agree(toy.fit(cls, root / name, *COMMON, *settings, choice))
 
-    settings = ("trainer.max_steps=7", choice)
+    settings = ("trainer.max_steps=7", "trainer.ema=0.6", choice)
+    settings += ("optimizer._target_=torch.optim.RMSprop",)
     assert_ranks_agree(toy.fit(Noisy, root / "whole", *settings))
     with pytest.raises(ConfigError, match=r"gives loss, mae\. Step 1 is saved"):
         toy.fit(Noisy, root / "stopped", *settings, "trainer.monitor=lost", "note=stop")
     with pytest.raises(Interrupted, match="saved step 3"):
         toy.resume(Noisy, root / "stopped", "trainer.monitor=loss")
     toy.resume(Noisy, root / "stopped")
+
+    uneven = ("trainer.max_epochs=2", "trainer.accumulate=2", "scheduler=linear", choice)
+    assert_ranks_agree(toy.fit(Uneven, root / "uneven", *uneven))
+    with pytest.raises(Interrupted, match="saved step 2"):
+        toy.fit(Uneven, root / "uneven-stopped", *uneven, "note=stop")
+    toy.resume(Uneven, root / "uneven-stopped", "note=''")
 
     toy.resume(Toy, root.parent / f"from-one-rank-{strategy}", choice, "trainer.batch_size=4")
     with pytest.raises(DivergenceError):

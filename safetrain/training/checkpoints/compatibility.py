@@ -19,6 +19,8 @@ def fixed_settings(config: Config) -> dict[str, Any]:
 
 def require_compatible(saved: Mapping[str, Any], config: Config, resumable: Sequence[str]) -> None:
     """Refuse a change that would make the rest of the run a different run."""
+    # A checkpoint from before these keys had one of the named optimizers.
+    saved = {**saved, "optimizer": {"_target_": None, "kwargs": {}, **saved["optimizer"]}}
     for key, before, now in _changes(saved, config, ""):
         if not any(fnmatch.fnmatchcase(key, pattern) for pattern in resumable):
             raise ConfigError(

@@ -24,13 +24,18 @@ logger = logging.getLogger("safetrain")
 
 def save(session: TrainingSession) -> None:
     """Write the checkpoint of the present step. Every rank must call this."""
-    entries = session.trainer.model.state_dict()
-    # Whole weights get a file of their own, which any program, or weights=FILE, can load.
-    whole = session.strategy.mesh is None
-    tensors = {name: item for name, item in entries.items() if whole and weights.is_storable(item)}
-    others = {name: item for name, item in entries.items() if name not in tensors}
-    shared = _shared_parts(session, others)
-    session.store.save(session.trainer.step, tensors, shared, _own_part(session))
+    # With an average, the checkpoint's weights are those that were evaluated.
+    with session.updates.average.applied() as trained:
+        entries = session.trainer.model.state_dict()
+        # Whole weights get a file of their own, which any program, or weights=FILE, can load.
+        whole = session.strategy.mesh is None
+        tensors = {
+            key: item for key, item in entries.items() if whole and weights.is_storable(item)
+        }
+        others = {key: item for key, item in entries.items() if key not in tensors}
+        shared = _shared_parts(session, others)
+        shared["updates"]["trained_weights"] = trained
+        session.store.save(session.trainer.step, tensors, shared, _own_part(session))
 
 
 def _shared_parts(session: TrainingSession, model_entries: dict[str, Any]) -> dict[str, Any]:
@@ -62,6 +67,7 @@ def _own_part(session: TrainingSession) -> dict[str, Any]:
     """The state that is this rank's alone."""
     return {
         "random": random_streams.capture(session.trainer.device),
+        "position": session.data.position,
         "train_data": session.data.own_state(),
         "extra_state": session.trainer.extra_state(),
     }
@@ -127,6 +133,7 @@ def restore(session: TrainingSession, checkpoint: Path, run: Mapping[str, Any]) 
         )
     load_model(checkpoint, trainer.model, mesh)
     updates = _read_part(checkpoint, "updates", mesh)
+    session.updates.average.resume(updates.get("trained_weights", {}))
     for parameter, saved in zip(_outside_the_model(trainer), updates["parameters"], strict=True):
         parameter.detach().copy_(saved)
     session.updates.load_state_dict(updates, same_length=run["total_steps"] == trainer.total_steps)
@@ -146,6 +153,7 @@ def _restore_own(session: TrainingSession, saved: list[dict[str, Any]]) -> None:
             "rank, so change it or trainer.accumulate to keep the size of an update"
         )
     own = saved[ranks.rank % len(saved)]
+    session.data.position = own.get("position", session.data.position)
     session.data.load_own_state(own["train_data"])
     trainer.load_extra_state(own["extra_state"])
     if ranks.rank < len(saved):

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
+from torch.optim import Optimizer
+
 from safetrain.errors import ConfigError
 from safetrain.training.config.schema import Config
 
@@ -30,7 +32,8 @@ def import_class(key: str, name: str, base: type[Base], folders: Iterable[Path] 
         where = f"among the installed packages or in {', '.join(dict.fromkeys(searched))}"
         raise ConfigError(f"{key} is {name}, but there is no {module_name} {where}") from None
     if not (isinstance(found, type) and issubclass(found, base)):
-        raise ConfigError(f"{key} is {name}, which is not a subclass of safetrain.{base.__name__}")
+        package = "torch.optim" if base is Optimizer else "safetrain"
+        raise ConfigError(f"{key} is {name}, which is not a subclass of {package}.{base.__name__}")
     return found
 
 

@@ -1,9 +1,10 @@
 """The config keys that every Trainer has."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from safetrain.errors import ConfigError
 from safetrain.precision.policy import Policy
@@ -31,12 +32,26 @@ class TrainerConfig:
     strategy: Literal["ddp", "fsdp"] = "ddp"
     loggers: tuple[str, ...] = ()
     progress: bool = True
+    patience: int | None = None
+    ema: float | None = None
 
     def __post_init__(self) -> None:
         _require_positive("trainer", self, "max_steps", "max_epochs", "accumulate", "log_every")
         _require_positive("trainer", self, "batch_size", "eval_batch_size")
-        _require_positive("trainer", self, "clip_grad_norm", "keep_checkpoints")
+        _require_positive("trainer", self, "clip_grad_norm", "keep_checkpoints", "patience")
         _require_not_negative("trainer", self, "workers", "eval_every", "checkpoint_every")
+        if self.ema is not None and not 0 < self.ema < 1:
+            raise ConfigError(
+                f"trainer.ema is {self.ema}; it must be a decay between 0 and 1, such as 0.999, "
+                "or null"
+            )
+        if self.patience and not self.eval_every:
+            raise ConfigError("trainer.patience counts evaluations; set trainer.eval_every above 0")
+
+    @property
+    def required_metric(self) -> str | None:
+        """The metric that evaluation must give, if any."""
+        return self.monitor or ("loss" if self.patience else None)
 
     @property
     def epoch_limit(self) -> int | None:
@@ -50,15 +65,38 @@ class OptimizerConfig:
 
     name: Literal["adam", "adamw", "sgd"] = "adam"
     lr: float = 1e-3
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-    weight_decay: float = 0.0
-    momentum: float = 0.9
+    betas: tuple[float, float] | None = (0.9, 0.999)
+    eps: float | None = 1e-8
+    weight_decay: float | None = 0.0
+    momentum: float | None = 0.9
+    _target_: str | None = None
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    # With ``_target_``, each of these is null unless it is set, and the class's default applies.
+    OPTIONAL: ClassVar = ("betas", "eps", "weight_decay", "momentum")
+
+    def spell_out(self, changes: Mapping[str, Any]) -> Mapping[str, Any]:
+        """``changes`` to these settings, with the keys of a ``_target_``'s own under ``kwargs``."""
+        if not changes.get("_target_", self._target_):
+            return changes
+        names = {each.name for each in fields(self)}
+        own = {key: value for key, value in changes.items() if key not in names}
+        unset = {} if self._target_ else dict.fromkeys(self.OPTIONAL)
+        known = {key: value for key, value in changes.items() if key in names}
+        given = known.get("kwargs") or {}
+        kwargs = {**self.kwargs, **given, **own} if isinstance(given, Mapping) else given
+        return {**unset, **known, "kwargs": kwargs}
 
     def __post_init__(self) -> None:
+        if not self._target_:
+            if self.kwargs:
+                raise ConfigError("optimizer.kwargs is for a class named by optimizer._target_")
+            for key in self.OPTIONAL:
+                if getattr(self, key) is None:
+                    raise ConfigError(f"optimizer.{key} is empty; {self.name} needs a value")
         _require_positive("optimizer", self, "eps")
         _require_not_negative("optimizer", self, "lr", "weight_decay", "momentum")
-        if not all(0 <= beta < 1 for beta in self.betas):
+        if self.betas and not all(0 <= beta < 1 for beta in self.betas):
             raise ConfigError(f"optimizer.betas is {list(self.betas)}; each must be in [0, 1)")
 
 
@@ -106,5 +144,5 @@ def _require_positive(section: str, settings: object, *keys: str) -> None:
 def _require_not_negative(section: str, settings: object, *keys: str) -> None:
     for key in keys:
         value = getattr(settings, key)
-        if not 0 <= value < math.inf:
+        if value is not None and not 0 <= value < math.inf:
             raise ConfigError(f"{section}.{key} is {value!r}; it must be 0 or more")

@@ -41,6 +41,17 @@ class TrainingData:
         self._stateful = source if has_state else None
         self._source = self._as_loader(source)
         self._manages_itself = has_state and not loaders.is_indexed(self._source)
+        self._epoch_length = self._batches_per_epoch() if config.trainer.epoch_limit else None
+
+    @property
+    def has_state(self) -> bool:
+        """Whether drawing a batch changes something that a checkpoint holds."""
+        return self._stateful is not None
+
+    def agree_on_length(self) -> None:
+        """Reckon by the rank with the least data, as it ends the run. All ranks must call this."""
+        lengths = self._ranks.all_gather(self._epoch_length)
+        self._epoch_length = min(length or 0 for length in lengths)
 
     def _as_loader(self, source: Any) -> Any:
         size, workers = self._config.trainer.batch_size, self._config.trainer.workers
@@ -68,9 +79,7 @@ class TrainingData:
             self._extra_steps = step - math.floor(epochs_done * now)
 
     def _steps_per_epoch(self) -> float:
-        settings = self._config.trainer
-        batches = self._batches_per_epoch() if settings.epoch_limit else None
-        return (batches or 0) / settings.accumulate
+        return (self._epoch_length or 0) / self._config.trainer.accumulate
 
     def _batches_per_epoch(self) -> int | None:
         try:
@@ -94,14 +103,19 @@ class TrainingData:
     def batches(self) -> Generator[Any, None, None]:
         """The batches from ``position`` on. Close the generator to stop the loader's workers."""
         if self._manages_itself:
-            batches = self._over_epochs(self._own_epoch)
+            # An agent runs the model to make its next batch. A loader does not.
+            is_loader = isinstance(self._stateful, DataLoader)
+            call = operator.call if is_loader else self._with_parameters
+            own = self._over_epochs(self._own_epoch)
+            batches = iter(lambda: call(lambda: next(own, None)), None)
         elif loaders.is_indexed(self._source):
             orders = (order for order, _ in self._over_epochs(self._indexed_epoch))
             batches = loaders.load(self._source, orders)
         else:
             batches = self._over_epochs(self._iterable_epoch)
-        for batch, self.position in batches:
-            yield loaders.to_device(batch, self._device)
+        for batch, position in batches:
+            moved, self.position = loaders.to_device(batch, self._device), position
+            yield moved
 
     def _over_epochs(
         self, one_epoch: Callable[[int, int], Iterable[tuple[Item, int]]]
@@ -120,12 +134,10 @@ class TrainingData:
                 )
             epoch, used = epoch + 1, 0
 
-    def _own_epoch(self, _epoch: int, used: int) -> Iterator[tuple[Any, int]]:
-        numbered = enumerate(self._source, used + 1)
-        # An agent runs the model to make its next batch. A loader does not.
-        call = operator.call if isinstance(self._stateful, DataLoader) else self._with_parameters
-        for number, batch in iter(lambda: call(lambda: next(numbered, None)), None):
+    def _own_epoch(self, epoch: int, used: int) -> Iterator[tuple[Any, int]]:
+        for number, batch in enumerate(self._source, used + 1):
             yield batch, number
+        self.position = (epoch + 1, 0)  # Its own state may be back at its start by now.
 
     def _indexed_epoch(self, epoch: int, used: int) -> Iterator[tuple[loaders.Order, int]]:
         shares = _Shares(self._source, self._ranks)

@@ -1,0 +1,157 @@
+"""``after_update``, ``trainer.ema`` and ``optimizer._target_``, against plain PyTorch."""
+
+import copy
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import safetrain
+from safetrain.__main__ import main
+from safetrain.errors import ConfigError
+from tests.training import toy
+from tests.training.test_trainer import TwoLosses, assert_same_model, batches, on, poisoned
+from tests.training.toy import Toy, assert_same_run, checkpoint, fit, resume, rows
+
+SAVING = ("trainer.max_steps=6", "trainer.checkpoint_every=3", "trainer.eval_every=3")
+
+
+class Clamped(torch.optim.SGD):
+    """torch runs the step hooks twice for a subclass like this."""
+
+    def step(self, closure=None):
+        super().step(closure)
+        self.param_groups[0]["params"][0].data.clamp_(-0.1, 0.1)
+
+
+def test_after_update_follows_each_applied_update_of_each_optimizer(tmp_path):
+    seen = []
+
+    class Watches(TwoLosses):
+        def build_optimizers(self):
+            head = torch.optim.SGD(self.model.head.parameters(), 0.1)
+            return {"head": head, "body": Clamped(self.model.body.parameters(), 1.0)}
+
+        def train_data(self):
+            good = batches(4)
+            return [*good[:3], poisoned(good[0]), good[3]]
+
+        def after_update(self, optimizer):
+            name = next(name for name, each in self.optimizers.items() if each is optimizer)
+            seen.append((self.step, name, bool(self.model.body.weight.abs().max() <= 0.1)))
+            self.model.head.bias.zero_()
+
+    trainer = fit(Watches, tmp_path, "trainer.accumulate=2")
+    assert seen == [(0, "head", False), (0, "body", True), (1, "head", True), (1, "body", True)]
+    assert trainer.model.head.bias == 0
+
+
+def test_the_average_is_torchs_and_is_evaluated_saved_and_exported(tmp_path):
+    good, run = batches(6), tmp_path / "run"
+    cls = on([*good[:2], poisoned(good[0]), *good[2:]])
+    trainer = fit(cls, run, *SAVING, "precision=fp32", "dropout=0", "trainer.ema=0.7")
+
+    torch.manual_seed(0)
+    model = trainer.build_model()
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.7))
+    average.update_parameters(model)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    inputs, targets = torch.utils.data.default_collate(list(toy.Points(11)))
+    for step, (x, y) in enumerate(good, 1):
+        optimizer.zero_grad()
+        (loss := F.mse_loss(model(x), y)).backward()
+        optimizer.step()
+        average.update_parameters(model)
+        assert rows(run, "train")[step - 1]["loss"] == loss.item()
+        if step % 3 == 0:
+            expected = F.mse_loss(average(inputs), targets).item()
+            assert rows(run, "eval")[step // 3 - 1]["loss"] == pytest.approx(expected)
+            saved = toy.weights(checkpoint(run, step))
+            torch.testing.assert_close(saved, dict(average.module.state_dict()))
+    torch.testing.assert_close(toy.weights(run), saved, rtol=0, atol=0)
+    assert_same_model(trainer, average.module, rtol=1e-5, atol=1e-6)
+
+    Toy(safetrain.load_config("task=export", f"checkpoint={run}", f"output_dir={run}")).run()
+    half = safetrain.load_half(copy.deepcopy(model), run / "model-fp16.safetensors")
+    torch.testing.assert_close(half(inputs), average(inputs), rtol=0, atol=3e-3)
+    assert (model(inputs) - average(inputs)).abs().max() > 3e-2
+
+
+class Tied(Toy):
+    def build_model(self):
+        model = super().build_model()
+        model[2].linear.weight = model[1].linear.weight
+        model[0].bias.requires_grad_(False)
+        return model.insert(0, torch.nn.BatchNorm1d(4))
+
+
+def test_an_average_changes_no_training_and_resumes_bit_for_bit(tmp_path, caplog):
+    run, plain = tmp_path / "run", tmp_path / "plain"
+    fit(Tied, run, *SAVING, "trainer.ema=0.9")
+    assert "the initial weights will still be 53% of the average" in caplog.text
+    fit(Tied, plain, *SAVING)
+    assert rows(run, "train") == rows(plain, "train")
+    resume(Tied, toy.killed_after(run, 3, tmp_path / "same"))
+    assert_same_run(tmp_path / "same", run)
+
+    resume(Tied, toy.killed_after(run, 3, tmp_path / "off"), "trainer.ema=null")
+    torch.testing.assert_close(toy.weights(tmp_path / "off"), toy.weights(plain), rtol=0, atol=0)
+    resume(Tied, toy.killed_after(plain, 3, tmp_path / "on"), "trainer.ema=0.9999")
+    start = toy.weights(checkpoint(plain, 3))["1.weight"]
+    torch.testing.assert_close(toy.weights(tmp_path / "on")["1.weight"], start, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("RMSprop", {}),
+        ("RMSprop", {"momentum": 0.9, "alpha": 0.5, "centered": True}),
+        ("AdamW", {}),
+        ("Adafactor", {"d": 2.0}),
+    ],
+)
+def test_any_optimizer_class_has_its_own_defaults_and_arguments(tmp_path, name, arguments):
+    data, run = batches(6), tmp_path / "run"
+    settings = [f"optimizer.{key}={value}" for key, value in arguments.items()]
+    settings += [f"optimizer._target_=torch.optim.{name}", "precision=fp32", "dropout=0"]
+    fit(on(data), run, *SAVING, *settings)
+    trainer = resume(on(data), toy.killed_after(run, 3, tmp_path / "copy"))
+    torch.manual_seed(0)
+    model = trainer.build_model()
+    optimizer = getattr(torch.optim, name)(model.parameters(), 0.01, **arguments)
+    for x, y in data:
+        optimizer.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        optimizer.step()
+    assert_same_model(trainer, model)
+
+
+def test_a_recipes_settings_do_not_stand_in_another_classs_way(tmp_path, caplog):
+    settings = "optimizer.betas=[0.5,0.6]", "scheduler=one_cycle", "trainer.max_steps=3"
+    trainer = fit(Toy, tmp_path, "optimizer._target_=torch.optim.RMSprop", *settings)
+    assert "torch.optim.RMSprop takes no betas" in caplog.text
+    group = trainer.optimizer_for(trainer.model.parameters(), alpha=0.3).param_groups[0]
+    assert (group["alpha"], trainer.optimizers["main"].param_groups[0]["momentum"]) == (0.3, 0)
+    with pytest.raises(ConfigError, match=r"optimizer\._target_ is 'torch\.optim\.Adam', but"):
+        resume(Toy, tmp_path, "optimizer._target_=torch.optim.Adam")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("_target_=torch.optim.Rmsprop", "not a subclass of torch.optim.Optimizer"),
+        ("_target_=absent.Lion", "there is no absent"),
+        ("_target_=torch.optim.RMSprop alhpa=1", "not an argument of torch.optim.RMSprop; did you"),
+        ("_target_=torch.optim.RMSprop alpha=-1", "Invalid alpha"),
+        ("_target_=torch.optim.LBFGS", "self.precision.step(closure=...)"),
+        ("alpha=0.5", "optimizer.alpha is not a setting"),
+        ("eps=null", "optimizer.eps is empty"),
+    ],
+)
+def test_a_wrong_optimizer_is_named(tmp_path, capsys, settings, message):
+    keys = [f"optimizer.{each}" for each in settings.split()]
+    assert main(["trainer_class=tests.training.toy.Toy", f"output_dir={tmp_path}", *keys]) == 1
+    assert re.search(f"error: .*{re.escape(message)}", capsys.readouterr().err)
+    assert not (tmp_path / "config.yaml").exists()
