@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image
 
 from safetrain.errors import ConfigError
-from safetrain.training import random_streams, run_folder
+from safetrain.runtime import random_streams
+from safetrain.training import run_folder
 from safetrain.training.config.classes import import_class
 from safetrain.training.config.conversion import to_data
 from safetrain.training.config.schema import Config
