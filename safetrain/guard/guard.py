@@ -42,6 +42,7 @@ class Guard:
     def __init__(self, engine: Engine, optimizers: int = 0) -> None:
         self.engine, self.policy = engine, engine.policy
         self.history = History(engine, optimizers)
+        self.audits = 0  # Completed by this object. One that finds nothing leaves no event.
 
     def settle(self, batch: Batch, *, repaired: bool = False) -> PassResult:
         """Run a batch, repair and audit it, and accept it. Unless it is ``ok``, it is undone."""
@@ -93,6 +94,7 @@ class Guard:
     def _audit(self, batch: Batch, result: PassResult) -> PassResult:
         with batch.aside(result):
             findings = audit.audit(batch, self.history, result)
+        self.audits += all(finding.verdict is not Verdict.UNAUDITED for finding in findings)
         for finding in findings:
             latest, result = result, RESPONSES[finding.verdict](self, batch, finding, result)
             if result is not latest:
