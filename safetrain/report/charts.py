@@ -88,12 +88,13 @@ def lines(
 def timeline(rows: Mapping[str, tuple[Sequence[int], str]], last_step: int) -> Markup:
     """A row for each name, with a mark in its colour at each of its steps."""
     height = _TOP + _BOTTOM + 2 * _FONT * len(rows)
-    with _axes(last_step, height, left=8 * _FONT) as axes:
+    with _axes(last_step, height, left=9 * _FONT) as axes:
         for row, (steps, colour) in enumerate(rows.values()):
             places, name = sorted(set(steps)), f"events-{row}"
             style: dict[str, Any] = {"color": _STAND_INS[colour], "clip_on": False, "gid": name}
             axes.plot(places, [row] * len(places), "D", markersize=5, **style)
         axes.set_yticks(range(len(rows)), list(rows))
+        axes.tick_params("y", pad=6)  # Clear of a mark at step 0.
         axes.set_ylim(len(rows) - 0.5, -0.5)
         return _svg(axes)
 
@@ -123,6 +124,9 @@ def _value_axis(axes: Axes, values: list[float], base: int | None) -> None:
         powers = range(math.ceil(bottom), math.floor(top) + 1)
         powers = powers[:: math.ceil(len(powers) / 6)]
         ticks = [float(base) ** power for power in powers]
+        if base == 10 and top - bottom < 3:
+            halfway = (3 * 10.0**power for power in range(powers[0] - 1, powers[-1] + 1))
+            ticks = sorted(ticks + [each for each in halfway if base**bottom <= each <= base**top])
         labels = ["2" + str(power).translate(_SUPERSCRIPTS) for power in powers]
         axes.set_yscale("log")
         axes.minorticks_off()

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetrain.report.series import Series
+from safetrain.report.series import Marks, Series
 
 PLACEMENTS = ("promoted", "demoted")  # The events that change where fp32 runs.
-_EVENTS_KEPT = 200  # Of each other kind.
-_CURVE_POINTS, _HEADROOM_POINTS = 240, 60
+KEPT_EVENTS = (*PLACEMENTS, "audit", "inaccurate")  # The Trainer writes every one of these.
+AUDITED = "audited"  # The kind of row that says that a step was compared with fp32.
+_LATEST_EVENTS = 200  # Of each kind but the placements.
+_CURVE_POINTS, _HEADROOM_POINTS, _MARKS = 240, 60, 120
 # Far beyond fp32, yet small enough for the arithmetic of a chart to stay finite.
 _LARGEST = 1e100
 
@@ -29,6 +31,7 @@ class Run:
     unreadable_rows: int = 0
     curves: dict[str, dict[str, Series]] = field(default_factory=dict)  # By kind of row, then key.
     activations: dict[str, Series] = field(default_factory=dict)  # The largest, by module.
+    marks: dict[str, Marks] = field(default_factory=dict)  # Audits, and events by kind.
     event_counts: Counter[str] = field(default_factory=Counter)
     kept_events: dict[str, deque[tuple[int, dict[str, Any]]]] = field(default_factory=dict)
 
@@ -46,6 +49,8 @@ class Run:
         self.last_step = max(self.last_step, int(step))
         if kind == "event":
             self._add_event(int(step), mapping(row.get("event")), row.get("count"))
+        elif kind == AUDITED and len(row) == 2:  # With values, it is a Trainer's own.
+            self.marks.setdefault(kind, Marks(_MARKS)).add(int(step))
         elif kind == "headroom":
             _extend(self.activations, step, mapping(row.get("modules")), _HEADROOM_POINTS)
         else:
@@ -54,9 +59,10 @@ class Run:
 
     def _add_event(self, step: int, event: dict[str, Any], count: object) -> None:
         kind = str(event.get("kind", "event"))
-        own_step = event.get("step")
-        event = {**event, "kind": kind, "step": own_step if type(own_step) is int else step}
-        kept = deque[Any](maxlen=None if kind in PLACEMENTS else _EVENTS_KEPT)
+        # Its own step counts an optimizer's updates, of which a Trainer's step may have several.
+        event = {**event, "kind": kind, "step": step}
+        self.marks.setdefault(kind, Marks(_MARKS)).add(step)
+        kept = deque[Any](maxlen=None if kind in PLACEMENTS else _LATEST_EVENTS)
         self.kept_events.setdefault(kind, kept).append((self.event_counts.total(), event))
         # The Trainer thins frequent events, and each row then says how many there have been.
         self.event_counts[kind] = count if type(count) is int else self.event_counts[kind] + 1

@@ -1,7 +1,10 @@
 """What each part of the report shows. ``templates/report.html`` lays them out."""
 
 import base64
+import json
 import math
+import re
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,21 +15,25 @@ from safetrain import html
 from safetrain.html import number
 from safetrain.report import charts
 from safetrain.report.charts import Curve
-from safetrain.report.records import PLACEMENTS, Run, as_number, mapping
+from safetrain.report.records import AUDITED, KEPT_EVENTS, PLACEMENTS, Run, as_number, mapping
 from safetrain.report.series import Series
 
 FP16_LARGEST = 65504.0
 _MOST_CHARTS, _MOST_CURVES, _LAYERS_SHOWN, _MOST_LAYERS = 60, 5, 10, 2000
+_EVENTS_SHOWN = 10
 _PICTURE_BYTES = 20 * 2**20
 _PICTURE_TYPES = {".png": "png", ".gif": "gif", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
 _TITLES = {"train": "Training", "eval": "Evaluation"}
 _BASELINES = ("bicubic", "baseline")  # ``bicubic_psnr`` is drawn on the chart of ``psnr``.
-_EVENT_COLOURS = {
+_TIMELINE_LABELS = {AUDITED: "audit", "audit": "audit finding"}
+_EVENT_COLOURS = {  # In the order of the time axis's rows.
+    AUDITED: "faint",
+    "audit": "warn",
+    "inaccurate": "bad",
     "promoted": "c3",
     "demoted": "good",
     "rescaled": "c0",
     "dropped": "bad",
-    "inaccurate": "bad",
 }
 
 
@@ -47,7 +54,7 @@ def document(run: Run) -> str:
         title=run.folder.resolve().name,
         subtitle=_status(run),
         figures=_headlines(run),
-        sections=[section for kind in kinds if (section := _curves(run, kind))["cards"]],
+        sections=[section for kind in kinds if (section := _curves(run, kind))],
         pictures=pictures,
         large_pictures=large_pictures,
         precision=_precision(run),
@@ -110,11 +117,18 @@ def _with_baselines(names: Mapping[str, object]) -> dict[str, dict[str, str]]:
     return {name: baselines for name, baselines in found.items() if name not in taken}
 
 
-def _curves(run: Run, kind: str) -> dict[str, Any]:
-    metrics = _with_baselines(run.curves[kind])
+def _curves(run: Run, kind: str) -> dict[str, Any] | None:
+    curves = run.curves[kind]
+    metrics = _with_baselines(curves)
     names = sorted((name for name in metrics if name != "loss_scale"), key=lambda n: n != "loss")
+    if not names:
+        return None
+    rates = [name for name in names if kind == "train" and name.partition("_")[0] == "lr"]
+    steady = {name: number(curves[name].latest) for name in rates if curves[name].is_steady}
+    names = [name for name in names if name not in steady]
     return {
-        "title": _TITLES.get(kind, kind.capitalize()),
+        "title": _TITLES.get(kind, kind.replace("_", " ").capitalize()),
+        "steady": steady,
         "cards": [_metric(run, kind, name, metrics[name]) for name in names[:_MOST_CHARTS]],
         "left_out": len(names[_MOST_CHARTS:]),
     }
@@ -147,26 +161,48 @@ def _shown(value: float) -> str:
 
 
 def _precision(run: Run) -> dict[str, Any]:
-    cards, steady_scale, events = [], None, run.events
-    if rows := {e["kind"]: _colour(e["kind"]) for e in events}:
-        steps = {kind: [e["step"] for e in events if e["kind"] == kind] for kind in rows}
-        svg = charts.timeline({kind: (steps[kind], rows[kind]) for kind in rows}, run.last_step)
-        cards.append(Card("events", svg, "by step"))
+    cards, steady_scale = [_timeline(run)] if run.marks else [], None
     if scale := run.curves.get("train", {}).get("loss_scale"):
-        if len({end for bucket in scale.buckets for end in (bucket.low, bucket.high)}) == 1:
-            steady_scale = number(scale.buckets[0].low)
-        else:
+        if not scale.is_steady:
             drawing = charts.lines([Curve(scale, "c0")], run.last_step, base=2)
             cards.append(Card("loss scale", drawing, _remark(scale)))
+        elif scale.latest != 1:  # Only fp16 scales its loss.
+            steady_scale = number(scale.latest)
     return {
         "cards": cards,
         "steady_scale": steady_scale,
-        "promoted": _promoted(run),
+        "override": _override(_promoted(run)),
         "uncured_error": _uncured_error(run),
-        "events": events,
+        "events": _event_tables(run),
         "counts": ", ".join(f"{count:,} {kind}" for kind, count in run.event_counts.items()),
-        "colour": _colour,
     }
+
+
+def _event_tables(run: Run) -> list[list[tuple[int, str, str, str]]]:
+    """The events in view, where routine ones give way to the rest, and those behind a fold."""
+    events = run.events
+    ranked = sorted(range(len(events)), key=lambda n: events[n]["kind"] not in KEPT_EVENTS)
+    parts = ranked[:_EVENTS_SHOWN], ranked[_EVENTS_SHOWN:]
+    return [[_event_row(events[n]) for n in sorted(part)] for part in parts]
+
+
+def _event_row(event: dict[str, Any]) -> tuple[int, str, str, str]:
+    message = re.sub(r"^step \d+: ", "", str(event.get("message") or ""))
+    return event["step"], event["kind"], _colour(event["kind"]), message
+
+
+def _override(places: list[str]) -> str | None:
+    # Quoted, as a module such as 1.10 would be read as a number.
+    entries = json.dumps(places, ensure_ascii=False, separators=(",", ":"))
+    return shlex.quote(f"precision.fp32_modules={entries}") if places else None
+
+
+def _timeline(run: Run) -> Card:
+    kinds = [kind for kind in _EVENT_COLOURS | run.marks if kind in run.marks]
+    rows = {_TIMELINE_LABELS.get(k, k): (run.marks[k].steps, _colour(k)) for k in kinds}
+    thinned = [kind for kind in kinds if run.marks[kind].count < run.event_counts[kind]]
+    remark = f"only some recorded: {', '.join(thinned)}" if thinned else "by step"
+    return Card("audits and events", charts.timeline(rows, run.last_step), remark)
 
 
 def _promoted(run: Run) -> list[str]:
@@ -206,7 +242,8 @@ def _headroom(run: Run) -> dict[str, Any] | None:
 def _layer(name: str, series: Series) -> tuple[str, float, tuple[str, ...]]:
     peak = series.peak
     room = FP16_LARGEST / peak if peak > 0 else math.inf
-    times = "none" if room < 1 else f"{room:,.1f}\N{MULTIPLICATION SIGN}" if room < 1e9 else ""
+    factor = f"{room:,.{int(room < 100)}f}\N{MULTIPLICATION SIGN}"
+    times = "none" if room < 1 else factor if room < 1e9 else ""
     return name, peak, (_shown(series.latest), _shown(peak), times)
 
 

@@ -1,4 +1,4 @@
-"""A curve of any length in bounded memory."""
+"""A curve, or marks on the time axis, of any length in bounded memory."""
 
 import math
 from dataclasses import dataclass
@@ -48,6 +48,32 @@ class Series:
         self.buckets.append(point)
 
     @property
+    def is_steady(self) -> bool:
+        """Whether every value was the same finite one."""
+        ends = {end for bucket in self.buckets for end in (bucket.low, bucket.high)}
+        return len(ends) == 1 and not self.non_finite
+
+    @property
     def peak(self) -> float:
         """The largest value; infinite if any was not finite."""
         return math.inf if self.non_finite else max(bucket.high for bucket in self.buckets)
+
+
+class Marks:
+    """The steps at which something happened. Beyond ``capacity``, close ones share a mark."""
+
+    def __init__(self, capacity: int) -> None:
+        self.count = 0
+        self._by_span: dict[int, int] = {}
+        self._capacity, self._span = capacity, 1
+
+    def add(self, step: int) -> None:
+        self.count += 1
+        self._by_span[step // self._span] = step
+        while len(self._by_span) > self._capacity:
+            self._span *= 2
+            self._by_span = {each // self._span: each for each in self._by_span.values()}
+
+    @property
+    def steps(self) -> list[int]:
+        return sorted(self._by_span.values())

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from safetrain import atomic
-from safetrain.mixed_precision import MixedPrecision
-from safetrain.report.records import PLACEMENTS
+from safetrain.report.records import AUDITED, KEPT_EVENTS
 from safetrain.runtime.ranks import Ranks
 from safetrain.training import metrics, run_folder
 from safetrain.training.loggers import Logger
 from safetrain.training.pictures import Pictures
+from safetrain.training.strategies import SharedPrecision
 
 # Of each kind, this many events are written, and later only those whose count is a power of two.
 _EVENTS_IN_FULL = 32
@@ -38,10 +38,10 @@ class Journal:
         self._loggers: list[Logger] = []
         self._waiting: list[_Row] = []
         self._lines = 0
-        self._events_seen = 0
+        self._events_seen = self._audits_seen = self._audited_at = 0
 
     def open(
-        self, run: Path, step: int, precision: MixedPrecision, loggers: Sequence[Logger]
+        self, run: Path, step: int, precision: SharedPrecision, loggers: Sequence[Logger]
     ) -> None:
         """Start after ``step``, removing the rows that were written after its checkpoint."""
         self._run, self._path = run, run / run_folder.METRICS
@@ -77,13 +77,17 @@ class Journal:
         finally:
             self._waiting, self._pictures.waiting = rows, pictures
 
-    def add_events(self, step: int, precision: MixedPrecision) -> None:
-        """Queue the events since the last call. Every promotion and demotion is kept."""
+    def add_events(self, step: int, precision: SharedPrecision) -> None:
+        """Queue the audits and events since the last call. Frequent kinds of event are thinned."""
+        if precision.audits > self._audits_seen and step != self._audited_at:
+            self._audited_at = step
+            self.add(step, AUDITED, {})
+        self._audits_seen = precision.audits
         new, self._events_seen = precision.event_count - self._events_seen, precision.event_count
         for event in list(precision.events)[-new:] if new else ():
             self.event_counts[event.kind] += 1
             count = self.event_counts[event.kind]
-            if event.kind in PLACEMENTS or count <= _EVENTS_IN_FULL or count.bit_count() == 1:
+            if event.kind in KEPT_EVENTS or count <= _EVENTS_IN_FULL or count.bit_count() == 1:
                 self.add(step, "event", {"event": dataclasses.asdict(event), "count": count})
 
     def flush(self, step: int) -> None:

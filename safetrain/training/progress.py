@@ -23,22 +23,28 @@ class Progress:
     evaluated_at: int | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
     monitor: str | None = None
+    monitor_mode: str | None = None  # Older checkpoints do not say.
     best_step: int | None = None
     best_value: float | None = None
     headroom_warnings: int = 0
     evaluations_without_gain: int = 0
     stopped_at_limits: list[int | None] | None = None  # Those in force when ``stop()`` was called.
 
+    def follow(self, config: TrainerConfig) -> None:
+        """Monitor what ``config`` says. Another metric or direction has no best yet."""
+        wanted = config.monitor or "loss"
+        monitor = find_metric(wanted, self.metrics) or wanted
+        mode, _ = direction(monitor, config.monitor_mode)
+        if (monitor, mode) != (self.monitor, self.monitor_mode or mode):
+            self.best_step, self.best_value, self.evaluations_without_gain = None, None, 0
+        self.monitor, self.monitor_mode = monitor, mode
+
     def note_evaluation(self, step: int, metrics: dict[str, Any], config: TrainerConfig) -> None:
         """Keep an evaluation's metrics, and see whether they are the best yet."""
         self.evaluated_at, self.metrics = step, metrics
-        wanted = config.monitor or "loss"
-        monitor = find_metric(wanted, metrics) or wanted
-        if monitor != self.monitor:
-            self.monitor, self.best_step, self.best_value = monitor, None, None
-            self.evaluations_without_gain = 0
+        self.follow(config)
         value, best = self.monitored, self.best_value
-        sign = -1 if direction(monitor, config.monitor_mode)[0] == "min" else 1
+        sign = -1 if self.monitor_mode == "min" else 1
         if value is not None and (best is None or sign * value > sign * best):
             self.best_step, self.best_value, self.evaluations_without_gain = step, value, 0
         else:

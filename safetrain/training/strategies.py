@@ -208,6 +208,11 @@ class SharedPrecision(MixedPrecision):
         self._strategy.average(parameters_of(self._optimizers), reduced=True)
         return result
 
+    @property
+    def audits(self) -> int:
+        """How many batches this process has compared with fp32."""
+        return self._guard.audits
+
     def suspended(self) -> contextlib.AbstractContextManager[None]:
         """Plain fp32 for a block inside ``autocast()``."""
         return self._engine.suspended()

@@ -34,6 +34,11 @@ def _write(session: TrainingSession, status: str) -> dict[str, Any]:
     if cause := summary["stopped_by"]:
         key = "trainer.max_steps" if cause == "stop()" else cause
         logger.info(f"stopped early by {cause}; to go on, resume with a higher {key}")
+    if error := summary["precision"]["uncured_error"]:
+        logger.warning(
+            f"the last audit left a relative error of {100 * error:,.1f}% against fp32; "
+            "compare this run with one in precision=fp32 before you rely on it"
+        )
     if status == "finished":
         logger.info(f"finished {trainer.step} steps; see {report}")
     return summary

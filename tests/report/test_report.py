@@ -2,15 +2,19 @@ import base64
 import itertools
 import random
 import re
+import shlex
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
 
+import safetrain
 from safetrain.errors import ConfigError
 from safetrain.report import charts, sections, write_report
-from safetrain.report.series import Series
+from safetrain.report.series import Marks, Series
 from tests.report.runs import full_run, write_run
+
+TIME_AXIS = "audits and events"
 
 
 class Page(HTMLParser):
@@ -49,8 +53,9 @@ class Page(HTMLParser):
 
 def test_the_page_shows_every_part_of_a_run_and_needs_no_other_file(tmp_path):
     page = Page(full_run(tmp_path))
-    assert page.charts() == ["loss", "lr", "psnr", "events", "loss scale", "largest activations"]
-    assert {"36.445", "96.2%", "84,089", "precision.fp32_modules=[body.7]"} <= set(page.texts)
+    assert page.charts() == ["loss", "psnr", TIME_AXIS, "loss scale", "largest activations"]
+    assert {"36.445", "96.2%", "lr stayed at 0.001."} <= set(page.texts)
+    assert any(text.startswith("body.7 (conv2d) reached 84,089") for text in page.texts)
     (source,) = page.all("img", "src")
     picture = (tmp_path / "pictures" / "comparison.png").read_bytes()
     assert base64.b64decode(source.removeprefix("data:image/png;base64,")) == picture
@@ -73,7 +78,7 @@ def test_layers_are_listed_tightest_first_with_their_headroom(tmp_path):
     assert [cell.rstrip("\N{MULTIPLICATION SIGN}") for cell in cells[:12]] == [
         *("gone", "not finite", "not finite", "none"),
         *("tight", "32,752", "32,752", "2.0"),
-        *("calm", "6.5504", "6.5504", "10,000.0"),
+        *("calm", "6.5504", "6.5504", "10,000"),
     ]
 
 
@@ -136,7 +141,7 @@ def test_a_killed_runs_torn_and_odd_rows_are_counted_and_the_rest_is_shown(tmp_p
     with (tmp_path / "metrics.jsonl").open("ab") as file:
         file.write(b'\n\xff\x00\n{"step": 3, "ki')
     page = Page(tmp_path)
-    assert page.charts() == ["loss", "return", "events"]
+    assert page.charts() == ["loss", "return", TIME_AXIS]
     assert any("unfinished" in text and "metrics.jsonl: 4" in text for text in page.texts)
     assert "1 not finite · last not finite" in page.texts
 
@@ -198,6 +203,31 @@ def test_events_stand_at_their_steps_and_a_flood_of_one_kind_hides_no_other(tmp_
     (start,), (promoted,), (end,) = (page.points(f"events-{row}")[0] for row in range(3))
     assert (promoted[0] - start[0]) / (end[0] - start[0]) == pytest.approx(1 / 4)
     assert start[1] < promoted[1] < end[1]
+
+
+def test_routine_events_give_way_in_the_table_and_all_stand_on_the_time_axis(tmp_path):
+    rows = [event(step, "dropped") for step in range(1, 301)]
+    page = Page(write_run(tmp_path, [*rows, event(300, "demoted")]))
+    assert "demoted" in page.source.partition("<details>")[0].partition("<table")[2]
+    ((end, _),), dropped = page.points("events-0")[0], page.points("events-1")[0]
+    assert dropped[-1][0] == end and end - dropped[0][0] > 195  # The axis is 204 long.
+
+
+def test_thinned_marks_leave_every_step_near_one():
+    generator = random.Random(0)
+    for length in (1, 16, 17, 3000):
+        steps, marks = sorted(generator.choices(range(10**5), k=length)), Marks(16)
+        for step in steps:
+            marks.add(step)
+        assert len(marks.steps) <= 16 and set(marks.steps) <= set(steps)
+        assert all(min(abs(step - mark) for mark in marks.steps) < 2e5 / 16 for step in steps)
+
+
+def test_the_setting_that_the_page_offers_names_the_same_places(tmp_path):
+    places = ["1.10", "body.3:self", "größe"]
+    page = Page(write_run(tmp_path, [], {"precision": {"promoted": places}}))
+    (setting,) = (text for text in page.texts if "fp32_modules" in text)
+    assert safetrain.load_config(*shlex.split(setting)).precision.fp32_modules == places
 
 
 @pytest.mark.parametrize(

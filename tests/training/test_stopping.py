@@ -60,6 +60,13 @@ def test_patience_ends_a_finished_run_and_survives_a_resume(tmp_path):
     assert (toy.summary(run)["steps"], toy.summary(run)["stopped_by"]) == (12, None)
 
 
+def test_a_resume_that_corrects_the_direction_looks_for_the_best_anew(tmp_path):
+    cls = scoring("energy", [9, 8, 7, 6, 5, 7, 8, 1, 1, 1, 1, 1])
+    assert fit(cls, tmp_path, *EVERY_STEP, "trainer.monitor=energy", "trainer.patience=2").step == 3
+    assert resume(cls, tmp_path, "trainer.monitor_mode=min").step == 7
+    assert toy.summary(tmp_path)["best"]["step"] == 5
+
+
 @pytest.mark.parametrize(
     ("hooks", "setting", "message"),
     [

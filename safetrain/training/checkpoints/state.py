@@ -142,6 +142,7 @@ def restore(session: TrainingSession, checkpoint: Path, run: Mapping[str, Any]) 
     trainer.step = run["step"]
     session.data.position = run["position"]
     session.progress = Progress(**run["progress"])
+    session.progress.follow(session.config.trainer)
     session.journal.load_state_dict(run["journal"])
     _restore_own(session, encoding.read(checkpoint / "ranks.pt"))
 
