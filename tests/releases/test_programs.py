@@ -150,6 +150,7 @@ def test_diagnose_and_to_half(capsys):
     assert torch.equal(half(examples[0]), output)
 
 
+@pytest.mark.slow
 def test_lightnings_trainer(model, loader):
     lightning = pytest.importorskip("lightning")
     from safetrain.integrations.lightning import TrainerPrecision
@@ -195,6 +196,7 @@ def test_fabric(model, loader):
     assert loss.isfinite() and plugin.mixed.promoted == []
 
 
+@pytest.mark.slow
 def test_lora_on_a_frozen_fp16_model():
     peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 16}

@@ -9,6 +9,11 @@ from tests.training import toy
 from tests.training.toy import Toy, assert_same_run, fit, resume, rows
 
 
+@pytest.fixture
+def no_charts():
+    """These tests do read them."""
+
+
 def steps(folder, kind):
     return [row["step"] for row in rows(folder, "event") if row["event"]["kind"] == kind]
 
@@ -29,13 +34,13 @@ def test_each_audited_step_has_one_row(tmp_path, setting, expected):
 
 
 class Outlier(Toy):
-    """One batch overflows, on the last rank."""
+    """One batch overflows."""
 
     def build_model(self):
         return super().build_model().insert(1, nn.LayerNorm(self.config.width))
 
     def training_step(self, batch):
-        factor = 1e6 if (self.step, self.rank) == (2, self.world_size - 1) else 1
+        factor = 1e6 if self.step == 2 else 1
         return super().training_step((batch[0] * factor, batch[1]))
 
 

@@ -137,15 +137,16 @@ def test_a_weights_file_cut_short_anywhere_is_called_damaged(tmp_path):
 def test_a_subclass_adds_a_task(run, tmp_path):
     class Predicts(Toy):
         def task_predict(self):
-            x = torch.tensor(json.loads(self.config.input.read_text()))
+            x = torch.tensor(json.loads(self.config.input.read_text()), device=self.device)
             return {"y": self.model(x), "training": self.model.training}
 
     (tmp_path / "x.json").write_text("[1.0, 0, 0, 0]")
     trainer = Predicts(safetrain.load_config("task=predict", f"checkpoint={run}", "input=x.json"))
     metrics = trainer.run()["metrics"]
-    model = trainer.build_model().eval()
+    model = trainer.build_model().to(trainer.device).eval()
     model.load_state_dict(toy.weights(run))
-    assert metrics == {"y": model(torch.eye(4)[0]).tolist(), "training": False}
+    x = torch.eye(4, device=trainer.device)[0]
+    assert metrics == {"y": model(x).tolist(), "training": False}
 
 
 def test_diagnose_and_export_work_for_any_trainer(run, tmp_path):
@@ -200,6 +201,7 @@ class Mine(Toy):
 """
 
 
+@pytest.mark.slow
 def test_a_users_own_folder_runs_and_the_printed_command_resumes_it_elsewhere(tmp_path, capsys):
     project = tmp_path / "my project"
     (project / "conf/recipe").mkdir(parents=True)

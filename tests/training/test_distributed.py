@@ -8,7 +8,7 @@ from tests.training.toy import Toy, rows, torchrun
 from tests.training.two_ranks import COMMON, SCENARIOS, STRATEGIES
 
 # One worker takes the whole file, so that the two ranks are launched once.
-pytestmark = pytest.mark.xdist_group("two ranks")
+pytestmark = [pytest.mark.xdist_group("two ranks"), pytest.mark.slow]
 
 DOUBLED = "trainer.batch_size=8"
 
@@ -51,6 +51,7 @@ def test_two_ranks_match_one_with_the_doubled_batch(root, strategy, scenario):
     assert bool(precision["promoted"]) == scenario.startswith("overflow")
     assert precision["dropped_steps"] == expected["dropped_steps"]
     assert bool(precision["dropped_steps"]) == scenario.startswith("bad")
+    assert bool(rows(two, "audited")) == (precision["dtype"] == "fp16")
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -23,7 +23,7 @@ def test_each_set_has_its_own_metrics_at_every_evaluation(tmp_path):
     assert [list(row) for row in toy.rows(tmp_path, "eval")] == [names] * 3
     for name, size, factor in [("near", 11, 1), ("far", 7, 3)]:
         x, y = torch.utils.data.default_collate(list(Points(size)))
-        expected = F.mse_loss(trainer.model.eval()(factor * x), y).item()
+        expected = F.mse_loss(trainer.model.cpu().eval()(factor * x), y).item()
         assert toy.summary(tmp_path)["metrics"][f"{name}/loss"] == pytest.approx(expected)
 
 

@@ -40,7 +40,9 @@ def on(data):
 
 def assert_same_model(trainer, model, **tolerance):
     tolerance = tolerance or {"rtol": 0, "atol": 0}
-    torch.testing.assert_close(trainer.model.state_dict(), model.state_dict(), **tolerance)
+    torch.testing.assert_close(
+        trainer.model.state_dict(), model.state_dict(), check_device=False, **tolerance
+    )
 
 
 def test_fp32_gives_the_bits_of_a_plain_loop(tmp_path):
@@ -50,13 +52,13 @@ def test_fp32_gives_the_bits_of_a_plain_loop(tmp_path):
     trainer = fit(on(data), tmp_path, "precision=fp32", "seed=3", *settings, *schedule)
 
     torch.manual_seed(3)
-    model = trainer.build_model()
+    model = trainer.build_model().to(trainer.device)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 0.1 ** ((n > 1) + (n > 4)))
     losses = []
     for x, y in itertools.islice(itertools.cycle(data), 7):
         optimizer.zero_grad()
-        losses.append(F.mse_loss(model(x), y))
+        losses.append(F.mse_loss(model(x.to(trainer.device)), y.to(trainer.device)))
         losses[-1].backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
@@ -82,7 +84,7 @@ def test_the_run_folder_has_its_files_and_fp32_weights(tmp_path):
     files = {path.name for path in tmp_path.iterdir() if not path.name.startswith(".")}
     expected = {"config.yaml", "metrics.jsonl", "model.safetensors", "summary.json", "report.html"}
     assert files == {*expected, "checkpoints"}
-    torch.testing.assert_close(toy.weights(tmp_path), dict(trainer.model.state_dict()))
+    torch.testing.assert_close(toy.weights(tmp_path), dict(trainer.model.cpu().state_dict()))
     assert len({(tmp_path / name).stat().st_mode for name in expected}) == 1
     assert [row["step"] for row in rows(tmp_path, "train")] == [3, 4]
     assert set(rows(tmp_path, "train")[0]) == {"step", "kind", "loss", "mae", "loss_scale", "lr"}
@@ -160,7 +162,7 @@ def test_a_loss_that_is_bad_in_the_last_batch_is_trained_on_the_batches_before(t
     body, (x, y) = trainer.build_model().body, batches(2)[0]
     F.mse_loss(body(x), y).backward()
     torch.optim.SGD(body.parameters(), 0.1).step()
-    torch.testing.assert_close(trainer.model.body.state_dict(), body.state_dict())
+    torch.testing.assert_close(trainer.model.body.cpu().state_dict(), body.state_dict())
 
 
 def test_events_do_not_flood_the_record(tmp_path):
@@ -203,6 +205,7 @@ def test_an_overflow_is_repaired_and_recorded(tmp_path, caplog):
     assert promotion["message"] in caplog.text
 
 
+@pytest.mark.slow
 def test_a_compiled_run_is_repaired_too_and_is_not_recompiled_each_step(tmp_path):
     graphs, calls = [], []
 
@@ -248,7 +251,8 @@ def test_an_fp32_run_is_warned_once_before_and_once_after_it_outgrows_fp16(tmp_p
             return None
 
         def evaluate(self):
-            self.model(torch.ones(1, 4) * [1, 2e4, 3e4, 1e5, 2e5][self.step - 1])
+            size = [1, 2e4, 3e4, 1e5, 2e5][self.step - 1]
+            self.model(size * torch.ones(1, 4, device=self.device))
             return {"score": self.step}
 
         def build_model(self):
@@ -273,7 +277,7 @@ def test_evaluation_weighs_samples_equally_and_keeps_frozen_parts_frozen(tmp_pat
     trainer = fit(Frozen, tmp_path, "precision=fp32", "trainer.max_steps=2")
     assert [block.dropout.training for block in trainer.model[1:3]] == [False, True]
     x, y = torch.utils.data.default_collate(list(toy.Points(11)))
-    expected = F.mse_loss(trainer.model.eval()(x), y).item()
+    expected = F.mse_loss(trainer.model.cpu().eval()(x), y).item()
     assert toy.summary(tmp_path)["metrics"]["loss"] == pytest.approx(expected)
 
 

@@ -54,14 +54,15 @@ def test_the_average_is_torchs_and_is_evaluated_saved_and_exported(tmp_path):
     trainer = fit(cls, run, *SAVING, "precision=fp32", "dropout=0", "trainer.ema=0.7")
 
     torch.manual_seed(0)
-    model = trainer.build_model()
+    model = trainer.build_model().to(trainer.device)
     average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.7))
     average.update_parameters(model)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    inputs, targets = torch.utils.data.default_collate(list(toy.Points(11)))
+    points = torch.utils.data.default_collate(list(toy.Points(11)))
+    inputs, targets = (each.to(trainer.device) for each in points)
     for step, (x, y) in enumerate(good, 1):
         optimizer.zero_grad()
-        (loss := F.mse_loss(model(x), y)).backward()
+        (loss := F.mse_loss(model(x.to(trainer.device)), y.to(trainer.device))).backward()
         optimizer.step()
         average.update_parameters(model)
         assert rows(run, "train")[step - 1]["loss"] == loss.item()
@@ -69,7 +70,7 @@ def test_the_average_is_torchs_and_is_evaluated_saved_and_exported(tmp_path):
             expected = F.mse_loss(average(inputs), targets).item()
             assert rows(run, "eval")[step // 3 - 1]["loss"] == pytest.approx(expected)
             saved = toy.weights(checkpoint(run, step))
-            torch.testing.assert_close(saved, dict(average.module.state_dict()))
+            torch.testing.assert_close(saved, dict(average.module.state_dict()), check_device=False)
     torch.testing.assert_close(toy.weights(run), saved, rtol=0, atol=0)
     assert_same_model(trainer, average.module, rtol=1e-5, atol=1e-6)
 
@@ -119,11 +120,11 @@ def test_any_optimizer_class_has_its_own_defaults_and_arguments(tmp_path, name, 
     fit(on(data), run, *SAVING, *settings)
     trainer = resume(on(data), toy.killed_after(run, 3, tmp_path / "copy"))
     torch.manual_seed(0)
-    model = trainer.build_model()
+    model = trainer.build_model().to(trainer.device)
     optimizer = getattr(torch.optim, name)(model.parameters(), 0.01, **arguments)
     for x, y in data:
         optimizer.zero_grad()
-        F.mse_loss(model(x), y).backward()
+        F.mse_loss(model(x.to(trainer.device)), y.to(trainer.device)).backward()
         optimizer.step()
     assert_same_model(trainer, model)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from safetrain.errors import DivergenceError, Interrupted
-from safetrain.training import signals, summary
+from safetrain.training import signals
 from tests.training import toy
 from tests.training.test_resume import Replay
 from tests.training.test_trainer import batches, on, poisoned
@@ -26,7 +26,6 @@ class Agent(Toy):
 @pytest.fixture(autouse=True)
 def every_ctrl_c_counts(monkeypatch):
     monkeypatch.setattr(signals, "_ECHO_SECONDS", -1)
-    monkeypatch.setattr(summary, "write_report", lambda folder: None)  # Most of a tiny run's time.
 
 
 def ctrl_c(times):

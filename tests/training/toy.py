@@ -91,6 +91,12 @@ def resume(cls, folder, *overrides):
     return trainer
 
 
+def leave_out_charts(monkeypatch):
+    """Drawing them is most of a tiny run's time. The rest of the report is still made."""
+    for name in ("lines", "timeline"):
+        monkeypatch.setattr(f"safetrain.report.charts.{name}", lambda *_, **__: None)
+
+
 def torchrun(*arguments):
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *loopback]

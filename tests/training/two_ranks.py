@@ -18,6 +18,7 @@ from tests.training import toy
 from tests.training.toy import Points, Toy
 
 COMMON = (
+    "trainer.device=cpu",
     "dropout=0",
     "samples=32",
     "optimizer=sgd",
@@ -234,6 +235,7 @@ class Unaveraged(Toy):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
+    toy.leave_out_charts(pytest.MonkeyPatch())
     for each in STRATEGIES:
         run_all(folder / each, each)
     with pytest.raises(ConfigError, match="this rank's gradient alone"):
