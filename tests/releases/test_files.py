@@ -17,10 +17,12 @@ from tests.training.toy import checkpoint, rows, summary, weights
 
 OLD = Path(__file__).parent / "d0405fe"
 PICTURES = (f"data.train={OLD / 'pictures'}", f"data.eval={OLD / 'pictures'}")
+# As the files were written. A GPU has a random stream of its own, and TF32 convolutions.
+CPU = "trainer.device=cpu"
 DATA = {
-    **dict.fromkeys(("edsr", "rcan", "swinir"), PICTURES),
-    "dreamer": (),
-    "dreamer_offline": (f"data.train={OLD / 'episodes'}",),
+    **dict.fromkeys(("edsr", "rcan", "swinir"), (CPU, *PICTURES)),
+    "dreamer": (CPU,),
+    "dreamer_offline": (CPU, f"data.train={OLD / 'episodes'}"),
 }
 
 

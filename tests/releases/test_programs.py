@@ -236,7 +236,7 @@ class Regression(safetrain.Trainer):
 def test_the_first_trainer():
     trainer = Regression(safetrain.load_config("trainer.max_steps=100", "optimizer.lr=0.1"))
     assert trainer.fit()["status"] == "finished"
-    torch.testing.assert_close(trainer.model.weight, torch.ones(1, 4), rtol=0, atol=0.03)
+    torch.testing.assert_close(trainer.model.weight.cpu(), torch.ones(1, 4), rtol=0, atol=0.03)
 
 
 @dataclass
@@ -314,7 +314,7 @@ def test_a_recipe_with_keys_losses_a_task_and_a_logger_of_ones_own():
     safetrain_command("task=predict checkpoint=run input=x.pt output_dir=out")
     assert (summary("run")["steps"], summary("again")["steps"]) == (3, 2)
     assert "actor_loss" in Path("logged").read_text()
-    assert torch.load("out/result.pt").shape == (3, 1)
+    assert torch.load("out/result.pt", "cpu").shape == (3, 1)
 
 
 PICTURES = (
