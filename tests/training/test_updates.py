@@ -10,7 +10,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import safetrain
 from safetrain.__main__ import main
-from safetrain.errors import ConfigError
+from safetrain.errors import ConfigError, DivergenceError
 from tests.training import toy
 from tests.training.test_trainer import TwoLosses, assert_same_model, batches, on, poisoned
 from tests.training.toy import Toy, assert_same_run, checkpoint, fit, resume, rows
@@ -127,6 +127,24 @@ def test_any_optimizer_class_has_its_own_defaults_and_arguments(tmp_path, name, 
         F.mse_loss(model(x.to(trainer.device)), y.to(trainer.device)).backward()
         optimizer.step()
     assert_same_model(trainer, model)
+
+
+@pytest.mark.slow
+@torch.compiler.set_stance("force_eager")  # torchao compiles its step.
+def test_an_8_bit_optimizer_is_checked_saved_and_resumed(tmp_path):
+    pytest.importorskip("torchao.optim")
+    run, settings = tmp_path / "run", (*SAVING, "optimizer._target_=torchao.optim.AdamW8bit")
+    fit(Toy, run, *settings, "width=64")  # Smaller parameters keep fp32 moments.
+    resume(Toy, toy.killed_after(run, 3, tmp_path / "copy"))
+    assert_same_run(tmp_path / "copy", run)
+
+    class Spoils(Toy):
+        def after_update(self, optimizer):
+            if self.step == 2:
+                optimizer.state[self.model[1].linear.weight]["exp_avg"].scale.fill_(torch.inf)
+
+    with pytest.raises(DivergenceError, match=r"optimizers\.main\.\d+ is not finite"):
+        fit(Spoils, tmp_path / "spoilt", *settings, "width=64")
 
 
 def test_a_recipes_settings_do_not_stand_in_another_classs_way(tmp_path, caplog):

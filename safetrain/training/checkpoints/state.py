@@ -62,6 +62,7 @@ def require_saveable(session: TrainingSession) -> None:
     """Find state that a checkpoint cannot hold now, and not hours into the run."""
     parts = _shared_parts(session, session.trainer.model.state_dict()) | _own_part(session)
     encoding.encode(parts, "state", tensor=lambda *_: None)
+    find_non_finite(session)  # It raises for a kind of tensor that it cannot look into.
 
 
 def _own_part(session: TrainingSession) -> dict[str, Any]:
@@ -95,6 +96,9 @@ def find_non_finite(session: TrainingSession) -> str | None:
 
 def _values(tensor: torch.Tensor) -> torch.Tensor:
     held = shards.local(tensor.detach())
+    if hasattr(held, "__tensor_flatten__"):  # An 8-bit optimizer's moment: codes and their scales.
+        parts = (_values(getattr(held, name)) for name in held.__tensor_flatten__()[0])
+        return torch.stack([part.float().abs().max() for part in parts if part.numel()])
     return held.coalesce().values() if held.is_sparse else held
 
 
