@@ -85,7 +85,8 @@ def call_place(
     args = map_tuples(inputs.widen, args)
     kwargs = {name: map_tuples(inputs.widen, value) for name, value in kwargs.items()}
     # No mode reaches into TorchScript, where only the flag decides.
-    with table(mode, on=False) if isinstance(forward, torch.ScriptMethod) else NOTHING:
+    scripted = not is_dynamo_compiling() and isinstance(_own(forward), torch.ScriptMethod)
+    with table(mode, on=False) if scripted else NOTHING:
         result = call_in_scope(mode, True, forward, args, kwargs)
     if not is_dynamo_compiling():
         inputs.write_back()
@@ -94,6 +95,11 @@ def call_place(
                 sizes = operators.norms(floats_in((args[:1], result)), math.inf)
             mode.signals.sizes += [(place, size) for size in sizes]
     return result
+
+
+def _own(forward: Function) -> Function:
+    """A module's own method, behind any stand-ins."""
+    return inspect.unwrap(forward, stop=lambda each: isinstance(each, torch.ScriptMethod))
 
 
 def running_place(tree: ModelTree) -> str:
@@ -155,10 +161,14 @@ class ForwardStandIn:
             vars(self.module)["forward"] = self.replaced
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle gets what was there before."""
-        if self.replaced is None:
-            return getattr, (self.module, "forward")
-        return functools.reduce, (max, [self.replaced])  # Of one item, that item.
+        return reduced_to_plain(self.module, self.replaced)
+
+
+def reduced_to_plain(module: nn.Module, replaced: Function | None) -> tuple[Any, ...]:
+    """For ``__reduce__``: a copy or a pickle gets the ``forward`` that was there before."""
+    if replaced is None:
+        return getattr, (module, "forward")
+    return functools.reduce, (max, [replaced])  # Of one item, that item.
 
 
 class ScopedForward(ForwardStandIn):
