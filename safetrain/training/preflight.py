@@ -11,7 +11,7 @@ from safetrain.guard.reach import Reach
 from safetrain.guard.snapshot import Snapshot
 from safetrain.runtime import random_streams
 from safetrain.training import metrics
-from safetrain.training.progress import find_metric
+from safetrain.training.monitor import find_metric
 from safetrain.training.session import evaluation_mode
 from safetrain.training.training_session import TrainingSession
 
@@ -20,14 +20,16 @@ logger = logging.getLogger("safetrain")
 
 def require_evaluable(session: TrainingSession) -> None:
     """Open the evaluation data, and refuse hooks that could not score it or give the monitor."""
-    has_data, hooks = bool(session.eval_data), session.own_hooks
-    name, monitor = type(session.trainer).__name__, session.config.trainer.monitor
+    has_data, hooks = bool(session.eval_sets), session.own_hooks
+    name, monitor = type(session.trainer).__name__, session.config.trainer.required_metric
     if has_data and hooks == {"training_step"}:
         remedy = "define eval_step(), evaluate() or compute_loss()"
         raise ConfigError(f"{name} has eval_data() but nothing that scores it; {remedy}")
     if monitor is not None and not has_data and "evaluate" not in hooks:
-        remedy = "define eval_data() or evaluate(), or set trainer.monitor=null"
-        raise ConfigError(f"trainer.monitor is {monitor}, but {name} has no evaluation; {remedy}")
+        key = "monitor" if session.config.trainer.monitor else "patience"
+        value = getattr(session.config.trainer, key)
+        remedy = f"define eval_data() or evaluate(), or set trainer.{key}=null"
+        raise ConfigError(f"trainer.{key} is {value}, but {name} has no evaluation; {remedy}")
 
 
 def foresee_metrics(session: TrainingSession, monitor: str) -> list[str] | None:
@@ -50,13 +52,15 @@ def foresee_metrics(session: TrainingSession, monitor: str) -> list[str] | None:
 
 
 def _names_until(session: TrainingSession, monitor: str) -> list[str]:
-    found = {}
-    # Outside autocast(), where an overflow would promote a module and so change the training.
-    with torch.no_grad(), contextlib.closing(session.eval_data.batches()) as batches:
-        for batch, _ in batches:
-            found.update(metrics.scalars(session.trainer.eval_step(batch), "eval_step"))
-            if find_metric(monitor, found):
-                break
+    found: dict[str, None] = {}
+    for prefix, data in session.eval_sets.items():
+        # Outside autocast(), where an overflow would promote a module and so change the training.
+        with torch.no_grad(), contextlib.closing(data.batches()) as batches:
+            for batch, _ in batches:
+                names = metrics.scalars(session.trainer.eval_step(batch), "eval_step")
+                found.update(dict.fromkeys(prefix + name for name in names))
+                if find_metric(monitor, found):
+                    return list(found)
     return list(found)
 
 

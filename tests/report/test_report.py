@@ -2,15 +2,19 @@ import base64
 import itertools
 import random
 import re
+import shlex
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
 
+import safetrain
 from safetrain.errors import ConfigError
 from safetrain.report import charts, sections, write_report
-from safetrain.report.series import Series
+from safetrain.report.series import Marks, Series
 from tests.report.runs import full_run, write_run
+
+TIME_AXIS = "audits and events"
 
 
 class Page(HTMLParser):
@@ -49,8 +53,9 @@ class Page(HTMLParser):
 
 def test_the_page_shows_every_part_of_a_run_and_needs_no_other_file(tmp_path):
     page = Page(full_run(tmp_path))
-    assert page.charts() == ["loss", "lr", "psnr", "events", "loss scale", "largest activations"]
-    assert {"36.445", "96.2%", "84,089", "precision.fp32_modules=[body.7]"} <= set(page.texts)
+    assert page.charts() == ["loss", "psnr", TIME_AXIS, "loss scale", "largest activations"]
+    assert {"36.445", "96.2%", "lr stayed at 0.001."} <= set(page.texts)
+    assert any(text.startswith("body.7 (conv2d) reached 84,089") for text in page.texts)
     (source,) = page.all("img", "src")
     picture = (tmp_path / "pictures" / "comparison.png").read_bytes()
     assert base64.b64decode(source.removeprefix("data:image/png;base64,")) == picture
@@ -73,7 +78,7 @@ def test_layers_are_listed_tightest_first_with_their_headroom(tmp_path):
     assert [cell.rstrip("\N{MULTIPLICATION SIGN}") for cell in cells[:12]] == [
         *("gone", "not finite", "not finite", "none"),
         *("tight", "32,752", "32,752", "2.0"),
-        *("calm", "6.5504", "6.5504", "10,000.0"),
+        *("calm", "6.5504", "6.5504", "10,000"),
     ]
 
 
@@ -136,7 +141,7 @@ def test_a_killed_runs_torn_and_odd_rows_are_counted_and_the_rest_is_shown(tmp_p
     with (tmp_path / "metrics.jsonl").open("ab") as file:
         file.write(b'\n\xff\x00\n{"step": 3, "ki')
     page = Page(tmp_path)
-    assert page.charts() == ["loss", "return", "events"]
+    assert page.charts() == ["loss", "return", TIME_AXIS]
     assert any("unfinished" in text and "metrics.jsonl: 4" in text for text in page.texts)
     assert "1 not finite · last not finite" in page.texts
 
@@ -161,3 +166,78 @@ def test_only_the_runs_own_pictures_are_embedded_within_a_budget(tmp_path, monke
     page = Page(tmp_path)
     assert page.all("img", "alt") == ["comparison"]
     assert any("big.png" in text for text in page.texts)
+
+
+def evaluations(metrics):
+    return [{"step": step, "kind": "eval", **metrics(step)} for step in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("prefix", ["", "Set5/"])
+def test_bicubic_is_a_baseline_and_the_best_checkpoint_is_marked(tmp_path, prefix):
+    psnr, bicubic, scores = f"{prefix}psnr", f"{prefix}bicubic_psnr", {1: 30, 2: 36, 3: 35}
+    rows = evaluations(lambda step: {psnr: scores[step], bicubic: 33, "bicubic_alone": 1})
+    best = {"step": 2, "metric": psnr, "value": 36, "checkpoint": "checkpoints/step-00000002"}
+    page = Page(write_run(tmp_path, rows, {"status": "finished", "best": best}))
+    assert page.charts() == [psnr, "bicubic_alone"]
+    (low, high, _), ((_, level), _) = page.points("curve")[0], page.points("baseline")[0]
+    assert level == pytest.approx((low[1] + high[1]) / 2)
+    assert page.points("best") == [[high]]
+    assert {"bicubic 33", "best: 36 at step 2"} <= set(page.texts)
+
+
+def test_a_loss_scale_that_never_moved_takes_a_line(tmp_path):
+    rows = [{"step": step, "kind": "train", "loss": 1, "loss_scale": 65536.0} for step in (1, 2)]
+    page = Page(write_run(tmp_path, rows))
+    assert page.charts() == ["loss"]
+    assert "The loss scale stayed at 65,536." in page.texts
+
+
+def event(step, kind, magnitude=None):
+    record = {"step": step, "kind": kind, "magnitude": magnitude, "message": kind}
+    return {"step": step, "kind": "event", "event": record}
+
+
+def test_events_stand_at_their_steps_and_a_flood_of_one_kind_hides_no_other(tmp_path):
+    rows = [event(0, "audit"), event(100, "promoted"), event(400, "demoted")]
+    page = Page(write_run(tmp_path, [*rows, *[event(400, "dropped")] * 300]))
+    (start,), (promoted,), (end,) = (page.points(f"events-{row}")[0] for row in range(3))
+    assert (promoted[0] - start[0]) / (end[0] - start[0]) == pytest.approx(1 / 4)
+    assert start[1] < promoted[1] < end[1]
+
+
+def test_routine_events_give_way_in_the_table_and_all_stand_on_the_time_axis(tmp_path):
+    rows = [event(step, "dropped") for step in range(1, 301)]
+    page = Page(write_run(tmp_path, [*rows, event(300, "demoted")]))
+    assert "demoted" in page.source.partition("<details>")[0].partition("<table")[2]
+    ((end, _),), dropped = page.points("events-0")[0], page.points("events-1")[0]
+    assert dropped[-1][0] == end and end - dropped[0][0] > 195  # The axis is 204 long.
+
+
+def test_thinned_marks_leave_every_step_near_one():
+    generator = random.Random(0)
+    for length in (1, 16, 17, 3000):
+        steps, marks = sorted(generator.choices(range(10**5), k=length)), Marks(16)
+        for step in steps:
+            marks.add(step)
+        assert len(marks.steps) <= 16 and set(marks.steps) <= set(steps)
+        assert all(min(abs(step - mark) for mark in marks.steps) < 2e5 / 16 for step in steps)
+
+
+def test_the_setting_that_the_page_offers_names_the_same_places(tmp_path):
+    places = ["1.10", "body.3:self", "größe"]
+    page = Page(write_run(tmp_path, [], {"precision": {"promoted": places}}))
+    (setting,) = (text for text in page.texts if "fp32_modules" in text)
+    assert safetrain.load_config(*shlex.split(setting)).precision.fp32_modules == places
+
+
+@pytest.mark.parametrize(
+    ("summary", "shown"),
+    [
+        ({"precision": {"uncured_error": 0.25}}, "25%"),
+        ({"precision": {"uncured_error": None}}, None),
+        (None, "70%"),
+    ],
+)
+def test_an_uncured_error_is_shown_with_its_size(tmp_path, summary, shown):
+    page = Page(write_run(tmp_path, [event(1, "inaccurate", 0.7)], summary))
+    assert re.findall(r"relative error of (\S+) against fp32", page.source) == [shown] * bool(shown)
