@@ -5,25 +5,36 @@ Pictures are uint8 arrays of (height, width, channels).
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from scipy import sparse
+
+from .memory import bands
 
 
 def downscale(pixels: np.ndarray, scale: int) -> np.ndarray:
     """The LR picture of ``pixels``, less the rows and columns past a multiple of ``scale``."""
     height, width = pixels.shape[0] // scale, pixels.shape[1] // scale
-    pixels = pixels[: height * scale, : width * scale]
-    for count in (height, width):
-        # The standard LR files were rounded after each axis.
-        pixels = _rounded(_resize_rows(pixels, count)).swapaxes(0, 1)
-    return np.ascontiguousarray(pixels)
+    # The standard LR files were rounded after each axis.
+    return _resize(pixels[: height * scale, : width * scale], height, width, between=_rounded)
 
 
 def upscale(pixels: np.ndarray, scale: int) -> np.ndarray:
-    for side in pixels.shape[:2]:
-        pixels = _resize_rows(pixels, side * scale).swapaxes(0, 1)
-    return np.ascontiguousarray(_rounded(pixels))
+    return _resize(pixels, pixels.shape[0] * scale, pixels.shape[1] * scale, between=np.asarray)
+
+
+def _resize(
+    pixels: np.ndarray, height: int, width: int, between: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    down, across = map(_resampling_matrix, pixels.shape, (height, width))
+    result = np.empty((height, width, *pixels.shape[2:]), np.uint8)
+    for band in bands(height, max(width, pixels.shape[0] * pixels.shape[1] // height)):
+        matrix = down[band]
+        read = slice(matrix.indices.min(), matrix.indices.max() + 1)
+        rows = between(_mix_rows(matrix[:, read], pixels[read]))
+        result[band] = _rounded(_mix_rows(across, rows.swapaxes(0, 1))).swapaxes(0, 1)
+    return result
 
 
 def _rounded(values: np.ndarray) -> np.ndarray:
@@ -31,9 +42,8 @@ def _rounded(values: np.ndarray) -> np.ndarray:
     return (values + 0.5).clip(0, 255).astype(np.uint8)
 
 
-def _resize_rows(pixels: np.ndarray, count: int) -> np.ndarray:
-    rows = _resampling_matrix(len(pixels), count) @ pixels.reshape(len(pixels), -1)
-    return rows.reshape(count, *pixels.shape[1:])
+def _mix_rows(matrix: sparse.csr_array, pixels: np.ndarray) -> np.ndarray:
+    return (matrix @ pixels.reshape(len(pixels), -1)).reshape(-1, *pixels.shape[1:])
 
 
 def _resampling_matrix(size: int, count: int) -> sparse.csr_array:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -15,6 +16,9 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from safetrain.errors import ConfigError
+
+from . import depth, tiff
+from .memory import enough_memory
 
 MAX_PIXELS = 80_000_000
 
@@ -81,7 +85,8 @@ def read_image(path: Path, use_profile: bool = True) -> Image.Image:
 
 def read_rgb(path: Path, use_profile: bool = True) -> np.ndarray:
     """The picture's colours as a uint8 array of (height, width, 3)."""
-    return np.ascontiguousarray(np.asarray(read_image(path, use_profile))[..., :3])
+    with enough_memory(path):
+        return np.ascontiguousarray(np.asarray(read_image(path, use_profile))[..., :3])
 
 
 def to_tensor(pixels: np.ndarray) -> Tensor:
@@ -94,17 +99,28 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     too_large = f"{path} has more than {MAX_PIXELS:,} pixels, the limit; crop or split it"
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory and garbles a rotated one.
-        with path.open("rb") as file:
-            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-                image = Image.open(file, formats=list(_SUFFIXES.values()))
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
+        with path.open("rb") as file, enough_memory(path):
+            yield _open(file, path)
     except Image.DecompressionBombError as error:
         raise ConfigError(too_large) from error
     except _DECODING_ERRORS as error:
         cause = "not a known image format" if isinstance(error, UnidentifiedImageError) else error
         raise ConfigError(f"cannot read {path} ({cause}); replace or remove it") from error
+
+
+def _open(file: BinaryIO, path: Path) -> Image.Image:
+    if (page := tiff.unusual_page(file)) is not None:
+        _require_within_limit(tiff.pixels_in(page))
+        return tiff.decode(page, path)
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        image = Image.open(file, formats=list(_SUFFIXES.values()))
+    _require_within_limit(image.width * image.height)
+    return image
+
+
+def _require_within_limit(pixels: int) -> None:
+    if pixels > MAX_PIXELS:
+        raise Image.DecompressionBombError
 
 
 def _turn_upright(image: Image.Image, path: Path) -> None:
@@ -119,10 +135,7 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
     values = np.asarray(image)
-    white = 1 if image.mode == "F" else 65535
-    if not -0.5 * white <= values.min() <= values.max() <= 1.5 * white:
-        raise ValueError(f"its values are not between 0 and {white}")
-    grey = Image.fromarray((values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8))
+    grey = Image.fromarray(depth.to_8_bits(values, 1 if image.mode == "F" else 65535))
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]))
     return grey

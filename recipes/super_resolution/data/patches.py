@@ -75,7 +75,7 @@ class Patches(Dataset[tuple[Tensor, Tensor]]):
                 self._cache.popitem(last=False)
             low, high = self.pairs[index].load()
             side = self.size * self.pairs[index].scale
-            self._cache[index] = _mirrored_up_to(low, self.size), _mirrored_up_to(high, side)
+            self._cache[index] = mirrored_up_to(low, self.size), mirrored_up_to(high, side)
         self._cache.move_to_end(index)
         return self._cache[index]
 
@@ -115,7 +115,7 @@ def _square(pixels: np.ndarray, top: int, left: int, side: int) -> np.ndarray:
     return pixels[top : top + side, left : left + side]
 
 
-def _mirrored_up_to(pixels: np.ndarray, side: int) -> np.ndarray:
+def mirrored_up_to(pixels: np.ndarray, side: int) -> np.ndarray:
     """Bicubic mirrors edges too, so mirrored LR is still exactly the reduction of mirrored HR."""
     bottom, right = (max(0, side - length) for length in pixels.shape[:2])
     if not (bottom or right):
