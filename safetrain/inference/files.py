@@ -61,14 +61,17 @@ def read(path: str | os.PathLike[str]) -> tuple[Header, dict[str, Tensor]]:
 def fill(model: nn.Module, tensors: dict[str, Tensor], path: str | os.PathLike[str]) -> None:
     """Load a file's tensors strictly."""
     expected = _distinct_tensors(model)
-    for name in (*expected, *tensors):
+    fitting = {n: t for n, t in tensors.items() if _shape(t) == _shape(expected.get(n))}
+    # The model says what it misses: one that has gained an entry may still take its older files.
+    missing = model.load_state_dict(fitting, strict=False).missing_keys
+    # The other names of a tied weight are absent from both.
+    for name in (*missing, *tensors):
         ours, theirs = (_shape(each.get(name)) for each in (expected, tensors))
         if ours != theirs:
             raise ConfigError(
                 f"{name} is {theirs} in {path}, but {ours} in the model; "
                 "pass a model of the architecture that was saved"
             )
-    model.load_state_dict(tensors, strict=False)  # Only the other names of tied weights are absent.
 
 
 def _header(path: str | os.PathLike[str], text: str | None) -> Header:

@@ -74,14 +74,16 @@ def load(model: nn.Module, state: Mapping[str, Any], source: Path) -> None:
     """Load strictly, and say in one line what does not fit."""
     own = model.state_dict()
     state = {name: value for name, value in own.items() if not is_storable(value)} | dict(state)
-    faults = [f"it lacks {name}" for name in own if name not in state]
-    faults += [f"the model has no {name}" for name in state if name not in own]
+    faults = {name: f"the model has no {name}" for name in state if name not in own}
     for name, tensor in own.items():
         if name in state and isinstance(tensor, torch.Tensor) and not nn.parameter.is_lazy(tensor):
             saved, built = (tuple(getattr(item, "shape", ())) for item in (state[name], tensor))
             if saved != built:
-                faults.append(f"{name} has the shape {saved} there and {built} in the model")
-    if faults:
-        more = f" (and {len(faults) - 1} more differences)" if len(faults) > 1 else ""
-        raise ConfigError(f"{source} does not fit the model: {faults[0]}{more}")
-    model.load_state_dict({name: shards.like(value, own[name]) for name, value in state.items()})
+                faults[name] = f"{name} has the shape {saved} there and {built} in the model"
+    fitting = {name: shards.like(state[name], own[name]) for name in state if name not in faults}
+    # The model says what it misses: one that has gained an entry may still take its older files.
+    missing = model.load_state_dict(fitting, strict=False).missing_keys
+    found = [*(f"it lacks {name}" for name in missing if name not in state), *faults.values()]
+    if found:
+        more = f" (and {len(found) - 1} more differences)" if len(found) > 1 else ""
+        raise ConfigError(f"{source} does not fit the model: {found[0]}{more}")
