@@ -1,21 +1,29 @@
 """The recipe's own config keys."""
 
+import copy
 import inspect
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from torch import nn
 
 import safetrain
 from safetrain.errors import ConfigError
 
+from . import own_network
 from .models import EDSR, RCAN, SwinIR, Upscaler
 
 _ARCHITECTURES: dict[str, type[Upscaler]] = {"edsr": EDSR, "rcan": RCAN, "swinir": SwinIR}
+_NOT_ARGUMENTS = ("architecture", "_target_", "args", "folder")
 
 
 @dataclass
 class ModelConfig:
-    """A network's constructor arguments. Those left at None take the published value."""
+    """A network's constructor arguments. Those left at None take the published value.
+
+    ``_target_`` names a class of the user's own instead, which is given ``scale`` and ``args``.
+    """
 
     architecture: Literal["edsr", "rcan", "swinir"] = "edsr"
     scale: int = 2
@@ -29,8 +37,22 @@ class ModelConfig:
     mlp_ratio: int | None = None
     pixel_range: float | None = None
     mean: tuple[float, float, float] | None = None
+    _target_: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+    folder: Path | None = None
 
     def __post_init__(self) -> None:
+        if self._target_ is None:
+            self._check_built_in()
+            return
+        _require_at_least("model.scale", self.scale, 1)
+        if "scale" in self.args:
+            raise ConfigError("the recipe must know the scale too; set model.scale instead")
+        self.folder = self.folder or Path.cwd()  # So that the run opens from any other folder.
+
+    def _check_built_in(self) -> None:
+        if self.args:
+            raise ConfigError("model.args is for a class of your own; name it in model._target_")
         accepted = inspect.signature(_ARCHITECTURES[self.architecture]).parameters
         for key, value in self._arguments().items():
             if key not in accepted:
@@ -38,25 +60,34 @@ class ModelConfig:
                 raise ConfigError(f"model.{key} does not apply to {self.architecture}; use {keys}")
             if isinstance(value, int | float) and not value > 0:
                 raise ConfigError(f"model.{key} is {value}; it must be above 0")
-        if self.scale not in (2, 3, 4):
-            raise ConfigError(f"model.scale is {self.scale}; it must be 2, 3 or 4")
+        if self.scale not in (1, 2, 3, 4, 8):
+            raise ConfigError(f"model.scale is {self.scale}; it must be 1, 2, 3, 4 or 8")
         values = {key: argument.default for key, argument in accepted.items()} | self._arguments()
         _require_at_least("model.width", values["width"], max(3, values.get("reduction", 0)))
         if values["width"] % values.get("heads", 1):
             raise ConfigError(f"model.heads is {values['heads']}; it must divide model.width")
 
-    def build(self) -> Upscaler:
-        return _ARCHITECTURES[self.architecture](**self._arguments())
+    def build(self) -> nn.Module:
+        if self._target_ is None:
+            return _ARCHITECTURES[self.architecture](**self._arguments())
+        cls = own_network.find_class(self._target_, self.folder)
+        arguments = {"scale": self.scale, **copy.deepcopy(self.args)}
+        own_network.check_arguments(cls, arguments)
+        return cls(**arguments)
+
+    def withheld(self) -> list[str]:
+        """The keys that are set, and that ``_target_`` is not given."""
+        return [key for key in self._arguments() if key != "scale" and key not in self.args]
 
     def _arguments(self) -> dict:
-        fields = asdict(self).items()
-        return {key: value for key, value in fields if value is not None and key != "architecture"}
+        given = {key: value for key, value in asdict(self).items() if value is not None}
+        return {key: value for key, value in given.items() if key not in _NOT_ARGUMENTS}
 
 
 @dataclass
 class DataConfig:
     train: Path | None = None
-    eval: Path | None = None
+    eval: Path | list[Path] | None = None
     patch: int = 48
     candidates: int = 1
     shuffle_channels: bool = False
@@ -66,16 +97,20 @@ class DataConfig:
     def __post_init__(self) -> None:
         for key in ("patch", "candidates", "cache_mb", "reuse"):
             _require_at_least(f"data.{key}", getattr(self, key), 1)
+        if self.eval == []:
+            raise ConfigError("data.eval is an empty list; name a folder, or several")
 
 
 @dataclass
 class TileConfig:
     size: int = 256
     margin: int = 32
+    alignment: int = 1
 
     def __post_init__(self) -> None:
         _require_at_least("tile.size", self.size, 0)
         _require_at_least("tile.margin", self.margin, 0)
+        _require_at_least("tile.alignment", self.alignment, 1)
 
 
 @dataclass
@@ -83,6 +118,7 @@ class SuperResolutionConfig(safetrain.Config):
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     tile: TileConfig = field(default_factory=TileConfig)
+    self_ensemble: bool = False
 
 
 def _require_at_least(key: str, value: int, least: int) -> None:

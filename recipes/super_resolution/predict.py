@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,12 +11,16 @@ from PIL import Image
 
 from safetrain.errors import ConfigError
 
-from .data.images import check_image, list_images
+from .data.images import MAX_PIXELS, check_image, list_images
+from .files import writing
+
+# The result is in memory whole, at four bytes a pixel.
+MAX_RESULT_PIXELS = 16 * MAX_PIXELS
 
 logger = logging.getLogger("safetrain")
 
 
-def find_inputs(source: Path | None) -> list[Path]:
+def find_inputs(source: Path | None, scale: int = 1) -> list[Path]:
     """The checked pictures of ``source``, a file or a folder."""
     if source is None:
         raise ConfigError("task=predict needs input=FILE or input=FOLDER")
@@ -25,7 +30,11 @@ def find_inputs(source: Path | None) -> list[Path]:
     if not inputs:
         raise ConfigError(f"input={source} has no pictures; name the folder that holds them")
     for path in inputs:
-        check_image(path)
+        if math.prod(check_image(path).size) * scale**2 > MAX_RESULT_PIXELS:
+            raise ConfigError(
+                f"{path} at x{scale} would have more than {MAX_RESULT_PIXELS:,} pixels, the limit; "
+                "crop or split it"
+            )
     return inputs
 
 
@@ -41,15 +50,8 @@ def plan_outputs(inputs: Sequence[Path], output_dir: Path) -> dict[Path, Path]:
 
 
 def save_png(picture: Image.Image, path: Path) -> None:
-    """Never leaves half a picture under the final name."""
-    partial = path.with_name(f".{path.name}")
-    try:
+    with writing(path) as partial:
         picture.save(partial, "PNG")
-        partial.replace(path)
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _result_names(inputs: Sequence[Path]) -> dict[Path, str]:

@@ -1,4 +1,4 @@
-"""Enlarges a picture tile by tile, in memory that does not grow with the picture.
+"""Enlarges a picture tile by tile, in memory for one tile and the 8-bit result.
 
 Four things keep tiles from showing. Each is computed with a margin of real context. Tiles start
 on SwinIR's window grid. RCAN's channel attention sees the same means in every tile. And what
@@ -6,6 +6,7 @@ difference is left, from context beyond the margin, is cross-faded away.
 """
 
 import itertools
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -18,11 +19,14 @@ from torch import Tensor, nn
 
 from .data import bicubic
 from .data.images import to_tensor
+from .enlarger import Enlarger
 from .models import Upscaler
 
 # Channel means are estimated from a grid of crops, as many pixels in all as a default tile reads.
 _SAMPLE_GRID = 5
 _SAMPLE_SIDE = 64
+
+logger = logging.getLogger("safetrain")
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class _Span:
 
 
 def upscale(
-    model: Upscaler,
+    model: Enlarger | Upscaler,
     picture: Image.Image,
     tile: int,
     margin: int,
@@ -71,16 +75,20 @@ def _box(rows: range, columns: range, scale: int = 1) -> tuple[int, int, int, in
     return columns.start * scale, rows.start * scale, columns.stop * scale, rows.stop * scale
 
 
-def _enlarge(model: Upscaler, pixels: np.ndarray) -> np.ndarray:
+def _enlarge(model: Enlarger | Upscaler, pixels: np.ndarray) -> np.ndarray:
     """The enlarged tile in 0-255, not yet rounded."""
-    rgb = model(_batch(model, [pixels]))[0].permute(1, 2, 0).cpu().numpy().clip(0, 1) * 255
+    rgb = model(_batch(model, [pixels]))[0].permute(1, 2, 0).cpu().numpy().astype(np.float32)
+    if not np.isfinite(rgb).all():
+        logger.warning("the network gave NaN or infinite pixels, which come out black or white")
+    rgb = np.nan_to_num(rgb).clip(0, 1) * 255
     if pixels.shape[-1] == 3:
         return rgb
     return np.concatenate([rgb, bicubic.upscale(pixels[..., 3:], model.scale)], axis=-1)
 
 
-def _batch(model: Upscaler, crops: Sequence[np.ndarray]) -> Tensor:
-    return torch.stack([to_tensor(crop[..., :3]) for crop in crops]).to(model.mean.device)
+def _batch(model: Enlarger | Upscaler, crops: Sequence[np.ndarray]) -> Tensor:
+    device = next((parameter.device for parameter in model.parameters()), None)
+    return torch.stack([to_tensor(crop[..., :3]) for crop in crops]).to(device)
 
 
 def _fade_in(
@@ -103,23 +111,30 @@ def _fade_in(
 
 
 @contextmanager
-def _shared_channel_means(model: Upscaler, picture: Image.Image) -> Iterator[None]:
+def _shared_channel_means(model: Enlarger | Upscaler, picture: Image.Image) -> Iterator[None]:
     """Makes every global pooling layer answer for the whole picture, whatever tile it is given."""
-    means: dict[nn.Module, Tensor] = {}
-    sampling = True
-
-    def share(pool: nn.Module, _inputs: tuple, pooled: Tensor) -> Tensor:
-        if sampling:
-            means[pool] = pooled.mean(dim=0, keepdim=True)
-        return means[pool]
-
     pools = [module for module in model.modules() if isinstance(module, nn.AdaptiveAvgPool2d)]
+    crops = _sample_crops(picture)
+    # By the order of the calls: a network may use a layer twice, and the self-ensemble does.
+    means: list[Tensor | None] = []
+
+    def note(_pool: nn.Module, _inputs: tuple, pooled: Tensor) -> None:
+        is_global = len(pooled) == len(crops) and pooled.shape[2:] == (1, 1)
+        means.append(pooled.mean(dim=0, keepdim=True) if is_global else None)
+
+    if pools:
+        with _hooked(pools, note):
+            model(_batch(model, crops))
+    answers = itertools.cycle(means or [None])
+    with _hooked(pools, lambda *_: None if (mean := next(answers)) is None else mean.clone()):
+        yield
+
+
+@contextmanager
+def _hooked(modules: Sequence[nn.Module], hook: Callable[..., Tensor | None]) -> Iterator[None]:
     with ExitStack() as hooks:
-        for pool in pools:
-            hooks.enter_context(pool.register_forward_hook(share))
-        if pools:
-            model(_batch(model, _sample_crops(picture)))
-        sampling = False
+        for module in modules:
+            hooks.enter_context(module.register_forward_hook(hook))
         yield
 
 

@@ -25,6 +25,8 @@ _LAYOUTS = {
     r"GTmod\d+": "LRbicx{scale}",  # BasicSR
     r"(.+)_HR": r"\1_LR_bicubic/X{scale}",  # DIV2K
 }
+# At scale 1, what a network learns to undo where no LR files say otherwise, as SRCNN did.
+_BLUR = 2
 # How DIV2K's root folder tells its two HR folders apart.
 _SPLIT_MARKS = {"train": "_train_", "eval": "_valid_"}
 # Photographs inside the scikit-image package, for a run with no download.
@@ -41,12 +43,14 @@ class Pair:
     high: ImageFile
     low: ImageFile | None
     scale: int
+    set_name: str = ""
 
     def load(self) -> tuple[np.ndarray, np.ndarray]:
         """The LR and HR pixels, with HR cropped to exactly ``scale`` times LR."""
         if self.low is None:
             high = read_rgb(self.high.path)
-            low = bicubic.downscale(high, self.scale)
+            low = bicubic.downscale(high, _BLUR if self.scale == 1 else self.scale)
+            low = bicubic.upscale(low, _BLUR) if self.scale == 1 else low
         else:
             # Benchmark LR files were resized from HR's stored values and lost its profile.
             use_profile = self.high.has_profile and self.low.has_profile
@@ -80,6 +84,18 @@ def find_pairs(folder: Path | None, split: Split, scale: int) -> list[Pair]:
     lows = _match(highs, low_folder, scale) if low_folder else {}
     progress = tqdm(highs, f"checking data.{split}", leave=False, delay=2, disable=None)
     return [_checked_pair(high, lows.get(high), split, scale) for high in progress]
+
+
+def by_name(folders: Sequence[Path]) -> dict[str, Path]:
+    """Folders that share a name, as ``Set5/HR`` and ``Set14/HR`` do, get their parent's too."""
+    names = [folder.name for folder in folders]
+    named = {
+        folder.name if names.count(folder.name) == 1 else "_".join(folder.parts[-2:]): folder
+        for folder in folders
+    }
+    if len(named) < len(folders):
+        raise ConfigError("two folders of data.eval have one name and one parent's; rename one")
+    return named
 
 
 def fingerprint(pairs: Sequence[Pair]) -> int:
@@ -131,7 +147,8 @@ def _stem(path: Path) -> str:
 
 def _checked_pair(high: Path, low: Path | None, split: Split, scale: int) -> Pair:
     pair = Pair(check_image(high), check_image(low) if low else None, scale)
-    least = scale if split == "train" else 3 * scale  # Scoring shaves `scale` from every edge.
+    # Scoring shaves `scale` from every edge.
+    least = max(scale, _BLUR) * (1 if split == "train" else 3)
     if min(pair.high.size) < least:
         raise ConfigError(f"{high} is under {least} pixels high or wide; remove it")
     if pair.low:

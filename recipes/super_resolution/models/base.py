@@ -6,8 +6,10 @@ is most of a short run. The layers are the published ones.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 DIV2K_MEAN = (0.4488, 0.4371, 0.4040)
@@ -28,6 +30,8 @@ class Upscaler(nn.Module):
         self.scale = scale
         self.pixel_range = pixel_range
         self.register_buffer("mean", torch.tensor(list(mean)).view(3, 1, 1), persistent=False)
+        self.register_state_dict_post_hook(_add_constants)
+        self.register_load_state_dict_pre_hook(_drop_constants)
 
     def forward(self, rgb: Tensor) -> Tensor:
         x = (rgb - self.mean) * self.pixel_range
@@ -38,6 +42,19 @@ class Upscaler(nn.Module):
     def enlarge(self, x: Tensor) -> Tensor:
         """The network itself, on centred pixels."""
         raise NotImplementedError
+
+    def constants(self) -> dict[str, Tensor]:
+        """Entries that spandrel needs in a state dict. Here they are saved, but never loaded."""
+        return {}
+
+
+def _add_constants(model: Upscaler, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    state.update({prefix + key: tensor for key, tensor in model.constants().items()})
+
+
+def _drop_constants(model: Upscaler, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for key in model.constants():
+        state.pop(prefix + key, None)
 
 
 def conv3x3(inputs: int, outputs: int) -> nn.Conv2d:
@@ -67,3 +84,11 @@ def subpixel(inputs: int, outputs: int, factor: int) -> list[nn.Module]:
     """A convolution and PixelShuffle that make features ``factor`` times as high and wide."""
     conv = interpolating(conv3x3(inputs, outputs * factor**2), outputs, factor)
     return [conv, nn.PixelShuffle(factor)]
+
+
+def pad_to_multiple(x: Tensor, size: int) -> Tensor:
+    """Mirrors the bottom and right edges until both sides are multiples of ``size``."""
+    height, width = x.shape[-2:]
+    bottom, right = -height % size, -width % size
+    can_mirror = bottom < height and right < width
+    return F.pad(x, (0, right, 0, bottom), mode="reflect" if can_mirror else "replicate")

@@ -6,6 +6,9 @@ from torch import Tensor, nn
 
 from .base import DIV2K_MEAN, Upscaler, conv3x3, interpolating, silenced, subpixel
 
+# The factors of the upsampler's stages, where there is not just one.
+_STAGES = {1: (), 4: (2, 2), 8: (2, 2, 2)}
+
 
 class Residual(nn.Module):
     """Adds ``res_scale`` times its layers' result to its input."""
@@ -31,7 +34,7 @@ class ResidualUpscaler(Upscaler):
         mean: Sequence[float],
     ) -> None:
         super().__init__(scale, pixel_range, mean)
-        factors = (2, 2) if scale == 4 else (scale,)
+        factors = _STAGES.get(scale, (scale,))
         upsampler = [layer for factor in factors for layer in subpixel(width, width, factor)]
         self.head = nn.Sequential(interpolating(conv3x3(3, width), 3))
         self.body = nn.Sequential(*blocks, silenced(conv3x3(width, width), 3))

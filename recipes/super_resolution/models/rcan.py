@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from .base import DIV2K_MEAN, conv3x3
@@ -45,3 +46,13 @@ class RCAN(ResidualUpscaler):
             return Residual(*(block() for _ in range(blocks)), conv3x3(width, width))
 
         super().__init__([group() for _ in range(groups)], width, scale, pixel_range, mean)
+
+    def constants(self) -> dict[str, Tensor]:
+        """The authors' mean shifts, which take and give RGB in 0-255."""
+        identity, mean = torch.eye(3).to(self.mean)[..., None, None], self.mean.flatten()
+        return {
+            "sub_mean.weight": identity * (self.pixel_range / 255),
+            "sub_mean.bias": -mean * self.pixel_range,
+            "add_mean.weight": identity * (255 / self.pixel_range),
+            "add_mean.bias": mean * 255,
+        }

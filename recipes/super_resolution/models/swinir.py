@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .base import DIV2K_MEAN, Upscaler, conv3x3, interpolating, silenced, subpixel
+from .base import DIV2K_MEAN, Upscaler, conv3x3, interpolating, pad_to_multiple, silenced, subpixel
 
 _MASKED = -100.0  # The authors' value, which published weights were trained with.
 
@@ -126,10 +126,22 @@ class SwinIR(Upscaler):
 
     def enlarge(self, x: Tensor) -> Tensor:
         height, width = x.shape[-2:]
-        x = self.conv_first(_pad_to_multiple(x, self.alignment))
+        x = self.conv_first(pad_to_multiple(x, self.alignment))
         deep = self.norm(self.layers(self.patch_embed(x.movedim(1, -1))))
         x = self.upsample(x + self.conv_after_body(deep.movedim(-1, 1)))
         return x[..., : height * self.scale, : width * self.scale]
+
+    def constants(self) -> dict[str, Tensor]:
+        """The authors' index, and their mask for a picture of two windows by two."""
+        picture = self.mean.new_empty(1, 2 * self.alignment, 2 * self.alignment, 0)
+        entries = {}
+        for name, layer in self.named_modules():
+            if isinstance(layer, SwinLayer):
+                entries[f"{name}.attn.relative_position_index"] = layer.attn.offsets.clone()
+                if layer.attn.shift:
+                    wrapped = _wrapped_pairs(picture, layer.attn.window, layer.attn.shift)
+                    entries[f"{name}.attn_mask"] = torch.where(wrapped[:, 0], _MASKED, 0.0)
+        return entries
 
 
 def _named(**modules: nn.Module) -> nn.Sequential:
@@ -140,10 +152,3 @@ def _initialise_linear(module: nn.Module) -> None:
     if isinstance(module, nn.Linear):
         nn.init.trunc_normal_(module.weight, std=0.02)
         nn.init.zeros_(module.bias)
-
-
-def _pad_to_multiple(x: Tensor, size: int) -> Tensor:
-    height, width = x.shape[-2:]
-    bottom, right = -height % size, -width % size
-    can_mirror = bottom < height and right < width
-    return F.pad(x, (0, right, 0, bottom), mode="reflect" if can_mirror else "replicate")

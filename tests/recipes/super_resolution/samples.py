@@ -49,6 +49,10 @@ def tiny(architecture, scale=2, seed=0):
         "rcan": lambda: RCAN(scale, width=8, groups=2, blocks=3, reduction=2),
         "swinir": lambda: SwinIR(scale, width=8, groups=1, blocks=2, heads=2),
     }[architecture]()
+    return perturbed(model)
+
+
+def perturbed(model):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.03 * torch.randn_like(parameter))

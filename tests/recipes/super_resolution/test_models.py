@@ -33,7 +33,7 @@ def test_published_models_have_the_published_parameter_counts(recipe, model, cou
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("scale", [2, 3, 4])
+@pytest.mark.parametrize("scale", [1, 2, 3, 4, 8])
 def test_a_new_network_interpolates(architecture, scale):
     model = ModelConfig(architecture, scale, width=18, blocks=1).build()
     low = bicubic.downscale(photo(96, 96), scale)

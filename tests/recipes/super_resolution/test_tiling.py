@@ -5,6 +5,7 @@ from PIL import Image
 
 from safetrain.recipes.super_resolution.data import bicubic
 from safetrain.recipes.super_resolution.data.images import to_tensor
+from safetrain.recipes.super_resolution.enlarger import Enlarger
 from safetrain.recipes.super_resolution.tiling import upscale
 from tests.recipes.super_resolution.samples import largest_difference, photo, tiny
 
@@ -55,3 +56,42 @@ def test_alpha_is_enlarged_and_leaves_the_colours_alone():
     result = np.asarray(upscale(model, Image.fromarray(np.dstack([pixels, alpha])), 32, 16))
     assert largest_difference(result[..., :3], whole(model, pixels)) < 0.55
     assert largest_difference(result[..., 3:], bicubic.upscale(alpha, 2)) == 0
+
+
+def test_the_self_ensemble_is_the_mean_over_flips_and_rotations():
+    model, pixels = tiny("swinir"), photo(19, 26)
+    results = []
+    for turns in range(4):
+        for step in (1, -1):
+            result = model(to_tensor(np.rot90(pixels[::step], turns))[None])[0]
+            results.append(np.rot90(result.permute(1, 2, 0).detach().numpy(), -turns)[::step])
+    expected = np.mean(results, axis=0).clip(0, 1) * 255
+    enlarger = Enlarger(model, 2, model.alignment, self_ensemble=True)
+    assert largest_difference(upscale(enlarger, Image.fromarray(pixels), 0, 0), expected) < 0.55
+    assert largest_difference(whole(model, pixels).round(), expected) > 2
+
+
+def test_each_use_of_a_pooling_layer_has_means_of_its_own():
+    class Twice(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pool, self.local = (
+                torch.nn.AdaptiveAvgPool2d(1),
+                torch.nn.AdaptiveAvgPool2d((None, None)),
+            )
+
+        def forward(self, x):
+            return (self.local(x) + self.pool(x) + self.pool(x / 4)) / 3
+
+    pixels = (
+        np.zeros((64, 320, 3), np.uint8) + np.repeat(np.uint8([0, 50, 100, 150, 200]), 64)[:, None]
+    )
+    tiled = upscale(Enlarger(Twice(), 1), Image.fromarray(pixels), tile=64, margin=8)
+    assert largest_difference(tiled, (pixels + 125.0) / 3) < 0.55
+
+
+def test_pixels_that_are_not_finite_are_reported(caplog):
+    model = tiny("edsr")
+    model.register_forward_hook(lambda _, __, output: output * torch.nan)
+    assert not np.any(upscale(model, Image.fromarray(photo()), 0, 0))
+    assert "NaN or infinite pixels" in caplog.text

@@ -1,3 +1,4 @@
+import csv
 import json
 import re
 import runpy
@@ -102,6 +103,39 @@ def test_x2_weights_start_an_x4_fine_tune_but_do_not_pass_for_x4(tmp_path, run, 
     torch.testing.assert_close(weights_of(tmp_path / "x4")[key], weights_of(run)[key])
     assert main([*x4, "task=eval", f"output_dir={tmp_path / 'eval'}"]) != 0
     assert "model.scale=2" in capsys.readouterr().err
+
+
+def test_eval_has_a_row_for_each_picture(tmp_path, run):
+    folder = photo_folder(tmp_path / "Été, 5")
+    means = command(tmp_path, "task=eval", f"checkpoint={run}", f"data.eval='{folder}'")["metrics"]
+    rows = list(csv.DictReader((tmp_path / "scores.csv").read_text("utf-8").splitlines()))
+    assert [(row["set"], row["picture"]) for row in rows] == [("Été, 5", f"{n}.png") for n in "012"]
+    for name, mean in means.items():
+        assert np.mean([float(row[name]) for row in rows]) == pytest.approx(mean)
+    truth = photo(40, 56, 0)
+    baseline = bicubic.upscale(bicubic.downscale(truth, 2), 2)
+    assert float(rows[0]["bicubic_psnr"]) == psnr(baseline, truth, 2)
+
+
+def test_the_self_ensemble_changes_the_score_and_predicts_what_it_scores(tmp_path, run):
+    truth = photo(40, 56)
+    low = save(tmp_path / "lr" / "a.png", bicubic.downscale(truth, 2))
+    scored = [f"checkpoint={run}", f"data.eval={save(tmp_path / 'hr' / 'a.png', truth).parent}"]
+    once = command(tmp_path / "once", "task=eval", *scored)["metrics"]["psnr"]
+    eight = command(tmp_path / "x8", "task=eval", *scored, "self_ensemble=true")["metrics"]["psnr"]
+    assert 0.001 < abs(eight - once) < 0.5
+    command(tmp_path, "task=predict", f"checkpoint={run}", f"input={low}", "self_ensemble=true")
+    assert psnr(np.array(Image.open(tmp_path / "a.png")), truth, 2) == pytest.approx(eight)
+
+
+@pytest.mark.parametrize(("scale", "patch"), [(1, 32), (8, 7)])
+def test_scales_1_and_8_learn_and_predict(tmp_path, data, scale, patch):
+    small = [f"model.scale={scale}", "model.width=12", "model.blocks=1", f"data.patch={patch}"]
+    metrics = command(tmp_path / "run", "recipe=edsr", *small, *data, "trainer.max_steps=100")
+    assert metrics["metrics"]["bicubic_psnr"] + 0.2 < metrics["metrics"]["psnr"] < 60
+    picture = save(tmp_path / "in" / "a.png", photo(9, 11))
+    command(tmp_path, "task=predict", f"checkpoint={tmp_path / 'run'}", f"input={picture}")
+    assert Image.open(tmp_path / "a.png").size == (11 * scale, 9 * scale)
 
 
 def test_predict_enlarges_each_picture_under_a_name_of_its_own(tmp_path, run):

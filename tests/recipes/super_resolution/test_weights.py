@@ -113,7 +113,7 @@ def test_safetensors_and_torchs_old_format_load(tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["edsr", "rcan", "swinir"])
-@pytest.mark.parametrize(("old", "new"), [(2, 4), (2, 3), (4, 2)])
+@pytest.mark.parametrize(("old", "new"), [(2, 4), (2, 3), (4, 2), (4, 8)])
 def test_a_fine_tune_at_another_scale_keeps_the_weights(tmp_path, architecture, old, new):
     trained, model = tiny(architecture, old, seed=1).state_dict(), tiny(architecture, new)
     path = saved(tmp_path, trained)
@@ -124,8 +124,17 @@ def test_a_fine_tune_at_another_scale_keeps_the_weights(tmp_path, architecture, 
         if key.startswith(("tail.0.0", "upsample")):
             # The first sub-pixel of the first channel lies in a corner at either scale.
             assert torch.cosine_similarity(tensor[0].ravel(), trained[key][0].ravel(), 0) > 0.9
-        elif not key.startswith("tail.0.2"):
+        elif key in trained:
             assert torch.equal(tensor, trained[key])
+
+
+@pytest.mark.parametrize("architecture", ["edsr", "rcan", "swinir"])
+@pytest.mark.parametrize(("old", "new"), [(1, 2), (2, 1), (8, 3)])
+def test_a_fine_tune_at_a_far_scale_keeps_the_body(tmp_path, architecture, old, new):
+    trained, model = tiny(architecture, old, seed=1).state_dict(), tiny(architecture, new)
+    load_weights(model, saved(tmp_path, trained), any_scale=True)
+    for key, tensor in model.state_dict().items():
+        assert key.startswith(("tail.0", "upsample")) or torch.equal(tensor, trained[key])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,31 @@
+"""The CSV of ``task=eval``, with a row for each picture."""
+
+import csv
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from .files import writing
+
+# By the set's name and the picture's position.
+Rows = dict[tuple[str, int], Mapping[str, Any]]
+
+
+def write(rows: Rows, path: Path, rank: int, world_size: int) -> None:
+    """Writes the rows of all ranks. Every rank must call this."""
+    shares = [rows] * world_size
+    if world_size > 1:
+        dist.all_gather_object(shares, rows)
+    merged = {place: row for share in shares for place, row in share.items()}
+    if rank or not merged:  # A subclass may score in a way of its own.
+        return
+    table = [{"set": name, **merged[name, index]} for name, index in sorted(merged)]
+    with (
+        writing(path) as partial,
+        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        writer = csv.DictWriter(file, list(table[0]))
+        writer.writeheader()
+        writer.writerows(table)
