@@ -36,6 +36,7 @@ def root(tmp_path_factory):
     photo_folder(folder / "photos")
     steps = ["trainer.max_steps=6", "trainer.checkpoint_every=3", "precision.audit_every=0"]
     commands = [edsr(folder, "two", 4), [*TINY_AGENT, *steps, f"output_dir={folder / 'dreamer'}"]]
+    commands.append(["task=eval", f"checkpoint={folder / 'two'}", f"output_dir={folder / 'eval'}"])
     (folder / "each.py").write_text(EACH_COMMAND)
     result = toy.torchrun(folder / "each.py", json.dumps(commands))
     assert result.returncode == 0, result.stderr
@@ -49,6 +50,13 @@ def test_edsr_on_two_ranks_matches_one_with_twice_the_batch(root):
     two, one = (toy.summary(root / name)["metrics"]["bicubic_psnr"] for name in ("two", "one"))
     assert two == pytest.approx(one)
     assert len(list((root / "two" / "pictures").iterdir())) == 3
+
+
+def test_the_table_of_scores_has_the_pictures_of_both_ranks(root):
+    assert main(["task=eval", f"checkpoint={root / 'two'}", f"output_dir={root / 'alone'}"]) == 0
+    two, one = ((root / name / "scores.csv").read_text() for name in ("eval", "alone"))
+    assert two == one
+    assert len(two.splitlines()) == 4
 
 
 def test_a_dreamer_run_of_two_ranks_resumes_on_one(root):

@@ -3,6 +3,7 @@ import json
 import re
 import runpy
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -115,6 +116,22 @@ def test_eval_has_a_row_for_each_picture(tmp_path, run):
     truth = photo(40, 56, 0)
     baseline = bicubic.upscale(bicubic.downscale(truth, 2), 2)
     assert float(rows[0]["bicubic_psnr"]) == psnr(baseline, truth, 2)
+
+
+def test_several_sets_are_each_scored_as_they_are_alone(tmp_path, data):
+    counts = {"Set5/HR": 2, "Set14/HR": 3, "B100": 1}
+    folders = [str(photo_folder(tmp_path / name, count)) for name, count in counts.items()]
+    sets, run = f"data.eval=[{','.join(folders)}]", tmp_path / "run"
+    trained = command(run, "recipe=edsr", *TINY, *data, sets, "trainer.max_steps=2")["metrics"]
+    scored = command(tmp_path / "all", "task=eval", f"checkpoint={run}")["metrics"]
+    assert scored == pytest.approx(trained)
+    names = ["Set5_HR", "Set14_HR", "B100"]
+    for name, folder in zip(names, folders, strict=True):
+        alone = command(tmp_path / "one", "task=eval", f"checkpoint={run}", f"data.eval=[{folder}]")
+        assert {key: scored[f"{name}/{key}"] for key in alone["metrics"]} == alone["metrics"]
+        assert (run / "pictures" / f"comparison_{name}_1.png").is_file()
+    rows = csv.DictReader((tmp_path / "all" / "scores.csv").read_text().splitlines())
+    assert Counter(row["set"] for row in rows) == dict(zip(names, counts.values(), strict=True))
 
 
 def test_the_self_ensemble_changes_the_score_and_predicts_what_it_scores(tmp_path, run):
