@@ -15,14 +15,14 @@ from . import own_network
 from .models import EDSR, RCAN, SwinIR, Upscaler
 
 _ARCHITECTURES: dict[str, type[Upscaler]] = {"edsr": EDSR, "rcan": RCAN, "swinir": SwinIR}
-_NOT_ARGUMENTS = ("architecture", "_target_", "args", "folder")
+_NOT_ARGUMENTS = ("architecture", "_target_", "kwargs", "folder")
 
 
 @dataclass
 class ModelConfig:
     """A network's constructor arguments. Those left at None take the published value.
 
-    ``_target_`` names a class of the user's own instead, which is given ``scale`` and ``args``.
+    ``_target_`` names a class of the user's own instead, which is given ``scale`` and ``kwargs``.
     """
 
     architecture: Literal["edsr", "rcan", "swinir"] = "edsr"
@@ -38,7 +38,7 @@ class ModelConfig:
     pixel_range: float | None = None
     mean: tuple[float, float, float] | None = None
     _target_: str | None = None
-    args: dict[str, Any] = field(default_factory=dict)
+    kwargs: dict[str, Any] = field(default_factory=dict)
     folder: Path | None = None
 
     def __post_init__(self) -> None:
@@ -46,13 +46,13 @@ class ModelConfig:
             self._check_built_in()
             return
         _require_at_least("model.scale", self.scale, 1)
-        if "scale" in self.args:
+        if "scale" in self.kwargs:
             raise ConfigError("the recipe must know the scale too; set model.scale instead")
         self.folder = self.folder or Path.cwd()  # So that the run opens from any other folder.
 
     def _check_built_in(self) -> None:
-        if self.args:
-            raise ConfigError("model.args is for a class of your own; name it in model._target_")
+        if self.kwargs:
+            raise ConfigError("model.kwargs is for a class of your own; name it in model._target_")
         accepted = inspect.signature(_ARCHITECTURES[self.architecture]).parameters
         for key, value in self._arguments().items():
             if key not in accepted:
@@ -71,13 +71,13 @@ class ModelConfig:
         if self._target_ is None:
             return _ARCHITECTURES[self.architecture](**self._arguments())
         cls = own_network.find_class(self._target_, self.folder)
-        arguments = {"scale": self.scale, **copy.deepcopy(self.args)}
+        arguments = {"scale": self.scale, **copy.deepcopy(self.kwargs)}
         own_network.check_arguments(cls, arguments)
         return cls(**arguments)
 
     def withheld(self) -> list[str]:
         """The keys that are set, and that ``_target_`` is not given."""
-        return [key for key in self._arguments() if key != "scale" and key not in self.args]
+        return [key for key in self._arguments() if key != "scale" and key not in self.kwargs]
 
     def _arguments(self) -> dict:
         given = {key: value for key, value in asdict(self).items() if value is not None}

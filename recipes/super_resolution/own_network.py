@@ -40,7 +40,7 @@ def check_arguments(cls: type, arguments: Mapping[str, Any]) -> None:
     except TypeError as error:
         raise ConfigError(
             f"{cls.__name__}{signature} cannot be built: {error}. It is given scale, and each "
-            "model.args.NAME=VALUE"
+            "model.kwargs.NAME=VALUE"
         ) from None
 
 
@@ -49,7 +49,7 @@ def note_withheld(cls: type, withheld: Iterable[str]) -> None:
     if keys := [key for key in withheld if key in inspect.signature(cls).parameters]:
         logger.warning(
             f"{cls.__name__} keeps its own {' and '.join(keys)}: model.{keys[0]} shapes the "
-            f"built-in networks, and model.args.{keys[0]} yours"
+            f"built-in networks, and model.kwargs.{keys[0]} yours"
         )
 
 

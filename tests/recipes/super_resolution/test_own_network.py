@@ -64,7 +64,7 @@ def metrics(folder):
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_it_trains_and_does_every_task_from_any_folder(tmp_path, monkeypatch, precision):
-    run, own = tmp_path / "run", ["model._target_=my_networks.Net", "model.args.width=5"]
+    run, own = tmp_path / "run", ["model._target_=my_networks.Net", "model.kwargs.width=5"]
     steps = ["trainer.max_steps=4", "trainer.checkpoint_every=2", "trainer.monitor=null"]
     assert main([*SHORT, *own, *steps, "model.scale=5", f"precision={precision}"]) == 0
     network = sys.modules.pop("my_networks").Net(5, width=5)
@@ -115,11 +115,11 @@ def test_a_built_in_networks_key_is_not_passed_and_that_is_said(caplog):
         (["model._target_=nowhere.Net"], "there is no such module.Class"),
         (["model._target_=my_networks.F"], "not a subclass of torch.nn.Module"),
         (["model._target_=my_networks.Fixed"], "unexpected keyword argument 'scale'"),
-        (["model._target_=my_networks.Net", "model.args.deep=1"], "argument 'deep'"),
+        (["model._target_=my_networks.Net", "model.kwargs.deep=1"], "argument 'deep'"),
         (["model._target_=my_networks.Halving"], "set tile.alignment=N"),
         (["model._target_=my_networks.Grey"], "Grey makes [1, 1, 34, 38] of [1, 3, 17, 19]"),
         (["model._target_=my_networks.Pair"], "Pair makes a tuple"),
-        (["model.args.width=3"], "name it in model._target_"),
+        (["model.kwargs.width=3"], "name it in model._target_"),
     ],
 )
 def test_a_mistake_is_named_before_the_run_starts(tmp_path, capsys, settings, message):
