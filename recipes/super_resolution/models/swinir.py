@@ -3,6 +3,7 @@
 Features are (batch, height, width, channels) everywhere but in the convolutions.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -13,6 +14,9 @@ from torch import Tensor, nn
 from .base import DIV2K_MEAN, Upscaler, conv3x3, interpolating, pad_to_multiple, silenced, subpixel
 
 _MASKED = -100.0  # The authors' value, which published weights were trained with.
+# CUDA's fused attention takes a bias only if its rows are contiguous, and the head size is a
+# multiple of this. The published size is 10. A CPU takes any size, and would only be slowed.
+_HEAD_MULTIPLE = {"cuda": 8}
 
 
 def _to_windows(x: Tensor, size: int) -> Tensor:
@@ -56,7 +60,8 @@ class WindowAttention(nn.Module):
         self.register_buffer("offsets", offsets, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        bias = F.embedding(self.offsets, self.relative_position_bias_table).permute(2, 0, 1)[None]
+        bias = F.embedding(self.offsets, self.relative_position_bias_table)
+        bias = bias.permute(2, 0, 1).contiguous()[None]
         if not self.shift:
             return self._attend(x, bias)
         bias = torch.where(_wrapped_pairs(x, self.window, self.shift), bias + _MASKED, bias)
@@ -65,9 +70,13 @@ class WindowAttention(nn.Module):
 
     def _attend(self, x: Tensor, bias: Tensor) -> Tensor:
         qkv = self.qkv(_to_windows(x, self.window)).unflatten(-1, (3, self.heads, -1))
+        size = qkv.shape[-1]
+        if zeros := -size % _HEAD_MULTIPLE.get(x.device.type, 1):  # They add nothing to a score.
+            qkv = F.pad(qkv, (0, zeros))
         query, key, value = qkv.permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=bias)
-        return _from_windows(self.proj(mixed.transpose(1, 2).flatten(2)), x.shape, self.window)
+        mixed = F.scaled_dot_product_attention(query, key, value, bias, scale=1 / math.sqrt(size))
+        mixed = mixed[..., :size].transpose(1, 2).flatten(2)
+        return _from_windows(self.proj(mixed), x.shape, self.window)
 
 
 class SwinLayer(nn.Module):

@@ -2,12 +2,14 @@ import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import safetrain
 from safetrain.errors import ConfigError
 from safetrain.recipes.super_resolution.config import ModelConfig
 from safetrain.recipes.super_resolution.data import bicubic
 from safetrain.recipes.super_resolution.data.images import to_tensor
+from safetrain.recipes.super_resolution.models import swinir
 from safetrain.recipes.super_resolution.models.swinir import WindowAttention
 from safetrain.recipes.super_resolution.trainer import SuperResolutionTrainer
 from tests.recipes.super_resolution.samples import photo, tiny
@@ -67,6 +69,30 @@ def test_window_attention_matches_its_definition(shift):
         mixed = (weights[..., None] * value[:, rows, columns]).sum(dim=1)
         expected[:, r, c] = attention.proj(mixed.flatten(1))
     torch.testing.assert_close(attention(x), expected)
+
+
+@pytest.mark.parametrize("shift", [0, 4])
+def test_window_attention_meets_the_terms_of_cudas_fused_kernel(shift, monkeypatch):
+    """As in ``can_use_mem_efficient_attention``: aligned heads, and unit strides at the end."""
+    attend, calls = F.scaled_dot_product_attention, []
+
+    def noted(*operands, **options):
+        calls.append(operands)
+        return attend(*operands, **options)
+
+    def output_and_gradients():
+        output = attention(x)
+        return output, torch.autograd.grad(output.square().mean(), list(attention.parameters()))
+
+    torch.manual_seed(0)
+    attention, x = WindowAttention(60, 6, 8, shift), torch.randn(2, 16, 24, 60)
+    expected = output_and_gradients()
+    monkeypatch.setattr(F, "scaled_dot_product_attention", noted)
+    monkeypatch.setitem(swinir._HEAD_MULTIPLE, "cpu", swinir._HEAD_MULTIPLE["cuda"])
+    torch.testing.assert_close(output_and_gradients(), expected, rtol=1e-4, atol=1e-6)
+    [(*heads, bias)] = calls
+    assert [(each.ndim, each.stride(-1)) for each in (*heads, bias)] == [(4, 1)] * 4
+    assert [(each.shape[-1] % 8, each.storage_offset() % 8) for each in heads] == [(0, 0)] * 3
 
 
 @pytest.mark.parametrize(
