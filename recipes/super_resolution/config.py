@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -40,6 +41,17 @@ class ModelConfig:
     _target_: str | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)
     folder: Path | None = None
+
+    def spell_out(self, changes: Mapping[str, Any]) -> Mapping[str, Any]:
+        """``changes`` to these settings, with the keys of a ``_target_``'s own under ``kwargs``."""
+        given = changes.get("kwargs") or {}
+        if not (changes.get("_target_") and isinstance(given, Mapping)):
+            return changes
+        # Where a built-in network is named too, `width` and the like have come from its file.
+        built_in = [each.name for each in fields(self)] if "architecture" in changes else []
+        ours = {"scale", *_NOT_ARGUMENTS, *built_in}
+        own = {key: value for key, value in changes.items() if key not in ours}
+        return {key: changes[key] for key in changes if key in ours} | {"kwargs": {**given, **own}}
 
     def __post_init__(self) -> None:
         if self._target_ is None:

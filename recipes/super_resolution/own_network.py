@@ -40,7 +40,7 @@ def check_arguments(cls: type, arguments: Mapping[str, Any]) -> None:
     except TypeError as error:
         raise ConfigError(
             f"{cls.__name__}{signature} cannot be built: {error}. It is given scale, and each "
-            "model.kwargs.NAME=VALUE"
+            "model.NAME=VALUE"
         ) from None
 
 

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from safetrain.errors import ConfigError
-from safetrain.training.config.schema import OptimizerConfig
 
 Section = TypeVar("Section")
 
@@ -39,7 +38,7 @@ def from_data(
     schema: type[Section], data: Mapping[str, Any], prefix: str = "", base: Any = None
 ) -> Section:
     """An instance of the dataclass ``schema``: ``base``, or its defaults, changed by ``data``."""
-    if isinstance(base, OptimizerConfig):
+    if hasattr(base, "spell_out"):  # A section that passes keys on to a ``_target_``.
         data = base.spell_out(data)
     fields = {field.name: field for field in _fields(schema)}
     hints = _hints(schema)

@@ -49,7 +49,7 @@ def load_config(*overrides: str, config_dir: _Folder | Iterable[_Folder] = ()) -
             config = _saved_config(values, recipe)
             direct = [group for group in choices if group != "recipe"]
         else:
-            config = _compose(catalogue, choices, recipe)
+            config = _compose(catalogue, _own_choices(values, catalogue) | choices, recipe)
             # precision=bf16 on the command line also beats a dtype that the recipe spells out.
             direct = [group for group in choices if group in _SHORTHANDS]
         for group in direct:
@@ -104,6 +104,13 @@ def _take_choices(values: dict[str, Any], catalogue: Catalogue) -> dict[str, str
         choices[group] = option
         del values[group]
     return choices
+
+
+def _own_choices(values: Mapping[str, Any], catalogue: Catalogue) -> dict[str, str]:
+    """``GROUP._target_=`` chooses ``GROUP/own.yaml``, so no built-in class's settings apply."""
+    targets = (key for key, value in values.items() if key.endswith("._target_") and value)
+    groups = (key.removesuffix("._target_") for key in targets)
+    return {group: "own" for group in groups if "own" in catalogue.options(group)}
 
 
 def _assign(config: DictConfig, key: str, value: Any, catalogue: Catalogue) -> None:

@@ -8,8 +8,10 @@ import safetensors.torch
 import torch
 from PIL import Image
 
+import safetrain
 from safetrain.__main__ import main
 from safetrain.recipes.super_resolution.data.images import to_tensor
+from safetrain.recipes.super_resolution.trainer import SuperResolutionTrainer
 from tests.recipes.super_resolution.samples import largest_difference, photo, photo_folder, save
 
 SOURCE = """
@@ -64,7 +66,7 @@ def metrics(folder):
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_it_trains_and_does_every_task_from_any_folder(tmp_path, monkeypatch, precision):
-    run, own = tmp_path / "run", ["model._target_=my_networks.Net", "model.kwargs.width=5"]
+    run, own = tmp_path / "run", ["model._target_=my_networks.Net", "model.width=5"]
     steps = ["trainer.max_steps=4", "trainer.checkpoint_every=2", "trainer.monitor=null"]
     assert main([*SHORT, *own, *steps, "model.scale=5", f"precision={precision}"]) == 0
     network = sys.modules.pop("my_networks").Net(5, width=5)
@@ -101,8 +103,19 @@ def test_a_network_for_multiples_of_a_size_is_given_those(tmp_path):
     assert np.shape(Image.open("out/a.png")) == (140, 90, 3)
 
 
+@pytest.mark.parametrize("start", [["recipe=rcan"], ["recipe=edsr", "preset=edsr_paper"]])
+def test_it_is_given_the_keys_that_were_set_and_no_others(start):
+    def kwargs(*keys):
+        config = safetrain.load_config(*start, "model._target_=my_networks.Net", *keys)
+        return SuperResolutionTrainer(config).config.model.kwargs
+
+    assert kwargs() == {}
+    given = kwargs("model.width=9", "model.blocks=[1,2]", "model.act=gelu", "model.kwargs.folder=a")
+    assert given == {"width": 9, "blocks": [1, 2], "act": "gelu", "folder": "a"}
+
+
 def test_a_built_in_networks_key_is_not_passed_and_that_is_said(caplog):
-    own = ["model._target_=my_networks.Halving", "tile.alignment=4", "model.width=9"]
+    own = ["model=edsr_quick", "model._target_=my_networks.Halving", "tile.alignment=4"]
     assert main([*SHORT, *own, "trainer.max_steps=1"]) == 0
     assert len(safetensors.torch.load_file("run/model.safetensors")["first.bias"]) == 6
     assert "Halving keeps its own width" in caplog.text
@@ -115,7 +128,7 @@ def test_a_built_in_networks_key_is_not_passed_and_that_is_said(caplog):
         (["model._target_=nowhere.Net"], "there is no such module.Class"),
         (["model._target_=my_networks.F"], "not a subclass of torch.nn.Module"),
         (["model._target_=my_networks.Fixed"], "unexpected keyword argument 'scale'"),
-        (["model._target_=my_networks.Net", "model.kwargs.deep=1"], "argument 'deep'"),
+        (["model._target_=my_networks.Net", "model.deep=1"], "argument 'deep'"),
         (["model._target_=my_networks.Halving"], "set tile.alignment=N"),
         (["model._target_=my_networks.Grey"], "Grey makes [1, 1, 34, 38] of [1, 3, 17, 19]"),
         (["model._target_=my_networks.Pair"], "Pair makes a tuple"),
