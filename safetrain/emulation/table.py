@@ -72,6 +72,8 @@ def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
     dtype, device_type = first.dtype, "cpu" if first.is_cpu else first.device.type
     if has_native(device_type, dtype) or (kwargs and kwargs.get("out") is not None):
         return func(*args, **kwargs)
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # That graph is for other hardware.
+        return func(*args, **kwargs)
     kernel = MATMULS[func]
     if torch.compiler.is_dynamo_compiling():
         return traced(func, args, kwargs, dtype)

@@ -15,9 +15,10 @@ from safetrain.guard import search
 from safetrain.guard.events import logger
 from safetrain.inference import files, magnitudes
 from safetrain.inference.checked import CheckedRun
-from safetrain.inference.copies import frozen_copy, tree_of
+from safetrain.inference.copies import frozen_copy
 from safetrain.inference.examples import Examples, Outputs
 from safetrain.inference.half_model import HalfModel
+from safetrain.inference.originals import tree_of
 from safetrain.precision import plan
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode
@@ -99,7 +100,7 @@ class _Trials:
         """``chosen`` and the places that lack headroom, with the error that all these leave."""
         while True:
             run = _MarginRun(self._engine(chosen))
-            error = self.examples.error(run.call_model, self.reference)
+            error = self.examples.trial(run.call_model, self.reference).error
             if run.sites.keys() <= chosen:
                 return chosen, error
             chosen = chosen.union(run.sites)
@@ -110,7 +111,7 @@ class _Trials:
 
         def cures(more: list[str]) -> bool:
             run = CheckedRun(self._engine(chosen.union(more)))
-            return self.examples.error(run.call_model, self.reference) <= target
+            return self.examples.trial(run.call_model, self.reference).error <= target
 
         candidates = search.cheapest_first(self._engine(chosen))
         return set(

@@ -8,25 +8,29 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from safetrain.errors import ConfigError
-from safetrain.inference.guard import Guard
-from safetrain.inference.half_model import HalfModel
+from safetrain.inference import stand_ins
 from safetrain.precision.tree import ROOT, ModelTree
-from safetrain.runtime.tensors import CASTABLE
+from safetrain.runtime.tensors import CASTABLE, Args, Function, Kwargs
 
 
-def tree_of(model: nn.Module) -> ModelTree:
-    """The model's modules, without the wrappers of DDP, ``torch.compile`` and ``to_half``."""
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"model must be an nn.Module, but is of type {type(model).__name__}")
-    tree = ModelTree(model.module if isinstance(model, HalfModel | nn.DataParallel) else model)
-    if isinstance(tree.modules[ROOT], torch.jit.ScriptModule):
-        raise ConfigError("TorchScript hides a model's operators; pass the nn.Module it came from")
-    for name, parameter in tree.named_parameters().items():
-        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
-            raise ConfigError(f"parameter {name} has no values yet; load the model's weights first")
-    return tree
+def detached_copy(value: Any, copied: dict[int, Any] | None = None) -> Any:
+    """``copy.deepcopy``, also of what a forward pass has left behind with its autograd graph."""
+    with _Detaching():
+        return copy.deepcopy(value, copied)
+
+
+class _Detaching(TorchFunctionMode):
+    """Sees each tensor that is copied, in whatever container, object or hook it is kept."""
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
 
 
 @torch.no_grad()
@@ -43,19 +47,15 @@ def frozen_copy(tree: ModelTree, fp32_places: Collection[str]) -> nn.Module:
         if type(parameter) is nn.Parameter and parameter.dtype in CASTABLE:
             dtype = torch.float32 if key in wide else torch.float16
             copied[key] = nn.Parameter(parameter.detach().to(dtype, copy=True))
-    for module in tree.modules.values():
-        for value in vars(module).values():
-            if isinstance(value, Tensor) and not value.is_leaf:  # As weight_norm leaves behind.
-                copied[id(value)] = value.detach().clone()
     try:
-        model = copy.deepcopy(tree.modules[ROOT], copied)
+        model = detached_copy(tree.modules[ROOT], copied)
     except (TypeError, RuntimeError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
         raise ConfigError(
             f"the model cannot be copied ({error}); remove that attribute or define __deepcopy__"
         ) from error
-    Guard.remove_from(model)
+    stand_ins.remove_from(model)
     ModelTree(model).widen_buffers()
     for module in model.modules():
         if isinstance(module, nn.RNNBase):  # cuDNN wants a layer's weights in one block.

@@ -54,6 +54,7 @@ class Diagnosis:
     modules: list[ModuleRange]  # In the order in which they finish.
     first_overflow: Overflow | None
     half_error: float
+    half_failure: str | None = None  # The error that ``model.half()`` raises.
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for strict JSON, in which an infinite number is None."""
@@ -91,8 +92,10 @@ class Diagnosis:
         return [each for each in self.modules if each.name in names]
 
     def _findings(self) -> list[str]:
-        if math.isinf(self.half_error):
-            outcome = "model.half() gives NaN or inf, or fails."
+        if self.half_failure:
+            outcome = f"model.half() fails with {self.half_failure}."
+        elif math.isinf(self.half_error):
+            outcome = "model.half() gives NaN or inf."
         else:
             outcome = f"model.half() has a relative error of {self.half_error:.2g} against fp32."
         cause = "No operator overflows in fp16."

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
-import copy
 import math
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from safetrain.errors import ConfigError
+from safetrain.inference.copies import detached_copy
 from safetrain.runtime import random_streams
 from safetrain.runtime.tensors import Args, Kwargs, is_mask, leaves, map_tensors, widen
 
 Outputs = list[list[Tensor]]  # For each example, the tensors that the model returned.
 _OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
+_FRAMEWORKS = (Path(torch.__file__).parent, Path(__file__).parents[1])
+
+
+class Trial(NamedTuple):
+    """The relative error of the worst output. Infinite if the model fails, or gives a NaN."""
+
+    error: float
+    failure: str | None = None
 
 
 class Examples:
@@ -28,7 +38,7 @@ class Examples:
             examples = [examples]
         if not isinstance(examples, Iterable):
             raise ConfigError(f"examples must be a list of inputs, not {type(examples).__name__}")
-        self._calls = [_as_call(example) for example in examples]
+        self._calls = [as_call(example) for example in examples]
         if not self._calls:
             raise ConfigError("examples is empty; pass a few typical inputs of the model")
         self._device = device
@@ -37,47 +47,66 @@ class Examples:
         return len(self._calls)
 
     def reference(self, run: Callable[..., Any]) -> Outputs:
-        """The outputs of the fp32 model. If it fails, the examples are at fault."""
+        """The outputs of the fp32 model."""
         outputs: Outputs = []
         try:
             self._run(run, outputs)
         except _OUT_OF_MEMORY:
             raise
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            index = len(outputs)
             raise ConfigError(
-                f"the model fails on example {len(outputs)} in fp32 ({cause}); each example must "
-                "be a tensor, a tuple of arguments or a dict of keyword arguments, with no target"
+                f"the model fails on example {index} in fp32, with {describe_failure(error)}. It "
+                f"was called in eval mode as model({_signature(*self._calls[index])}); an example "
+                "is a tensor, a tuple of arguments or a dict of keyword arguments, with no target"
             ) from error
         return outputs
 
-    def error(self, run: Callable[..., Any], reference: Outputs) -> float:
-        """The relative error of the worst output. Infinite if the model fails, or gives a NaN."""
+    def trial(self, run: Callable[..., Any], reference: Outputs) -> Trial:
         outputs: Outputs = []
         try:
             self._run(run, outputs)
         except _OUT_OF_MEMORY:
             raise
-        except Exception:  # The same calls have worked in fp32.
-            return math.inf
-        return _relative_error(outputs, reference)
+        except Exception as error:  # The same calls have worked in fp32.
+            return Trial(math.inf, describe_failure(error))
+        return Trial(_relative_error(outputs, reference))
 
     def _run(self, run: Callable[..., Any], outputs: Outputs) -> None:
         with random_streams.set_aside(self._device):
             for call in self._calls:
-                args, kwargs = copy.deepcopy(call)  # A model may write to its input or its cache.
+                args, kwargs = detached_copy(call)  # A model may write to its input or its cache.
                 with torch.no_grad():
                     result = run(*args, **kwargs)
                 outputs.append([each.detach().to("cpu", copy=True) for each in _tensors(result)])
 
 
-def _as_call(example: Any) -> tuple[Args, Kwargs]:
+def as_call(example: Any) -> tuple[Args, Kwargs]:
+    """The arguments that an example stands for, in fp32."""
     call: tuple[Args, Kwargs] = ((example,), {})
     if isinstance(example, Mapping):
         call = (), dict(example)
     elif type(example) in (tuple, list):  # A named tuple, such as a PackedSequence, is one value.
         call = tuple(example), {}
     return map_tensors(lambda tensor: widen(tensor.detach()), call)
+
+
+def describe_failure(error: BaseException) -> str:
+    """An error's whole text, and the last line of the model's own code that it passed through."""
+    text = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":.")
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not any(map(Path(frame.filename).is_relative_to, _FRAMEWORKS)):
+            return f"{text} ({frame.filename}:{frame.lineno}, in {frame.name})"
+    return text
+
+
+def _signature(args: Args, kwargs: Kwargs) -> str:
+    def shown(value: Any) -> str:
+        if not isinstance(value, Tensor) or value.is_nested:
+            return type(value).__name__
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+
+    return ", ".join([*map(shown, args), *(f"{key}={shown(each)}" for key, each in kwargs.items())])
 
 
 def _tensors(result: Any) -> Iterator[Tensor]:

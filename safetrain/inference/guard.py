@@ -17,6 +17,7 @@ from safetrain.compat import compiler
 from safetrain.guard.evaluation import evaluate
 from safetrain.guard.events import logger
 from safetrain.guard.locate import Checker, Site
+from safetrain.inference.stand_ins import StandIn
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.plan import Plan
@@ -31,13 +32,7 @@ class Guard:
         self.__setstate__((model, tuple(fp32_modules)))
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                vars(module)["forward"] = _GuardedForward(self, module)
-
-    @staticmethod
-    def remove_from(model: nn.Module) -> None:
-        for module in model.modules():
-            if isinstance(forward := vars(module).get("forward"), _GuardedForward):
-                forward.remove()
+                _GuardedForward(self, module)
 
     def __getstate__(self) -> tuple[nn.Module, tuple[str, ...]]:
         """The engine knows modules by their ids, so a copy builds its own."""
@@ -102,22 +97,10 @@ class Guard:
             logger.warning("%s", message)
 
 
-class _GuardedForward:
-    """Stands in for a module's ``forward``, so that ``half.encoder(x)`` is guarded too."""
-
+class _GuardedForward(StandIn):
     def __init__(self, guard: Guard, module: nn.Module) -> None:
-        self.guard, self.module = guard, module
-        self.replaced: Function | None = vars(module).get("forward")
-
-    @property
-    def __wrapped__(self) -> Function:
-        """The module's own method, under the name at which libraries read its signature."""
-        return self.replaced or type(self.module).forward.__get__(self.module)
+        super().__init__(module)
+        self.guard = guard
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.guard.call(self.module, self.__wrapped__, *args, **kwargs)
-
-    def remove(self) -> None:
-        del vars(self.module)["forward"]
-        if self.replaced is not None:
-            vars(self.module)["forward"] = self.replaced

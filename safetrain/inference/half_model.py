@@ -11,7 +11,9 @@ from typing import Any, Self
 from torch import nn
 
 from safetrain.inference import files
+from safetrain.inference.copies import frozen_copy
 from safetrain.inference.guard import Guard
+from safetrain.inference.unguarded import fix_dtypes
 
 
 class HalfModel(nn.Module):
@@ -41,6 +43,15 @@ class HalfModel(nn.Module):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights and the policy as one safetensors file, for ``load_half``."""
         files.write(path, self.module, files.Header(self.fp32_modules, self.error))
+
+    def unguarded(self) -> nn.Module:
+        """A copy of the original's class, for ``torch.export``, ONNX and ``torch.compile``.
+
+        It has these dtypes and never waits for the device, so an overflow is not repaired.
+        """
+        engine = self._guard.engine
+        engine.refresh()
+        return fix_dtypes(frozen_copy(engine.tree, engine.plan.places), engine.plan.places)
 
     def half(self) -> Self:
         """Nothing to do: what is still in fp32 has to be."""

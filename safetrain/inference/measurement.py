@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from safetrain.compat import modes
 from safetrain.inference import magnitudes
 from safetrain.inference.checked import CheckedRun
-from safetrain.inference.copies import frozen_copy, tree_of
+from safetrain.inference.copies import frozen_copy
 from safetrain.inference.diagnosis import Diagnosis, ModuleRange, Overflow
 from safetrain.inference.examples import Examples, Outputs
 from safetrain.inference.magnitudes import FP16_MAX
+from safetrain.inference.originals import tree_of
 from safetrain.precision import plan
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode, Rule
@@ -49,7 +50,7 @@ def diagnose(model: nn.Module, examples: Iterable[Any]) -> Diagnosis:
     calls = Examples(examples, tree.device())
     activations, reference = _fp32_pass(tree, calls)
     halved = _HalvedRun(tree)
-    error = calls.error(halved.call_model, reference)
+    error, failure = calls.trial(halved.call_model, reference)
     if any(tensor.isnan().any() for tensor in tensors_in(reference)):
         error = math.inf
     weights = {name: _weights(module) for name, module in tree.modules.items()}
@@ -58,7 +59,8 @@ def diagnose(model: nn.Module, examples: Iterable[Any]) -> Diagnosis:
         for name in dict.fromkeys([*activations, *filter(weights.get, weights)])
     ]
     overflow = _stored_overflow(weights) or halved.first_overflow()
-    return Diagnosis(type(tree.modules[ROOT]).__name__, len(calls), modules, overflow, error)
+    name = type(tree.modules[ROOT]).__name__
+    return Diagnosis(name, len(calls), modules, overflow, error, failure)
 
 
 @dataclass

@@ -89,7 +89,7 @@ def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, dict):
-        mapping = copy.copy(value)
+        mapping = dict(value) if type(value) is dict else copy.copy(value)  # For torch.compile.
         for key, item in value.items():
             mapping[key] = map_tensors(convert, item)
         return mapping

@@ -1,8 +1,7 @@
-"""Tasks on saved weights: the plumbing of ``task=NAME``, and the tasks that every Trainer has."""
+"""Tasks on saved weights: the plumbing of ``task=NAME``, and ``task=eval``."""
 
 import contextlib
 import dataclasses
-import itertools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,18 +10,13 @@ from typing import Any
 import torch
 
 from safetrain.errors import ConfigError, RunFolderError
-from safetrain.inference import conversion, measurement
 from safetrain.training import console, run_folder
 from safetrain.training.checkpoints import state, store, weights
 from safetrain.training.config.conversion import suggestion
-from safetrain.training.data.training import TrainingData
-from safetrain.training.hooks import Hooks
 from safetrain.training.session import Session
 from safetrain.training.strategies import SharedPrecision, Strategy
 
 logger = logging.getLogger("safetrain")
-
-_EXAMPLE_BATCHES = 8
 
 
 def names(trainer_class: type) -> list[str]:
@@ -124,35 +118,3 @@ def evaluate(session: Session) -> dict[str, Any]:
     if values := session.evaluate():
         return values
     raise ConfigError(f"{session.name} has nothing to evaluate; define eval_data() or evaluate()")
-
-
-def diagnose(trainer: Hooks) -> None:
-    """``task=diagnose``."""
-    diagnosis = measurement.diagnose(trainer.model, list(trainer.example_inputs()))
-    print(diagnosis)
-    for name in ("diagnosis.json", "diagnosis.html"):
-        diagnosis.save(trainer.output_dir / name)
-    logger.info(f"saved {trainer.output_dir / 'diagnosis.html'}")
-
-
-def export(trainer: Hooks) -> dict[str, Any]:
-    """``task=export``."""
-    examples, kept = list(trainer.example_inputs()), trainer.config.precision.fp32_modules
-    half = conversion.to_half(trainer.model, examples, fp32_modules=kept)
-    path = trainer.output_dir / "model-fp16.safetensors"
-    half.save(path)
-    return {"file": path, "error": half.error, "fp32_modules": list(half.fp32_modules)}
-
-
-def first_inputs(session: Session) -> list[Any]:
-    """The first item of a few ``(input, target)`` batches, or the whole of any other batch."""
-    trainer = session.trainer
-    if session.eval_sets:
-        batches = (batch for data in session.eval_sets.values() for batch, _ in data.batches())
-    else:
-        batches = TrainingData(
-            trainer.train_data, session.config, session.ranks, trainer.device
-        ).batches()
-    with contextlib.closing(batches):
-        chosen = itertools.islice(batches, _EXAMPLE_BATCHES)
-        return [batch[0] if isinstance(batch, list | tuple) else batch for batch in chosen]

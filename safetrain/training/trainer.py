@@ -11,7 +11,7 @@ from torch import nn
 from safetrain.errors import ConfigError
 from safetrain.mixed_precision import MixedPrecision
 from safetrain.runtime.ranks import Ranks
-from safetrain.training import command_line, console, fitting, metrics, optimizers, tasks
+from safetrain.training import command_line, console, fitting, metrics, optimizers, shipping, tasks
 from safetrain.training.checkpoints import weights
 from safetrain.training.config import classes
 from safetrain.training.config.conversion import from_data
@@ -120,8 +120,8 @@ class Trainer:
             raise self._missing("load_extra_state")
 
     def example_inputs(self) -> Iterable[Any]:
-        """Inputs of ``self.model`` for ``task=diagnose`` and ``task=export``."""
-        return tasks.first_inputs(self._session)
+        """Inputs of ``self.model``, or of ``model_part``, for diagnosing and exporting it."""
+        return shipping.first_inputs(self._session)
 
     # Tasks. ``task=NAME`` calls ``task_NAME``; what it returns is printed and saved.
 
@@ -131,12 +131,12 @@ class Trainer:
 
     def task_diagnose(self) -> Mapping[str, Any] | None:
         """Measure each module's headroom in fp16, and find the first overflow."""
-        tasks.diagnose(self)
+        shipping.diagnose(self._session, own_examples="example_inputs" in self._own_hooks())
         return None
 
     def task_export(self) -> Mapping[str, Any] | None:
         """Save the model in fp16 wherever that is safe."""
-        return tasks.export(self)
+        return shipping.export(self._session, own_examples="example_inputs" in self._own_hooks())
 
     # For hooks to call.
 
@@ -199,8 +199,8 @@ class Trainer:
             sys.exit(status)
 
     def _own_hooks(self) -> set[str]:
-        """Which of the hooks that train and evaluate are not the defaults."""
-        hooks = ("compute_loss", "training_step", "eval_step", "evaluate")
+        """Which of the hooks that run the model are not the defaults."""
+        hooks = ("compute_loss", "training_step", "eval_step", "evaluate", "example_inputs")
         return {name for name in hooks if getattr(self, name) != vars(Trainer)[name].__get__(self)}
 
     def _missing(self, hook: str) -> ConfigError:

@@ -125,3 +125,25 @@ def test_it_saves_as_strict_json_and_as_html(tmp_path):
     assert "<b>" not in page
     with pytest.raises(ConfigError, match=r"\.json or \.html"):
         diagnosis.save(tmp_path / "d.txt")
+
+
+def test_a_model_that_cannot_run_shows_its_own_error_and_line():
+    def picky(x):
+        raise ValueError("a clip needs:\n  16 frames")
+
+    with pytest.raises(safetrain.SafetrainError) as caught:
+        safetrain.diagnose(around(picky), [inputs()])
+    line = f"{__file__}:{picky.__code__.co_firstlineno + 1}"
+    assert f"ValueError: a clip needs: 16 frames ({line}, in picky)" in str(caught.value)
+    assert "model(float32[16, 8])" in str(caught.value)
+    assert isinstance(caught.value.__cause__, ValueError)
+
+
+def test_an_error_that_only_half_meets_is_shown():
+    def only_fp32(x):
+        assert x.dtype is torch.float32, "this kernel is for fp32"
+        return x
+
+    diagnosis = safetrain.diagnose(around(only_fp32), [inputs()])
+    assert diagnosis.half_error == math.inf
+    assert "model.half() fails with AssertionError: this kernel is for fp32" in str(diagnosis)

@@ -1,8 +1,10 @@
+import collections
 import copy
 import io
 import json
 import math
 import random
+import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -298,6 +300,36 @@ def test_a_wrong_file_is_refused_by_name(tmp_path):
     safetensors.torch.save_file(tensors, path, newer)
     with pytest.raises(ConfigError, match="format version 2"):
         safetrain.load_half(mlp(), path)
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda y: y,
+        lambda y: [y, y * 2],
+        lambda y: {"levels": (collections.deque([y]),)},
+        lambda y: types.SimpleNamespace(pyramid=[y]),
+        lambda y: torch.distributions.Normal(y, 1),
+    ],
+    ids=["attribute", "list", "nested", "object", "distribution"],
+)
+def test_what_a_forward_pass_left_behind_does_not_stop_a_copy(keep, tmp_path):
+    class Keeps(Loud):
+        def forward(self, x, state):
+            self.kept = keep(self.first(x))
+            return super().forward(x)
+
+    model = Keeps()
+    with torch.enable_grad():
+        example = inputs(), types.SimpleNamespace(last=model.first(inputs()))
+        expected = model(*example).detach()
+    kept = model.kept
+    assert safetrain.diagnose(model, [example]).first_overflow.module == "loud"
+    safetrain.to_half(model, [example]).save(tmp_path / "half.safetensors")
+    half = safetrain.load_half(model, tmp_path / "half.safetensors")
+    assert model.kept is kept
+    assert relative_error(half(*example), expected) < 2e-3
+    assert relative_error(half.unguarded()(*example), expected) < 2e-3
 
 
 @pytest.mark.parametrize(

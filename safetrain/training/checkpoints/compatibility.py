@@ -9,7 +9,10 @@ from safetrain.errors import ConfigError
 from safetrain.training.config.conversion import to_data
 from safetrain.training.config.schema import Config
 
-_RESUMABLE = ("trainer", "precision", "trainer_class", "trainer_path", "output_dir", "resume")
+_RESUMABLE = (
+    *("trainer", "precision", "trainer_class", "trainer_path", "output_dir", "resume"),
+    *("model_part", "export_onnx"),
+)
 
 
 def fixed_settings(config: Config) -> dict[str, Any]:

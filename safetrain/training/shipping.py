@@ -1,0 +1,88 @@
+"""``task=diagnose`` and ``task=export``, on the whole model or on one part of it."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from torch import nn
+
+from safetrain.inference import conversion, measurement
+from safetrain.precision import plan
+from safetrain.precision.tree import ModelTree
+from safetrain.training import onnx_file, parts
+from safetrain.training.data.training import TrainingData
+from safetrain.training.session import Session
+
+logger = logging.getLogger("safetrain")
+
+_EXAMPLE_BATCHES = 8
+
+
+def diagnose(session: Session, *, own_examples: bool) -> None:
+    """``own_examples`` says whether the Trainer has an ``example_inputs`` of its own."""
+    diagnosis = measurement.diagnose(*_subject(session, own_examples))
+    print(diagnosis)
+    stem = "-".join(filter(None, ["diagnosis", session.config.model_part]))
+    for suffix in ("json", "html"):
+        diagnosis.save(session.trainer.output_dir / f"{stem}.{suffix}")
+    logger.info(f"saved {session.trainer.output_dir / stem}.html")
+
+
+def export(session: Session, *, own_examples: bool) -> dict[str, Any]:
+    config, folder = session.config, session.trainer.output_dir
+    if config.export_onnx:
+        onnx_file.require_packages()
+    part, examples = _subject(session, own_examples)
+    kept = _within(part, session.trainer.model, config.precision.fp32_modules)
+    half = conversion.to_half(part, examples, fp32_modules=kept)
+    stem = "-".join(filter(None, ["model", config.model_part, "fp16"]))
+    path = folder / f"{stem}.safetensors"
+    half.save(path)
+    result = {"file": path, "error": half.error, "fp32_modules": list(half.fp32_modules)}
+    if config.export_onnx:
+        result |= onnx_file.write(half, part, examples, folder / f"{stem}.onnx")
+    return result
+
+
+def first_inputs(session: Session) -> list[Any]:
+    """The first item of a few ``(input, target)`` batches, or the whole of any other batch."""
+    if session.eval_sets:
+        batches = (batch for data in session.eval_sets.values() for batch, _ in data.batches())
+    else:
+        batches = _training_batches(session)
+    with contextlib.closing(batches):
+        chosen = itertools.islice(batches, _EXAMPLE_BATCHES)
+        return [batch[0] if isinstance(batch, list | tuple) else batch for batch in chosen]
+
+
+def _subject(session: Session, own_examples: bool) -> tuple[nn.Module, list[Any]]:
+    """The module that the task is about, and examples of its inputs."""
+    trainer = session.trainer
+    part = parts.find(trainer.model, session.config.model_part)
+    if part is trainer.model:
+        return part, list(trainer.example_inputs())
+    if own_examples:
+        return part, parts.inputs_from_examples(trainer.model, part, list(trainer.example_inputs()))
+    with contextlib.closing(_training_batches(session)) as batches:
+        return part, parts.inputs_from_steps(trainer, part, batches)
+
+
+def _training_batches(session: Session) -> Generator[Any, None, None]:
+    trainer = session.trainer
+    data = TrainingData(trainer.train_data, session.config, session.ranks, trainer.device)
+    yield from data.batches()
+
+
+def _within(part: nn.Module, model: nn.Module, patterns: Sequence[str]) -> list[str]:
+    """``fp32_modules`` entries of the whole model, as the part would name them."""
+    if part is model:
+        return list(patterns)
+    whole, inner = ModelTree(model), ModelTree(part)
+    places = set().union(*(plan.resolve(whole, pattern) for pattern in patterns))
+    return [
+        plan.pattern_for(inner, name)
+        for name, module in inner.modules.items()
+        if whole.names[id(module)] in places
+    ]
