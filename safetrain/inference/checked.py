@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -14,6 +15,13 @@ from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.scope import running_place
 from safetrain.precision.tree import ROOT
 from safetrain.runtime.tensors import Function, floats_in
+
+
+class _Forgetful(WeakKeyDictionary):
+    """Neither ``.half()`` nor an exported graph keeps the sum of a ``+=`` loop in fp32."""
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        return default
 
 
 class CheckedRun(Checker):
@@ -38,6 +46,7 @@ class CheckedRun(Checker):
     def run(self, function: Function) -> Any:
         engine = self.engine
         mode = PrecisionMode(engine.setup, engine.plan, [self])
+        mode.notes.sums = _Forgetful()
         with compiler.eagerly(), engine.passing(mode), engine.forward(mode):
             return function()
 

@@ -34,7 +34,8 @@ from safetrain.runtime.tensors import (
     widen,
 )
 
-_READING_WEIGHTS = ("matmul", "layer", "attention_layer")
+_DEVICES = ("cpu", "cuda", "mps", "xpu")
+_READING_WEIGHTS = ("matmul", "layer", "recurrent", "grouped", "attention_layer")
 # The exporter takes fused attention apart, so that its scores would have to fit in fp16. And it
 # folds a batch norm's fp32 statistics into an fp16 convolution, which makes an invalid file.
 _WIDE_IN_ONNX = ("attention", "batch_norm")
@@ -72,6 +73,8 @@ class _Caster:
 
     def __init__(self, fp32_places: frozenset[str]) -> None:
         self.plan, self.setup = Plan(fp32_places, frozenset(), ()), _setup()
+        # The compiler cannot follow the making of a mode, and leaves no state in one.
+        self.compiled_modes = {device: self.mode_on(device) for device in _DEVICES}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Caster, (self.plan.places,)
@@ -94,11 +97,12 @@ class _CastingForward(StandIn):
         mode = active_mode()
         if mode is not None and mode.plan is self.caster.plan:
             return call_place(mode, self.place, self._original(), args, kwargs)
-        mode = self.caster.mode_on(_device_of(self.module, args, kwargs))
+        device = _device_of(self.module, args, kwargs)
         args = map_tuples(widen, args)
         kwargs = {name: map_tuples(widen, value) for name, value in kwargs.items()}
-        if is_dynamo_compiling():
-            return self._outermost(mode, args, kwargs)
+        if is_dynamo_compiling() and device in _DEVICES:
+            return self._outermost(self.caster.compiled_modes[device], args, kwargs)
+        mode = self.caster.mode_on(device)
         outer = compiled.running.set(mode)  # For the graphs after a graph break.
         try:
             return self._outermost(mode, args, kwargs)

@@ -43,6 +43,22 @@ class Rotary(nn.Module):
         return self.last(angles.sin())
 
 
+class Summing(nn.Module):
+    """Its running sum is too large for fp16 to add a small term to."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.term = nn.Linear(8, 4)
+
+    def forward(self, x):
+        term = self.term(x).abs()
+        total = torch.full_like(term, 2048)
+        for _ in range(4):
+            total += term
+        return total - 2048
+
+
 class Breaking(Loud):
     def forward(self, x):
         x = self.first(x)
@@ -80,7 +96,7 @@ WAYS = {
 TRACED_BY_DYNAMO = ("exported strictly", "compiled")
 
 
-@pytest.mark.parametrize("build", [Loud, Angles, Attending, Rotary])
+@pytest.mark.parametrize("build", [Loud, Angles, Attending, Rotary, Summing])
 @pytest.mark.parametrize(
     "way", [pytest.param(w, marks=[pytest.mark.slow] * (w in TRACED_BY_DYNAMO)) for w in WAYS]
 )
