@@ -8,13 +8,13 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from safetrain.compat import compiler
-from safetrain.guard.evaluation import evaluate
+from safetrain.guard.evaluation import Owner, evaluate
 from safetrain.guard.events import logger
 from safetrain.guard.locate import Checker, Site
 from safetrain.inference.stand_ins import StandIn
@@ -61,7 +61,8 @@ class Guard:
             with self.engine.suspended():
                 args = map_tuples(widen, args)
                 kwargs = {name: map_tuples(widen, value) for name, value in kwargs.items()}
-                return map_tensors(widen, evaluate(self, module, function, args, kwargs))
+                result = evaluate(cast(Owner, self), module, function, args, kwargs)
+                return map_tensors(widen, result)
 
     def call_method(self, method: Function, /, *args: Any, **kwargs: Any) -> Any:
         """A method such as ``generate`` runs once. Only the modules that it calls are replayed."""
