@@ -28,11 +28,13 @@ Bound = Callable[..., Any]
 
 def probabilities(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     shield = _weights if func.__name__ == "multinomial" else finite
+    given = [each if func is torch.normal else shield(mode, each) for each in args[:1]]
+    given += [shield(mode, each) for each in args[1:2]]
     options = {key: shield(mode, each) if key in _GIVEN else each for key, each in kwargs.items()}
-    return wide(mode, func, (*[shield(mode, each) for each in args[:2]], *args[2:]), options)
+    return wide(mode, func, (*given, *args[2:]), options)
 
 
-_GIVEN = {"input", "target", "p", "prob", "std"}
+_GIVEN = {"input", "target", "p", "std"}  # Not a normal's mean, which may be anything.
 
 
 def finite(mode: PrecisionMode, value: Any) -> Any:
@@ -87,9 +89,20 @@ def ordering(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) ->
 
 
 def _indexing(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    rule = mode.setup.rules.get(func)
+    if not (func is Tensor.__getitem__ and type(args[1]) in (int, slice)):
+        args, kwargs = _bounded(mode, func, args, kwargs)
+    return func(*args, **kwargs) if rule is None else rule(mode, func, args, kwargs)
+
+
+def _bounded(
+    mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs
+) -> tuple[Args, Kwargs]:
     def bound(index: Any, size: int, lowest: int = 0, also: int | None = None) -> Any:
-        usable = type(index) is Tensor and index.dtype in (torch.int64, torch.int32) and size > 0
-        if not (usable and can_signal(mode, total := mode.notes.suspects.get(index.device))):
+        if type(index) is not Tensor or index.dtype not in (torch.int64, torch.int32) or not size:
+            return index
+        total = mode.notes.suspects.get(index.device)
+        if total is None or not can_signal(mode, total):
             return index
         # While every float was finite, a bad index is the user's own, and has to fail as it is.
         bad = (index.clamp(lowest, size - 1) != index) & ~(total.abs() < math.inf)
@@ -103,8 +116,7 @@ def _indexing(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -
         args = (*args[:position], bounded(bound, given), *args[position + 1 :])
     elif names[position] in kwargs:
         kwargs = {**kwargs, names[position]: bounded(bound, given)}
-    rule = mode.setup.rules.get(func)
-    return func(*args, **kwargs) if rule is None else rule(mode, func, args, kwargs)
+    return args, kwargs
 
 
 def _along(bound: Bound, given: Kwargs) -> Any:
