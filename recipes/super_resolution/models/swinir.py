@@ -3,6 +3,7 @@
 Features are (batch, height, width, channels) everywhere but in the convolutions.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -10,9 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .base import DIV2K_MEAN, Upscaler, conv3x3, interpolating, silenced, subpixel
+from .base import DIV2K_MEAN, Upscaler, conv3x3, interpolating, pad_to_multiple, silenced, subpixel
 
 _MASKED = -100.0  # The authors' value, which published weights were trained with.
+# CUDA's fused attention takes a bias only if its rows are contiguous, and the head size is a
+# multiple of this. The published size is 10. A CPU takes any size, and would only be slowed.
+_HEAD_MULTIPLE = {"cuda": 8}
 
 
 def _to_windows(x: Tensor, size: int) -> Tensor:
@@ -56,7 +60,8 @@ class WindowAttention(nn.Module):
         self.register_buffer("offsets", offsets, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        bias = F.embedding(self.offsets, self.relative_position_bias_table).permute(2, 0, 1)[None]
+        bias = F.embedding(self.offsets, self.relative_position_bias_table)
+        bias = bias.permute(2, 0, 1).contiguous()[None]
         if not self.shift:
             return self._attend(x, bias)
         bias = torch.where(_wrapped_pairs(x, self.window, self.shift), bias + _MASKED, bias)
@@ -65,9 +70,13 @@ class WindowAttention(nn.Module):
 
     def _attend(self, x: Tensor, bias: Tensor) -> Tensor:
         qkv = self.qkv(_to_windows(x, self.window)).unflatten(-1, (3, self.heads, -1))
+        size = qkv.shape[-1]
+        if zeros := -size % _HEAD_MULTIPLE.get(x.device.type, 1):  # They add nothing to a score.
+            qkv = F.pad(qkv, (0, zeros))
         query, key, value = qkv.permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=bias)
-        return _from_windows(self.proj(mixed.transpose(1, 2).flatten(2)), x.shape, self.window)
+        mixed = F.scaled_dot_product_attention(query, key, value, bias, scale=1 / math.sqrt(size))
+        mixed = mixed[..., :size].transpose(1, 2).flatten(2)
+        return _from_windows(self.proj(mixed), x.shape, self.window)
 
 
 class SwinLayer(nn.Module):
@@ -126,10 +135,22 @@ class SwinIR(Upscaler):
 
     def enlarge(self, x: Tensor) -> Tensor:
         height, width = x.shape[-2:]
-        x = self.conv_first(_pad_to_multiple(x, self.alignment))
+        x = self.conv_first(pad_to_multiple(x, self.alignment))
         deep = self.norm(self.layers(self.patch_embed(x.movedim(1, -1))))
         x = self.upsample(x + self.conv_after_body(deep.movedim(-1, 1)))
         return x[..., : height * self.scale, : width * self.scale]
+
+    def constants(self) -> dict[str, Tensor]:
+        """The authors' index, and their mask for a picture of two windows by two."""
+        picture = self.mean.new_empty(1, 2 * self.alignment, 2 * self.alignment, 0)
+        entries = {}
+        for name, layer in self.named_modules():
+            if isinstance(layer, SwinLayer):
+                entries[f"{name}.attn.relative_position_index"] = layer.attn.offsets.clone()
+                if layer.attn.shift:
+                    wrapped = _wrapped_pairs(picture, layer.attn.window, layer.attn.shift)
+                    entries[f"{name}.attn_mask"] = torch.where(wrapped[:, 0], _MASKED, 0.0)
+        return entries
 
 
 def _named(**modules: nn.Module) -> nn.Sequential:
@@ -140,10 +161,3 @@ def _initialise_linear(module: nn.Module) -> None:
     if isinstance(module, nn.Linear):
         nn.init.trunc_normal_(module.weight, std=0.02)
         nn.init.zeros_(module.bias)
-
-
-def _pad_to_multiple(x: Tensor, size: int) -> Tensor:
-    height, width = x.shape[-2:]
-    bottom, right = -height % size, -width % size
-    can_mirror = bottom < height and right < width
-    return F.pad(x, (0, right, 0, bottom), mode="reflect" if can_mirror else "replicate")
