@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
 
-from .distributions import TwoHot, one_hot
+from .distributions import OneHot, TwoHot, one_hot
 from .networks import head
 from .settings import ModelSettings
 from .spaces import Spaces
@@ -24,12 +24,14 @@ class Actor(nn.Module):
         outputs = spaces.action_size * (1 if spaces.discrete else 2)
         self.network = head(features, sizes.units, sizes.layers, outputs, scale=0.01)
 
-    def policy(self, features: Tensor) -> Distribution:
+    def policy(self, features: Tensor) -> OneHot | Distribution:
         if self.discrete:
             return one_hot(self.network(features))
         mean, spread = self.network(features).chunk(2, -1)
         deviation = MIN_DEVIATION + (MAX_DEVIATION - MIN_DEVIATION) * torch.sigmoid(spread + 2)
-        return Independent(Normal(mean.tanh(), deviation), 1)
+        return Independent(
+            Normal(mean.tanh(), deviation, validate_args=False), 1, validate_args=False
+        )
 
 
 class Critic(nn.Module):
@@ -66,7 +68,7 @@ class ReturnRange(nn.Module):
 
     def forward(self, returns: Tensor) -> Tensor:
         if self.training:
-            low, high = returns.quantile(torch.tensor([0.05, 0.95], device=returns.device))
+            low, high = returns.quantile(torch.linspace(0.05, 0.95, 2, device=returns.device))
             self.range.lerp_(high - low, RETURN_RANGE_RATE)
         return self.range.clamp(min=1.0)
 

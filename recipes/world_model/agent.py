@@ -38,14 +38,14 @@ class Agent(nn.Module):
         states, _ = self.world_model.observe({key: row[None] for key, row in step.items()}, state)
         state = State(states.recurrent[0], states.latent[0])
         policy = self.actor.policy(state.features)
-        return (policy.sample() if explore else policy.mode).clamp(-1, 1), state
+        return (policy.rsample() if explore else policy.mode).clamp(-1, 1), state
 
     @torch.no_grad()
     def imagine(self, state: State) -> tuple[Tensor, Tensor]:
         """The features of ``horizon + 1`` states, and the actions sampled between them."""
         features, actions = [state.features], []
         for _ in range(self.settings.horizon):
-            actions.append(self.actor.policy(features[-1]).sample())
+            actions.append(self.actor.policy(features[-1]).rsample())
             state = self.world_model.rssm.imagine(state, actions[-1].clamp(-1, 1))
             features.append(state.features)
         return torch.stack(features), torch.stack(actions)

@@ -1,8 +1,15 @@
-"""The transformations and distributions that make one set of hyperparameters fit many tasks."""
+"""The transformations and distributions that make one set of hyperparameters fit many tasks.
+
+None of them validates its arguments, since each check waits for the device. A NaN in their
+parameters comes out as a NaN in their results, and never reaches a kernel that asserts.
+"""
+
+import functools
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, OneHotCategoricalStraightThrough, constraints
+from torch.distributions import Distribution, constraints
+from torch.nn import functional as F
 
 UNIFORM_MIX = 0.01
 # symexp(20) is 4.85e8, the largest reward or value that the bins can express.
@@ -19,10 +26,44 @@ def symexp(x: Tensor) -> Tensor:
     return x.sign() * x.abs().expm1()
 
 
-def one_hot(logits: Tensor) -> OneHotCategoricalStraightThrough:
+class OneHot:
+    """torch's ``OneHotCategoricalStraightThrough``, draw for draw, for probabilities above zero.
+
+    That class validates even when told not to, and its KL waits for the device too.
+    """
+
+    def __init__(self, probs: Tensor) -> None:
+        self.probs = probs / probs.sum(-1, keepdim=True)
+
+    @functools.cached_property
+    def logits(self) -> Tensor:
+        return self.probs.log()
+
+    @property
+    def mode(self) -> Tensor:
+        return self._largest(self.probs)
+
+    def rsample(self) -> Tensor:
+        """A sample with the gradient of ``probs``: the class that wins an exponential race."""
+        return self._largest(self.probs.detach() / torch.empty_like(self.probs).exponential_())
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.logits.gather(-1, value.argmax(-1, keepdim=True)).squeeze(-1)
+
+    def entropy(self) -> Tensor:
+        return -(self.logits * self.probs).sum(-1)
+
+    def divergence(self, other: "OneHot") -> Tensor:
+        """KL(self, other)."""
+        return (self.probs * (self.logits - other.logits)).sum(-1)
+
+    def _largest(self, scores: Tensor) -> Tensor:
+        return F.one_hot(scores.argmax(-1), scores.shape[-1]) + (self.probs - self.probs.detach())
+
+
+def one_hot(logits: Tensor) -> OneHot:
     """A categorical mixed with 1% of the uniform one, which bounds log-probabilities and KLs."""
-    probs = logits.softmax(-1) * (1 - UNIFORM_MIX) + UNIFORM_MIX / logits.shape[-1]
-    return OneHotCategoricalStraightThrough(probs=probs)
+    return OneHot(logits.softmax(-1) * (1 - UNIFORM_MIX) + UNIFORM_MIX / logits.shape[-1])
 
 
 class TwoHot(Distribution):
@@ -37,7 +78,7 @@ class TwoHot(Distribution):
 
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits.log_softmax(-1)
-        super().__init__(batch_shape=logits.shape[:-1])
+        super().__init__(batch_shape=logits.shape[:-1], validate_args=False)
 
     @property
     def mean(self) -> Tensor:

@@ -4,7 +4,10 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
+
+from safetrain.errors import DivergenceError
 
 from .agent import Agent
 from .environment import Environment
@@ -39,7 +42,10 @@ class Player:
         """Each environment, with the action for its latest step."""
         step = tensors(self.latest, self.device)
         actions, self.state = self.agent.act(step, self.state, explore=explore)
-        return list(zip(self.environments, actions.tolist(), strict=True))
+        chosen = actions.tolist()
+        if not np.isfinite(chosen).all():
+            raise DivergenceError("the agent's action is not finite; lower the learning rates")
+        return list(zip(self.environments, chosen, strict=True))
 
     def close(self) -> None:
         for environment in self.environments:

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import OneHotCategoricalStraightThrough, kl_divergence
 
-from .distributions import one_hot
+from .distributions import OneHot, one_hot
 from .networks import head, mlp
 from .settings import ModelSettings
 
@@ -107,14 +106,14 @@ class RSSM(nn.Module):
     def divergences(self, states: State, posterior: Tensor) -> tuple[Tensor, Tensor]:
         """KL(posterior, prior) twice: one trains the prior, the other the posterior."""
         prior = self.prior(states.recurrent)
-        dynamics = kl_divergence(self._latents(posterior.detach()), self._latents(prior))
-        representation = kl_divergence(self._latents(posterior), self._latents(prior.detach()))
+        dynamics = self._latents(posterior.detach()).divergence(self._latents(prior))
+        representation = self._latents(posterior).divergence(self._latents(prior.detach()))
         return dynamics.sum(-1), representation.sum(-1)
 
     def _advance(self, state: State, action: Tensor) -> Tensor:
         return self.cell(self.input(torch.cat([state.latent, action], -1)), state.recurrent)
 
-    def _latents(self, logits: Tensor) -> OneHotCategoricalStraightThrough:
+    def _latents(self, logits: Tensor) -> OneHot:
         return one_hot(logits.unflatten(-1, (-1, self.sizes.classes)))
 
     def _sample(self, logits: Tensor) -> Tensor:

@@ -22,7 +22,11 @@ def stack(steps: Sequence[Arrays], axis: int = 0) -> Arrays:
 
 def tensors(steps: Arrays, device: torch.device | None = None) -> Steps:
     """``steps`` for the networks. Pixels travel to the device as uint8."""
-    return {key: torch.as_tensor(value, device=device) for key, value in steps.items()}
+    # CUDA stages host memory before the call returns. Other devices may read it later.
+    queued = device is not None and device.type == "cuda"
+    return {
+        key: torch.as_tensor(value).to(device, non_blocking=queued) for key, value in steps.items()
+    }
 
 
 @dataclass(frozen=True)

@@ -69,4 +69,4 @@ class WorldModel(nn.Module):
         return TwoHot(self.reward(features))
 
     def predict_continuation(self, features: Tensor) -> Bernoulli:
-        return Bernoulli(logits=self.continuation(features).squeeze(-1))
+        return Bernoulli(logits=self.continuation(features).squeeze(-1), validate_args=False)
