@@ -1,5 +1,6 @@
 # @package _global_
-# DreamerV3's published training, for recipe=dreamer on a GPU, with an env.id of your own.
+# DreamerV3 as the PyTorch ports train it, after the first release of the authors' code: three Adams
+# and a dynamics weight of 0.5. For recipe=dreamer on a GPU. dreamer_official has today's settings.
 defaults:
   - override /model: size12m
 

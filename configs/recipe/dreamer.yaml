@@ -24,7 +24,8 @@ agent:
   entropy: 3.0e-3
   slow_critic_rate: 0.1
 trainer:
-  max_steps: 1000
+  # Given a budget, that ends the run: it is spent before it has paid for an update a frame.
+  max_steps: ${oc.select:env.max_frames,1000}
   batch_size: 16
   clip_grad_norm: 100
   eval_every: 200

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
 
 from .distributions import OneHot, TwoHot, one_hot
-from .networks import head
+from .networks import design_of
 from .settings import ModelSettings
 from .spaces import Spaces
 
@@ -22,7 +22,7 @@ class Actor(nn.Module):
         super().__init__()
         self.discrete = spaces.discrete
         outputs = spaces.action_size * (1 if spaces.discrete else 2)
-        self.network = head(features, sizes.units, sizes.layers, outputs, scale=0.01)
+        self.network = design_of(sizes).head(features, sizes.layers, outputs, scale=0.01)
 
     def policy(self, features: Tensor) -> OneHot | Distribution:
         if self.discrete:
@@ -39,14 +39,16 @@ class Critic(nn.Module):
 
     def __init__(self, features: int, sizes: ModelSettings) -> None:
         super().__init__()
-        self.network = head(features, sizes.units, sizes.layers, sizes.bins, scale=0.0)
+        design = design_of(sizes)
+        self.two_hot = design.two_hot
+        self.network = design.head(features, sizes.layers, sizes.bins, scale=0.0)
         self.slow = copy.deepcopy(self.network).requires_grad_(False)
 
     def value(self, features: Tensor) -> TwoHot:
-        return TwoHot(self.network(features))
+        return self.two_hot(self.network(features))
 
     def slow_value(self, features: Tensor) -> TwoHot:
-        return TwoHot(self.slow(features))
+        return self.two_hot(self.slow(features))
 
     @torch.no_grad()
     def update_slow(self, rate: float) -> None:
@@ -73,7 +75,9 @@ class ReturnRange(nn.Module):
         return self.range.clamp(min=1.0)
 
 
-def lambda_returns(rewards: Tensor, discounts: Tensor, values: Tensor, mix: float) -> Tensor:
+def lambda_returns(
+    rewards: Tensor, discounts: Tensor, values: Tensor, mix: float | Tensor
+) -> Tensor:
     """The return of each state, from the reward, discount and value of the state after it."""
     immediate = rewards + discounts * (1 - mix) * values
     returns = [values[-1]]

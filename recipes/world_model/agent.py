@@ -11,26 +11,45 @@ from .world_model import Metrics, WorldModel
 
 
 class Agent(nn.Module):
-    """DreamerV3. No gradient crosses between its three parts, so their losses can be added."""
+    """DreamerV3. The losses of its three parts are added.
+
+    Each trains its own part alone, but for the critic's on replayed steps, which also teaches the
+    world model what matters for the return.
+    """
 
     def __init__(
         self, spaces: Spaces, sizes: ModelSettings, weights: LossSettings, settings: AgentSettings
     ) -> None:
         super().__init__()
         self.settings = settings
-        self.world_model = WorldModel(spaces, sizes, weights)
+        discount = settings.discount if settings.predict_discount else 1.0
+        self.world_model = WorldModel(spaces, sizes, weights, discount)
         features = self.world_model.rssm.feature_size
         self.actor = Actor(features, spaces, sizes)
         self.critic = Critic(features, sizes)
         self.return_range = ReturnRange()
 
     def forward(self, batch: Steps) -> tuple[Tensor, Metrics]:
-        """The loss on a batch of sequences (time first), and its terms."""
-        model_loss, model_metrics, states = self.world_model(batch)
+        """The loss on a batch of sequences (time first), and its terms.
+
+        If the batch starts from a ``state``, the terms hold each step's under the same key.
+        """
+        model_loss, metrics, states = self.world_model(batch)
         last = slice(-self.settings.imagine_last, None)
         starts = State(*(part[last].detach().flatten(0, 1) for part in states))
-        behaviour_loss, metrics = self.behaviour_loss(starts, batch["is_terminal"][last].flatten())
-        return model_loss + behaviour_loss, model_metrics | metrics
+        behaviour_loss, terms, returns = self._behaviour(
+            starts, batch["is_terminal"][last].flatten()
+        )
+        loss, metrics = model_loss + behaviour_loss, metrics | terms
+        if self.settings.replay_critic:
+            steps = {key: batch[key][last] for key in ("reward", "is_first", "is_terminal")}
+            imagined = returns[0].view_as(steps["reward"])
+            replayed = self.replay_critic_loss(states.features[last], steps, imagined)
+            metrics["replay_critic_loss"] = replayed
+            loss = loss + self.settings.replay_critic * replayed
+        if "state" in batch:
+            metrics["state"] = self.world_model.rssm.pack(states)
+        return loss, metrics
 
     @torch.no_grad()
     def act(self, step: Steps, state: State | None, *, explore: bool) -> tuple[Tensor, State]:
@@ -50,19 +69,34 @@ class Agent(nn.Module):
             features.append(state.features)
         return torch.stack(features), torch.stack(actions)
 
+    def replay_critic_loss(self, features: Tensor, steps: Steps, imagined: Tensor) -> Tensor:
+        """The critic's loss on real rewards, continued by the return ``imagined`` at each step."""
+        # The step before a first one ends an episode. No return reaches across to the next.
+        goes_on = torch.where(steps["is_first"][1:], 0.0, 1.0)
+        with torch.no_grad():
+            discounts = torch.where(steps["is_terminal"][1:], 0.0, self.settings.discount)
+            # The last row's mix wraps around, and is of no account: both of its sides are equal.
+            mix = self.settings.return_lambda * goes_on.roll(-1, 0)
+            returns = lambda_returns(steps["reward"][1:], discounts, imagined[1:], mix)
+            slow_values = self.critic.slow_value(features[:-1]).mean
+        value = self.critic.value(features[:-1])
+        return -(goes_on * (value.log_prob(returns) + value.log_prob(slow_values))).mean()
+
     def behaviour_loss(self, starts: State, is_terminal: Tensor) -> tuple[Tensor, Metrics]:
         """The actor's and the critic's loss on trajectories imagined from ``starts``."""
+        return self._behaviour(starts, is_terminal)[:2]
+
+    def _behaviour(self, starts: State, is_terminal: Tensor) -> tuple[Tensor, Metrics, Tensor]:
         features, actions = self.imagine(starts)
         before, after = features[:-1], features[1:]
         value = self.critic.value(before)
         with torch.no_grad():
             values = torch.cat([value.mean, self.critic.value(features[-1:]).mean])
             rewards = self.world_model.predict_reward(after).mean
-            discounts = self.settings.discount * self.world_model.predict_continuation(after).mean
+            alive, discounts = self._continuation(features, is_terminal)
             returns = lambda_returns(rewards, discounts, values[1:], self.settings.return_lambda)
             advantages = (returns - values[:-1]) / self.return_range(returns)
             # A step counts by the discounted chance that the episode lasts until it.
-            alive = torch.where(is_terminal, 0.0, 1.0)
             weights = torch.cat([alive[None], discounts[:-1]]).cumprod(0)
             slow_values = self.critic.slow_value(before).mean
 
@@ -77,4 +111,12 @@ class Agent(nn.Module):
             "entropy": entropy.mean(),
             "imagined_return": returns.mean(),
         }
-        return actor_loss + critic_loss, metrics
+        return actor_loss + critic_loss, metrics, returns
+
+    def _continuation(self, features: Tensor, is_terminal: Tensor) -> tuple[Tensor, Tensor]:
+        """The weight of each trajectory's start, and the discount of each later state."""
+        if self.settings.predict_discount:
+            discounts = self.world_model.predict_continuation(features).mean
+            return discounts[0], discounts[1:]
+        chances = self.world_model.predict_continuation(features[1:]).mean
+        return torch.where(is_terminal, 0.0, 1.0), self.settings.discount * chances

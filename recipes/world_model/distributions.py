@@ -47,6 +47,9 @@ class OneHot:
         """A sample with the gradient of ``probs``: the class that wins an exponential race."""
         return self._largest(self.probs.detach() / torch.empty_like(self.probs).exponential_())
 
+    def sample(self) -> Tensor:
+        return self.rsample().detach()
+
     def log_prob(self, value: Tensor) -> Tensor:
         return self.logits.gather(-1, value.argmax(-1, keepdim=True)).squeeze(-1)
 
@@ -82,9 +85,7 @@ class TwoHot(Distribution):
 
     @property
     def mean(self) -> Tensor:
-        count = self.logits.shape[-1]
-        bins = torch.linspace(-BIN_LIMIT, BIN_LIMIT, count, device=self.logits.device)
-        return symexp((self.logits.exp() * bins).sum(-1))
+        return symexp((self.logits.exp() * self._symlog_bins()).sum(-1))
 
     def log_prob(self, value: Tensor) -> Tensor:
         last = self.logits.shape[-1] - 1
@@ -92,4 +93,28 @@ class TwoHot(Distribution):
         # A NaN target must give a NaN loss, not an index that is out of range.
         below = position.nan_to_num().long().clamp(max=last - 1)
         lower, upper = self.logits.gather(-1, torch.cat([below, below + 1], -1)).chunk(2, -1)
-        return (lower + (position - below) * (upper - lower)).squeeze(-1)
+        share = self._upper_share(value.unsqueeze(-1), position, below)
+        return (lower + share * (upper - lower)).squeeze(-1)
+
+    def _symlog_bins(self) -> Tensor:
+        count = self.logits.shape[-1]
+        return torch.linspace(-BIN_LIMIT, BIN_LIMIT, count, device=self.logits.device)
+
+    def _upper_share(self, value: Tensor, position: Tensor, below: Tensor) -> Tensor:
+        return position - below
+
+
+class LinearTwoHot(TwoHot):
+    """The same bins, weighed by their values and not their symlogs, so the mean is the true one."""
+
+    @property
+    def mean(self) -> Tensor:
+        # Opposite bins cancel first. Summed in turn, their 4.85e8 would leave rounding errors of 1.
+        probs, half = self.logits.exp(), self.logits.shape[-1] // 2
+        excess = probs[..., :half] - probs.flip(-1)[..., :half]
+        return (excess * symexp(self._symlog_bins()[:half])).sum(-1)
+
+    def _upper_share(self, value: Tensor, position: Tensor, below: Tensor) -> Tensor:
+        bins = symexp(self._symlog_bins())
+        low, high = bins[below], bins[below + 1]
+        return ((value - low) / (high - low)).clamp(0, 1)

@@ -12,10 +12,14 @@ from safetrain.errors import ConfigError
 from .observations import is_image, merge
 from .settings import EnvSettings
 from .spaces import Arrays, Spaces
+from .suites import import_suite
+from .wrappers import Score, one_line, wrapped
 
 # For an environment that registers no limit, in which an evaluation might never end.
 FALLBACK_TIME_LIMIT = 1000
 MAX_CHOICES = 4096
+# Enough for a wrapper's running statistics to have moved.
+PROBE_STEPS = 3
 
 
 class Actions:
@@ -64,7 +68,11 @@ class Environment:
     def __init__(self, settings: EnvSettings, image_size: int) -> None:
         self.settings = settings
         self.image_size = image_size
-        self.env = _make(settings)
+        self._score = Score(_make(settings))
+        self.env = _wrap(self._score, settings)
+        self.has_own_limit = _has_time_limit(self.env)
+        if not self.has_own_limit:
+            self.env = gym.wrappers.TimeLimit(self.env, FALLBACK_TIME_LIMIT)
         self.actions = Actions(self.env.action_space)
         self.reset(seed=0)
 
@@ -82,13 +90,14 @@ class Environment:
     def step(self, action: list[float]) -> None:
         """Take ``action``; `latest` becomes the step that it led to."""
         command, total = self.actions.decode(np.array(action)), 0.0
+        self._score.total = 0.0
         for _ in range(self.settings.action_repeat):
             observation, reward, terminated, truncated, _ = self.env.step(command)
             total += float(reward)
             self.done = bool(terminated or truncated)
             if self.done:
                 break
-        self.score += total
+        self.score += self._score.total
         self.history.append(action)
         self._record(observation, action, reward=total, is_terminal=bool(terminated))
 
@@ -112,13 +121,22 @@ class Environment:
         self.done |= not same
         return same
 
+    def repeats_itself(self) -> bool:
+        """Whether a few steps, played again, end in the same one, as `restore` needs them to."""
+        self.reset(seed=1)
+        while len(self.history) < PROBE_STEPS and not self.done:
+            self.step([0.0] * self.actions.size)
+        return self.restore(self.state_dict())
+
     def _record(
         self, observation: Any, action: list[float], reward: float, is_terminal: bool
     ) -> None:
-        if self.settings.pixels:
+        if self.settings.wrappers:
+            parts = _parts(self.env.observation_space, observation, stacks=True)
+        elif self.settings.pixels:
             parts = [self._render()]
         else:
-            parts = _parts(self.env.observation_space, observation)
+            parts = _parts(self.env.observation_space, observation, stacks=False)
         rows = merge([part[None] for part in parts], self.image_size)
         self.latest: Arrays = {key: value[0] for key, value in rows.items()} | {
             "action": np.array(action, np.float32),
@@ -136,11 +154,13 @@ class Environment:
     def _render(self) -> np.ndarray:
         try:
             return np.asarray(self.env.render())
-        except gym.error.DependencyNotInstalled as error:
-            raise ConfigError(f"env.pixels=true cannot draw {self.settings.id}: {error}") from error
+        except Exception as error:  # A missing package, or no graphics library on a server.
+            cause = one_line(error)
+            raise ConfigError(f"env.pixels=true cannot draw {self.settings.id}: {cause}") from error
 
 
 def _make(settings: EnvSettings) -> gym.Env[Any, Any]:
+    import_suite(settings.id)
     if settings.pixels:
         # Frames need no window, and pygame prints errors when it looks for one on a server.
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -149,24 +169,39 @@ def _make(settings: EnvSettings) -> gym.Env[Any, Any]:
     )
     try:
         env = gym.make(settings.id, max_episode_steps=settings.time_limit, **options)
-    except (gym.error.Error, ImportError, TypeError, ValueError) as error:
-        cause = " ".join(str(error).split())
-        raise ConfigError(f"env.id={settings.id} cannot be made: {cause}") from error
+    except Exception as error:  # Environments refuse their arguments in every way, assert too.
+        raise ConfigError(f"env.id={settings.id} cannot be made: {one_line(error)}") from error
     if settings.pixels and "rgb_array" not in env.metadata.get("render_modes", ()):
         raise ConfigError(f"{settings.id} has no rgb_array render mode; set env.pixels=false")
-    if env.spec is None or env.spec.max_episode_steps is None:
-        env = gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)
     return env
 
 
-def _parts(space: gym.Space[Any], observation: Any) -> list[np.ndarray]:
-    """The images and the flat vectors in an observation, however it is nested."""
+def _wrap(env: gym.Env[Any, Any], settings: EnvSettings) -> gym.Env[Any, Any]:
+    # Wrappers have to see the frames. Without any, only those that the agent sees are drawn.
+    frames = ["AddRenderObservation"] if settings.pixels and settings.wrappers else []
+    for entry in [*frames, *settings.wrappers]:
+        env = wrapped(env, entry)
+    return env
+
+
+def _has_time_limit(env: gym.Env[Any, Any]) -> bool:
+    while isinstance(env, gym.Wrapper) and not isinstance(env, gym.wrappers.TimeLimit):
+        env = env.env
+    return isinstance(env, gym.wrappers.TimeLimit)
+
+
+def _parts(space: gym.Space[Any], observation: Any, *, stacks: bool) -> list[np.ndarray]:
+    """The images, ``stacks`` of them and flat vectors in an observation, however it is nested."""
     if isinstance(space, gym.spaces.Dict):
-        return [part for key in space.spaces for part in _parts(space[key], observation[key])]
+        pairs = [(space[key], observation[key]) for key in space.spaces]
+        return [part for pair in pairs for part in _parts(*pair, stacks=stacks)]
     if isinstance(space, gym.spaces.Tuple):
-        return [part for pair in zip(space, observation, strict=True) for part in _parts(*pair)]
+        pairs = list(zip(space, observation, strict=True))
+        return [part for pair in pairs for part in _parts(*pair, stacks=stacks)]
     if isinstance(space, gym.spaces.Box) and is_image(space.dtype, space.shape):
         return [np.asarray(observation, np.uint8)]
+    if stacks and isinstance(space, gym.spaces.Box) and is_image(space.dtype, space.shape[1:]):
+        return list(np.asarray(observation, np.uint8))
     if not space.is_np_flattenable:
         raise ConfigError(f"env.id observes {space}, which has no fixed size; wrap it as a Box")
     return [np.asarray(gym.spaces.flatten(space, observation))]

@@ -18,6 +18,8 @@ CHUNK_MARK = "stepid"
 BOOKKEEPING = {*REQUIRED, CHUNK_MARK, "is_last", "discount", "logprob", "reset", "consec", "id"}
 # Logged values, and the writer's own model states.
 BOOKKEEPING_PREFIXES = ("log_", "log/", "enc/", "dyn/", "dec/", "deter", "stoch")
+# Each index becomes a one-hot vector: at this limit, 256 MiB for a batch of 16 x 64.
+MAX_ACTION_INDEX = 65_535
 READ_ERRORS = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, NotImplementedError)
 
 
@@ -71,6 +73,10 @@ class EpisodeReader:
                 f"{path} is truncated or is not an .npz of plain arrays ({error}); remove it, or "
                 "name the keys to read in data.observations"
             ) from error
+        except MemoryError as error:
+            raise ConfigError(
+                f"{path} does not fit in memory ({error}); split or remove it"
+            ) from None
         missing = [f"key {key!r}" for key in keys if key not in arrays]
         if missing or len(keys) == len(REQUIRED):
             lacks = " and no ".join(missing) or "observation"
@@ -106,6 +112,9 @@ def _find_fault(key: str, value: np.ndarray, rewards: np.ndarray) -> str | None:
         return f"has the shape {value.shape}, not one number a row"
     if key == "action" and _is_index(value) and value.min() < 0:
         return f"has the negative index {value.min()}"
+    if key == "action" and _is_index(value) and int(value.max()) > MAX_ACTION_INDEX:
+        limit = f"the limit is {MAX_ACTION_INDEX:,}"
+        return f"has the index {value.max():,} in row {value.argmax()}, and {limit}"
     if value.dtype.kind == "f":
         # The comparison is false for NaN, and for a double that fp32 cannot hold.
         finite = (np.abs(value) <= np.finfo(np.float32).max).reshape(len(value), -1).all(-1)

@@ -1,22 +1,27 @@
 """The agent at play: exploring to fill the replay buffer, and whole episodes for evaluation."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from safetrain.errors import DivergenceError
+from safetrain.errors import ConfigError, DivergenceError
 
 from .agent import Agent
 from .environment import Environment
-from .replay import Replay
+from .replay import Places, Replay
 from .rssm import State
 from .settings import DreamerConfig
 from .spaces import Arrays, Steps, stack, tensors
 
 logger = logging.getLogger("safetrain")
+
+# Of an evaluation's episode, for the open-loop error. A whole Atari game would be 330 MB.
+MAX_KEPT_STEPS = 2000
 
 
 class Player:
@@ -29,6 +34,8 @@ class Player:
         ]
         self.device = next(agent.parameters()).device
         self.state: State | None = None
+        self._keeps_states = config.replay.keep_states
+        self.packed_state: np.ndarray
 
     @property
     def latest(self) -> Arrays:
@@ -42,10 +49,13 @@ class Player:
         """Each environment, with the action for its latest step."""
         step = tensors(self.latest, self.device)
         actions, self.state = self.agent.act(step, self.state, explore=explore)
-        chosen = actions.tolist()
+        # One read brings both: it is the only wait for the device in a step of play.
+        states = [self.agent.world_model.rssm.pack(self.state)] if self._keeps_states else []
+        both = torch.cat([actions, *states], -1).numpy(force=True)
+        chosen, self.packed_state = np.split(both, [actions.shape[-1]], -1)
         if not np.isfinite(chosen).all():
             raise DivergenceError("the agent's action is not finite; lower the learning rates")
-        return list(zip(self.environments, chosen, strict=True))
+        return list(zip(self.environments, chosen.tolist(), strict=True))
 
     def close(self) -> None:
         for environment in self.environments:
@@ -53,31 +63,58 @@ class Player:
 
 
 class Experience:
-    """Endless training batches. Before each, the agent plays ``env.steps_per_update`` steps."""
+    """Training batches. Before each, the agent plays ``env.steps_per_update`` steps.
+
+    They end where the next would take the frames of all ``ranks`` past ``env.max_frames``.
+    """
 
     def __init__(
-        self, player: Player, config: DreamerConfig, on_episode: Callable[[float], None]
+        self,
+        player: Player,
+        config: DreamerConfig,
+        on_episode: Callable[[float], None],
+        ranks: int = 1,
     ) -> None:
         self.player, self.config, self.on_episode = player, config, on_episode
         self.replay = Replay(config.replay.capacity, len(player.environments))
         self.env_steps = 0
+        # As papers count them: every step is worth its repeats, even one that only resets.
+        self.frames, self.frames_per_step = 0, config.env.action_repeat * ranks
         # Copies step together, so play can run ahead of what a batch has asked for.
         self._steps_due = config.env.prefill
+        self._drawn: Places
 
     def __iter__(self) -> Iterator[Steps]:
-        config = self.config
+        env = self.config.env
         if not len(self.replay):
             self.player.reset()
             self._store()
-        while True:
-            self._steps_due += config.env.steps_per_update
-            while self.env_steps < self._steps_due or len(self.replay) < config.replay.length:
+        while self.frames + self._frames_before_batch() <= (env.max_frames or math.inf):
+            for _ in range(self._rounds_before_batch()):
                 self._play()
-            yield tensors(self.replay.sample(config.trainer.batch_size, config.replay.length))
+            self._steps_due += env.steps_per_update
+            yield tensors(self._sample())
+
+    def batches_in_budget(self, frames: int) -> int:
+        """How many batches a run of ``frames`` has, at the present settings."""
+        env = self.config.env
+        if frames < (least := self._frames_before_batch()):
+            raise ConfigError(
+                f"env.max_frames is {frames:,}, and the first batch needs {least:,}; raise it, or "
+                "lower env.prefill, env.copies or replay.length"
+            )
+        steps = frames // (self.frames_per_step * env.copies) * env.copies
+        return (steps - env.prefill) // env.steps_per_update
+
+    def keep_states(self, states: Tensor) -> None:
+        """Store the states that training found for the last batch, in place of older ones."""
+        rows, streams = self._drawn
+        self.replay.write("state", Places(rows[1:], streams), states.numpy(force=True))
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "env_steps": self.env_steps,
+            "frames": self.frames,
             "steps_due": self._steps_due,
             "replay": self.replay.state_dict(),
             "agent_state": list(self.player.state or ()),
@@ -87,6 +124,7 @@ class Experience:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         player = self.player
         self.env_steps, self._steps_due = state["env_steps"], state["steps_due"]
+        self.frames = state.get("frames", self.env_steps * self.frames_per_step)
         self.replay.load_state_dict(state["replay"])
         parts = [part.to(player.device) for part in state["agent_state"]]
         player.state = State(*parts) if parts else None
@@ -98,9 +136,31 @@ class Experience:
                 "new episodes; the replay buffer is kept"
             )
 
+    def _rounds_before_batch(self) -> int:
+        """How often all copies have to step before the next batch."""
+        steps = self._steps_due + self.config.env.steps_per_update - self.env_steps
+        rows = self.config.replay.span - max(1, len(self.replay))
+        return max(0, rows, math.ceil(steps / self.replay.streams))
+
+    def _frames_before_batch(self) -> int:
+        return self._rounds_before_batch() * self.replay.streams * self.frames_per_step
+
+    def _sample(self) -> Arrays:
+        size, settings = self.config.trainer.batch_size, self.config.replay
+        self._drawn = self.replay.draw(size, settings.span, newest_first=settings.newest_first)
+        batch = self.replay.read(self._drawn)
+        if not settings.keep_states:
+            return batch
+        start = batch.pop("state")[0].astype(np.float32)
+        return {key: value[1:] for key, value in batch.items()} | {"state": start}
+
     def _play(self) -> None:
-        for environment, action in self.player.choose(explore=True):
+        choices = self.player.choose(explore=True)
+        if self.config.replay.keep_states:
+            self.replay.write("state", self.replay.newest, self.player.packed_state)
+        for environment, action in choices:
             self.env_steps += 1
+            self.frames += self.frames_per_step
             if environment.done:
                 environment.reset(_new_seed())
                 continue
@@ -110,18 +170,24 @@ class Experience:
         self._store()
 
     def _store(self) -> None:
-        self.replay.extend(stack([self.player.latest]))
+        steps, sizes = self.player.latest, self.config.model
+        if self.config.replay.keep_states:
+            # Filled in when the agent has seen the step. The GRU's entries lie between -1 and 1.
+            shape = (self.replay.streams, sizes.recurrent + sizes.latents)
+            steps["state"] = np.zeros(shape, np.float16)
+        self.replay.extend(stack([steps]))
 
 
-def play_episodes(player: Player) -> list[Arrays]:
-    """One episode in each environment, taking the actor's likeliest action at each step."""
+def play_episodes(player: Player, *, explore: bool = False) -> list[Arrays]:
+    """Plays an episode in each environment, and returns its first steps."""
     player.reset()
     steps = {environment: [environment.latest] for environment in player.environments}
     while not all(environment.done for environment in steps):
-        for environment, action in player.choose(explore=False):
+        for environment, action in player.choose(explore=explore):
             if not environment.done:
                 environment.step(action)
-                steps[environment].append(environment.latest)
+                if len(steps[environment]) < MAX_KEPT_STEPS:
+                    steps[environment].append(environment.latest)
     return [stack(episode) for episode in steps.values()]
 
 

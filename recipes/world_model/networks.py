@@ -1,8 +1,11 @@
-"""The encoder, the decoder and the layers that all networks share."""
+"""The encoder and the decoder, and the default design of all networks' layers."""
 
 import torch
 from torch import Tensor, nn
 
+from .distributions import TwoHot
+from .layers import BlockLinear
+from .official_networks import OfficialDesign
 from .settings import ModelSettings
 from .spaces import Spaces, Steps
 
@@ -65,18 +68,60 @@ class ImageDecoder(nn.Module):
         return images.unflatten(0, features.shape[:-1])
 
 
+class CompactDesign:
+    """Layer norms, strided convolutions and standardised observations: small and quick."""
+
+    prior_layers = 1
+    standardises = True
+    two_hot = TwoHot
+
+    def __init__(self, sizes: ModelSettings) -> None:
+        self.sizes = sizes
+
+    def mlp(self, inputs: int, layers: int) -> nn.Sequential:
+        return mlp(inputs, self.sizes.units, layers)
+
+    def head(self, inputs: int, layers: int, outputs: int, scale: float = 1.0) -> nn.Sequential:
+        return head(inputs, self.sizes.units, layers, outputs, scale)
+
+    def step_input(self, latent: int, actions: int) -> tuple[nn.Module, int]:
+        """What embeds the latents and the action for the GRU, and the width that it gives."""
+        return self.mlp(latent + actions, 1), self.sizes.units
+
+    def block_linear(self, inputs: int, outputs: int) -> BlockLinear:
+        return BlockLinear(self.sizes.blocks, inputs, outputs)
+
+    def block_norm(self, width: int) -> nn.Module:
+        return nn.LayerNorm(width)
+
+    def image_encoder(self, colours: int) -> ImageEncoder:
+        return ImageEncoder(colours, self.sizes)
+
+    def image_decoder(self, colours: int) -> nn.Module:
+        sizes = self.sizes
+        return ImageDecoder(sizes.recurrent + sizes.latents * sizes.classes, colours, sizes)
+
+
+Design = CompactDesign | OfficialDesign
+
+
+def design_of(sizes: ModelSettings) -> Design:
+    """What builds the layers of ``model.design``."""
+    return OfficialDesign(sizes) if sizes.design == "official" else CompactDesign(sizes)
+
+
 class Encoder(nn.Module):
     """Embeds the image and the vector of an observation, whichever the task has."""
 
     def __init__(self, spaces: Spaces, sizes: ModelSettings) -> None:
         super().__init__()
-        self.size = 0
+        design, self.size = design_of(sizes), 0
         self.parts = nn.ModuleDict()
         if spaces.image_channels:
-            self.parts["image"] = image = ImageEncoder(spaces.image_channels, sizes)
+            self.parts["image"] = image = design.image_encoder(spaces.image_channels)
             self.size += image.size
         if spaces.vector_size:
-            self.parts["vector"] = mlp(spaces.vector_size, sizes.units, sizes.layers)
+            self.parts["vector"] = design.mlp(spaces.vector_size, sizes.layers)
             self.size += sizes.units
 
     def forward(self, observation: Steps) -> Tensor:
@@ -88,11 +133,12 @@ class Decoder(nn.Module):
 
     def __init__(self, features: int, spaces: Spaces, sizes: ModelSettings) -> None:
         super().__init__()
+        design = design_of(sizes)
         self.parts = nn.ModuleDict()
         if spaces.image_channels:
-            self.parts["image"] = ImageDecoder(features, spaces.image_channels, sizes)
+            self.parts["image"] = design.image_decoder(spaces.image_channels)
         if spaces.vector_size:
-            self.parts["vector"] = head(features, sizes.units, sizes.layers, spaces.vector_size)
+            self.parts["vector"] = design.head(features, sizes.layers, spaces.vector_size)
 
     def forward(self, features: Tensor) -> Steps:
         return {key: part(features) for key, part in self.parts.items()}

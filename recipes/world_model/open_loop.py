@@ -25,6 +25,11 @@ class OpenLoop:
 
 
 def windows(episodes: Sequence[Arrays], device: torch.device) -> Steps:
+    """`spread_windows`, for the networks."""
+    return tensors(spread_windows(episodes), device)
+
+
+def spread_windows(episodes: Sequence[Arrays]) -> Arrays:
     """A batch of sequences spread evenly over ``episodes``, shortened if all of those are short."""
     length = min(CONTEXT + HORIZON, max(len(episode["reward"]) for episode in episodes))
     pieces = [
@@ -33,7 +38,7 @@ def windows(episodes: Sequence[Arrays], device: torch.device) -> Steps:
         for start in range(0, len(episode["reward"]) - length + 1, length)
     ]
     chosen = np.linspace(0, len(pieces) - 1, min(len(pieces), MAX_WINDOWS), dtype=int)
-    return tensors(stack([pieces[index] for index in chosen], axis=1), device)
+    return stack([pieces[index] for index in chosen], axis=1)
 
 
 def predict(model: WorldModel, steps: Steps) -> OpenLoop:

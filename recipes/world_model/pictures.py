@@ -29,9 +29,9 @@ class Line(NamedTuple):
 def return_curve(
     training: Sequence[Sequence[float]], evaluation: Sequence[Sequence[float]]
 ) -> Image.Image:
-    """Returns against the number of actions that the agent had taken."""
+    """Returns against the number of frames that the agent had played."""
     lines = [Line("training episodes", GREY, training), Line("evaluation", BLUE, evaluation)]
-    return _charts([[("return by actions taken", lines)]], (720, 400))
+    return _charts([[("return by environment frames", lines)]], (720, 400))
 
 
 def open_loop_pictures(result: OpenLoop) -> list[Image.Image | list[Image.Image]]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from safetrain.errors import ConfigError
 
+from . import open_loop
 from .episode_files import EpisodeReader, find_files
 from .replay import Replay
 from .settings import DataSettings, OfflineConfig
@@ -31,15 +32,19 @@ class Recordings:
         training, held_out = _split(config.data)
         self._fill(training)
         files = [self._read(path) for path in held_out]
-        self.held_out = [episode for file in files for episode in _episodes(self._encoded(file))]
+        self.held_out = [episode for file in files for episode in _episodes(file)]
         if all(len(episode["reward"]) < 2 for episode in self.held_out):
             raise ConfigError(f"{held_out[0]} has no episode of two steps or more to evaluate on")
-        self.spaces = Spaces.of(self.held_out[0], discrete=self._classes > 0)
+        self.spaces = Spaces.of(self.windows(), discrete=self._classes > 0)
 
     def __iter__(self) -> Iterator[Steps]:
         batch_size, length = self.config.trainer.batch_size, self.config.replay.length
         while True:
             yield tensors(self._encoded(self.replay.sample(batch_size, length)))
+
+    def windows(self) -> Arrays:
+        """The held-out sequences that evaluation predicts."""
+        return self._encoded(open_loop.spread_windows(self.held_out))
 
     def state_dict(self) -> dict[str, Any]:
         """Nothing: the files are read again, and the Trainer restores the random stream."""

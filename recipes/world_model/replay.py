@@ -1,6 +1,6 @@
 """The replay buffer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,6 +8,13 @@ import torch
 from safetrain.errors import ConfigError
 
 from .spaces import Arrays
+
+
+class Places(NamedTuple):
+    """Where a batch lies: rows of shape (length, batch_size), and each sequence's stream."""
+
+    rows: np.ndarray
+    streams: np.ndarray
 
 
 class Replay:
@@ -20,6 +27,8 @@ class Replay:
     def __init__(self, capacity: int, streams: int = 1) -> None:
         self.rows, self.streams = capacity // streams, streams
         self._written = 0
+        # The start and the stream of the next sequence that ``newest_first`` has not yet given.
+        self._unseen = (0, 0)
         self._storage: Arrays = {}
 
     def __len__(self) -> int:
@@ -37,17 +46,38 @@ class Replay:
         self._written += count
 
     def sample(self, batch_size: int, length: int) -> Arrays:
-        """Uniformly drawn sequences, of shape (length, batch_size, ...).
+        """Uniformly drawn sequences, of shape (length, batch_size, ...)."""
+        return self.read(self.draw(batch_size, length))
 
-        They come from torch's random stream, which the Trainer seeds per rank and checkpoints.
+    def draw(self, batch_size: int, length: int, *, newest_first: bool = False) -> Places:
+        """Uniform places, from torch's stream, which the Trainer seeds per rank and checkpoints.
+
+        With ``newest_first``, each new stretch of ``length`` steps comes once ahead of those.
         """
-        offsets = torch.randint(len(self) - length + 1, (batch_size,)).numpy()
+        first = self._written - len(self)
+        starts = first + torch.randint(len(self) - length + 1, (batch_size,)).numpy()
         streams = torch.randint(self.streams, (batch_size,)).numpy()
-        rows = (self._oldest + offsets + np.arange(length)[:, None]) % self.rows
-        batch = {key: store[rows, streams] for key, store in self._storage.items()}
-        # The model meets each sequence with no state, as it does a new episode.
+        for index in range(batch_size if newest_first else 0):
+            start, stream = max(self._unseen, (first, 0))
+            if start + length > self._written:
+                break
+            starts[index], streams[index] = start, stream
+            self._unseen = (start, stream + 1) if stream + 1 < self.streams else (start + length, 0)
+        return Places((starts + np.arange(length)[:, None]) % self.rows, streams)
+
+    def read(self, places: Places) -> Arrays:
+        batch = {key: store[places] for key, store in self._storage.items()}
+        # The model meets a sequence's first step with no state, as it does a new episode.
         batch["is_first"][0] = True
         return batch
+
+    def write(self, key: str, places: Places, values: np.ndarray) -> None:
+        self._storage[key][places] = values
+
+    @property
+    def newest(self) -> Places:
+        """The last step of each stream."""
+        return Places(np.array([[(self._written - 1) % self.rows]]), np.arange(self.streams))
 
     def state_dict(self) -> dict[str, Any]:
         """Views of the steps, oldest first: a copy would double the memory of a full buffer."""
@@ -57,13 +87,16 @@ class Replay:
             for start, stop in spans
             if start < stop
         ]
-        return {"parts": parts}
+        start, stream = self._unseen
+        return {"parts": parts, "unseen": (self._written - start, stream)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take the saved steps, or the newest of them if the capacity has shrunk."""
         self._written = 0
         for part in state["parts"]:
             self.extend(part)
+        steps, stream = state.get("unseen", (0, 0))
+        self._unseen = (self._written - steps, stream)
 
     @property
     def _oldest(self) -> int:

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from .distributions import OneHot, one_hot
-from .networks import head, mlp
+from .layers import BlockLinear
+from .networks import Design, design_of
 from .settings import ModelSettings
 
 
@@ -26,33 +28,20 @@ class State(NamedTuple):
         return State(*(torch.stack(parts) for parts in zip(*states, strict=True)))
 
 
-class BlockLinear(nn.Module):
-    """A block-diagonal linear layer, on tensors of shape (blocks, batch, width)."""
-
-    def __init__(self, blocks: int, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(blocks, inputs, outputs) / inputs**0.5)
-        self.bias = nn.Parameter(torch.zeros(blocks, 1, outputs))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x, self.weight)
-
-
 class BlockGRUCell(nn.Module):
     """The published sizes' GRU, whose weights grow with the state's size over ``blocks``.
 
     The blocks exchange information through one narrow embedding of the whole state.
     """
 
-    def __init__(self, inputs: int, size: int, blocks: int) -> None:
+    def __init__(self, inputs: int, size: int, blocks: int, design: Design | None = None) -> None:
         super().__init__()
-        self.blocks = blocks
-        width = size // blocks
-        self.summary = mlp(size, inputs, 1)
-        self.hidden = nn.Sequential(
-            BlockLinear(blocks, width + 2 * inputs, width), nn.LayerNorm(width), nn.SiLU()
-        )
-        self.gates = BlockLinear(blocks, width, 3 * width)
+        design = design or design_of(ModelSettings(recurrent=size, blocks=blocks, units=inputs))
+        self.blocks, width = blocks, size // blocks
+        self.summary = design.mlp(size, 1)
+        mixing = design.block_linear(width + inputs + design.sizes.units, width)
+        self.hidden = nn.Sequential(mixing, design.block_norm(width), nn.SiLU())
+        self.gates: BlockLinear = design.block_linear(width, 3 * width)
 
     def forward(self, x: Tensor, recurrent: Tensor) -> Tensor:
         shared = torch.cat([x, self.summary(recurrent)], -1).expand(self.blocks, -1, -1)
@@ -72,18 +61,29 @@ class RSSM(nn.Module):
         self.sizes = sizes
         latent = sizes.latents * sizes.classes
         self.feature_size = sizes.recurrent + latent
-        self.input = mlp(latent + actions, sizes.units, 1)
+        design = design_of(sizes)
+        self.input, width = design.step_input(latent, actions)
         self.cell = (
-            BlockGRUCell(sizes.units, sizes.recurrent, sizes.blocks)
+            BlockGRUCell(width, sizes.recurrent, sizes.blocks, design)
             if sizes.blocks > 1
-            else nn.GRUCell(sizes.units, sizes.recurrent)
+            else nn.GRUCell(width, sizes.recurrent)
         )
-        self.prior = head(sizes.recurrent, sizes.units, 1, latent)
-        self.posterior = head(sizes.recurrent + embedding, sizes.units, 1, latent)
+        self.prior = design.head(sizes.recurrent, design.prior_layers, latent)
+        self.posterior = design.head(sizes.recurrent + embedding, 1, latent)
 
     def initial(self, batch: int, device: torch.device) -> State:
         features = torch.zeros(batch, self.feature_size, device=device)
         return State(*features.tensor_split([self.sizes.recurrent], -1))
+
+    def pack(self, state: State) -> Tensor:
+        """A state in one short vector for the replay buffer, with each latent as its class."""
+        classes = state.latent.unflatten(-1, (-1, self.sizes.classes)).argmax(-1)
+        # Times 1.0 they are fp32, and so is the result, whatever the precision of the state.
+        return torch.cat([state.recurrent.detach(), classes * 1.0], -1)
+
+    def unpack(self, packed: Tensor) -> State:
+        recurrent, classes = packed.tensor_split([self.sizes.recurrent], -1)
+        return State(recurrent, F.one_hot(classes.long(), self.sizes.classes).flatten(-2) * 1.0)
 
     def observe(
         self, state: State, embeddings: Tensor, actions: Tensor, is_first: Tensor

@@ -1,6 +1,6 @@
 """Puts observations in the units that the encoder reads and the decoder writes.
 
-The statistics average over all batches so far, so that the networks' inputs settle.
+Running statistics average over all batches so far, so that the networks' inputs settle.
 """
 
 import torch
@@ -67,16 +67,45 @@ class VectorScale(Centre):
         return symexp(scaled) * self.deviation + self.mean
 
 
+class FixedImageScale(nn.Module):
+    """Pixels from -0.5 to 0.5."""
+
+    def update(self, sequences: Tensor) -> None:
+        """It keeps no statistics."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images / 255 - 0.5
+
+    def inverse(self, scaled: Tensor) -> Tensor:
+        return ((scaled + 0.5) * 255).clamp(0, 255)
+
+
+class FixedVectorScale(nn.Module):
+    """Symlog alone."""
+
+    def update(self, sequences: Tensor) -> None:
+        """It keeps no statistics."""
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return symlog(vectors)
+
+    def inverse(self, scaled: Tensor) -> Tensor:
+        return symexp(scaled)
+
+
 class ObservationScale(nn.Module):
     """Scales the image and the vector of some steps, whichever the task has."""
 
-    def __init__(self, spaces: Spaces, image_size: int) -> None:
+    def __init__(self, spaces: Spaces, image_size: int, *, running: bool = True) -> None:
         super().__init__()
-        self.parts: dict[str, ImageScale | VectorScale] = {}
+        self.parts: dict[str, ImageScale | VectorScale | FixedImageScale | FixedVectorScale] = {}
         if spaces.image_channels:
-            self.parts["image"] = ImageScale(image_size, image_size, spaces.image_channels)
+            shape = (image_size, image_size, spaces.image_channels)
+            self.parts["image"] = ImageScale(*shape) if running else FixedImageScale()
         if spaces.vector_size:
-            self.parts["vector"] = VectorScale(spaces.vector_size)
+            self.parts["vector"] = (
+                VectorScale(spaces.vector_size) if running else FixedVectorScale()
+            )
         for key, part in self.parts.items():
             self.add_module(key, part)
 

@@ -1,17 +1,20 @@
-"""The recipe's config keys. The defaults are the published ones; the presets override them."""
+"""The recipe's config keys. The recipes and the presets override these defaults."""
 
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from safetrain import Config
 from safetrain.errors import ConfigError
 
+# The replay buffer keeps a state in 16-bit floats, which count exactly up to here.
+MAX_KEPT_CLASSES = 2048
+
 
 @dataclass
 class ModelSettings:
-    """``model.``: the sizes of the networks."""
+    """``model.``: the sizes of the networks, and the design of their layers."""
 
     recurrent: int = 512
     blocks: int = 8
@@ -22,14 +25,21 @@ class ModelSettings:
     channels: int = 4
     bins: int = 255
     image_size: int = 64
+    design: Literal["compact", "official"] = "compact"
 
     def __post_init__(self) -> None:
         _at_least(1, self, "model", "recurrent", "blocks", "latents", "units", "layers", "channels")
         _at_least(2, self, "model", "classes", "bins")
         divides = self.recurrent % self.blocks == 0
         _require(divides, "model.blocks", self.blocks, f"a divisor of {self.recurrent}")
-        halves = self.image_size >= 8 and self.image_size.bit_count() == 1
-        _require(halves, "model.image_size", self.image_size, "a power of two, at least 8")
+        side = self.image_size
+        if self.design == "compact":
+            halves = side >= 8 and side.bit_count() == 1
+            _require(halves, "model.image_size", side, "a power of two, at least 8")
+        else:
+            _require(side >= 16 and side % 16 == 0, "model.image_size", side, "a multiple of 16")
+            shared = 4 * self.channels % self.blocks == 0
+            _require(shared, "model.blocks", self.blocks, "a divisor of 4 times model.channels")
 
 
 @dataclass
@@ -60,10 +70,17 @@ class AgentSettings:
     return_lambda: float = 0.95
     entropy: float = 3e-4
     slow_critic_rate: float = 0.02
+    predict_discount: bool = False
+    replay_critic: float = 0.0
+    laprop: bool = False
+    laprop_clip: float = 0.3
 
     def __post_init__(self) -> None:
         _at_least(1, self, "agent", "horizon", "imagine_last")
         _at_least(0, self, "agent", "actor_lr", "critic_lr", "entropy")
+        _at_least(0, self, "agent", "replay_critic", "laprop_clip")
+        if self.replay_critic:
+            _at_least(2, self, "agent", "imagine_last")
         for key in ("discount", "return_lambda", "slow_critic_rate"):
             value = getattr(self, key)
             _require(0 <= value <= 1, f"agent.{key}", value, "between 0 and 1")
@@ -71,14 +88,21 @@ class AgentSettings:
 
 @dataclass
 class ReplaySettings:
-    """``replay.``: the steps that the buffer holds, and the length of a sampled sequence."""
+    """``replay.``: the steps that the buffer holds, and how sequences are drawn from it."""
 
     capacity: int = 1_000_000
     length: int = 64
+    keep_states: bool = False
+    newest_first: bool = False
 
     def __post_init__(self) -> None:
         _at_least(2, self, "replay", "length")
-        _at_least(self.length, self, "replay", "capacity")
+        _at_least(self.span, self, "replay", "capacity")
+
+    @property
+    def span(self) -> int:
+        """The steps drawn for a sequence: its own, and the one whose state it starts from."""
+        return self.length + self.keep_states
 
 
 @dataclass
@@ -94,12 +118,15 @@ class EnvSettings:
     steps_per_update: int = 16
     prefill: int = 1024
     eval_episodes: int = 10
+    eval_explores: bool = False
+    wrappers: list[Any] = field(default_factory=list)
+    max_frames: int | None = None
 
     def __post_init__(self) -> None:
         _at_least(1, self, "env", "action_repeat", "copies", "steps_per_update", "eval_episodes")
         _at_least(0, self, "env", "prefill")
-        if self.time_limit is not None:
-            _at_least(1, self, "env", "time_limit")
+        limits = [key for key in ("time_limit", "max_frames") if getattr(self, key) is not None]
+        _at_least(1, self, "env", *limits)
 
 
 @dataclass
@@ -126,6 +153,11 @@ class OfflineConfig(WorldModelConfig):
 
     data: DataSettings = field(default_factory=DataSettings)
 
+    def __post_init__(self) -> None:
+        for key in ("keep_states", "newest_first"):
+            value = getattr(self.replay, key)
+            _require(not value, f"replay.{key}", value, "false, as no agent plays offline")
+
 
 @dataclass
 class DreamerConfig(WorldModelConfig):
@@ -135,11 +167,17 @@ class DreamerConfig(WorldModelConfig):
     agent: AgentSettings = field(default_factory=AgentSettings)
 
     def __post_init__(self) -> None:
-        least, capacity = self.env.copies * self.replay.length, self.replay.capacity
-        enough = f"at least env.copies times replay.length, {least}"
+        least, capacity = self.env.copies * self.replay.span, self.replay.capacity
+        enough = f"at least {least}, a sequence for each of env.copies"
         _require(capacity >= least, "replay.capacity", capacity, enough)
         steps, name = self.trainer.max_steps, self.optimizer.name
-        _require(steps is not None, "trainer.max_steps", steps, "set, since play has no epochs")
+        if self.env.max_frames is None:
+            _require(steps is not None, "trainer.max_steps", steps, "set, or env.max_frames")
+        else:
+            self.trainer.max_epochs = 1  # The run ends with its data, and that with the budget.
+        if self.replay.keep_states:
+            fits = self.model.classes <= MAX_KEPT_CLASSES
+            _require(fits, "model.classes", self.model.classes, f"at most {MAX_KEPT_CLASSES}")
         _require(name != "sgd", "optimizer.name", name, "adam or adamw for Dreamer")
 
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli
 
 from .distributions import TwoHot
-from .networks import Decoder, Encoder, head
+from .networks import Decoder, Encoder, design_of
 from .rssm import RSSM, State
 from .scaling import ObservationScale
 from .settings import LossSettings, ModelSettings
@@ -15,32 +15,39 @@ Metrics = dict[str, Tensor]
 
 
 class WorldModel(nn.Module):
-    """An encoder, the RSSM, and heads for the observation, the reward and continuation."""
+    """An encoder, the RSSM, and heads for the observation, the reward and continuation.
 
-    def __init__(self, spaces: Spaces, sizes: ModelSettings, weights: LossSettings) -> None:
+    The continuation head learns ``discount`` times the chance that the episode goes on.
+    """
+
+    def __init__(
+        self, spaces: Spaces, sizes: ModelSettings, weights: LossSettings, discount: float = 1.0
+    ) -> None:
         super().__init__()
-        self.weights = weights
-        self.scale = ObservationScale(spaces, sizes.image_size)
+        design = design_of(sizes)
+        self.weights, self.discount, self.two_hot = weights, discount, design.two_hot
+        self.scale = ObservationScale(spaces, sizes.image_size, running=design.standardises)
         self.encoder = Encoder(spaces, sizes)
         self.rssm = RSSM(self.encoder.size, spaces.action_size, sizes)
         features = self.rssm.feature_size
         self.decoder = Decoder(features, spaces, sizes)
         # A zero output keeps the first, random reward predictions from misleading the critic.
-        self.reward = head(features, sizes.units, 1, sizes.bins, scale=0.0)
-        self.continuation = head(features, sizes.units, 1, 1)
+        self.reward = design.head(features, 1, sizes.bins, scale=0.0)
+        self.continuation = design.head(features, 1, 1)
 
     def forward(self, batch: Steps) -> tuple[Tensor, Metrics, State]:
         """The loss on a batch of sequences (time first), its terms, and the posterior states."""
         if self.training:
             self.scale.update(batch)
-        states, posterior = self.observe(batch)
+        start = self.rssm.unpack(batch["state"]) if "state" in batch else None
+        states, posterior = self.observe(batch, start)
         features, targets = states.features, self.scale(batch)
         losses = {
             key: (prediction - targets[key]).square().flatten(2).sum(-1)
             for key, prediction in self.decoder(features).items()
         }
         losses["reward"] = -self.predict_reward(features).log_prob(batch["reward"])
-        continues = torch.where(batch["is_terminal"], 0.0, 1.0)
+        continues = torch.where(batch["is_terminal"], 0.0, self.discount)
         losses["continuation"] = -self.predict_continuation(features).log_prob(continues)
         dynamics, representation = self.rssm.divergences(states, posterior)
         losses["dynamics"] = dynamics.clamp(min=self.weights.free_nats)
@@ -66,7 +73,7 @@ class WorldModel(nn.Module):
         return self.scale.inverse(self.decoder(State.stack(states[1:]).features))
 
     def predict_reward(self, features: Tensor) -> TwoHot:
-        return TwoHot(self.reward(features))
+        return self.two_hot(self.reward(features))
 
     def predict_continuation(self, features: Tensor) -> Bernoulli:
         return Bernoulli(logits=self.continuation(features).squeeze(-1), validate_args=False)

@@ -1,13 +1,14 @@
 """The recipes under torchrun. They share one launch, which takes far longer than their runs."""
 
 import json
+import shutil
 
 import pytest
 import torch
 
 from safetrain.__main__ import main
 from tests.recipes.super_resolution.samples import photo_folder
-from tests.recipes.world_model.samples import TINY_AGENT
+from tests.recipes.world_model.samples import TINY_AGENT, TINY_OFFICIAL
 from tests.training import toy
 
 EACH_COMMAND = """
@@ -36,6 +37,13 @@ def root(tmp_path_factory):
     photo_folder(folder / "photos")
     steps = ["trainer.max_steps=6", "trainer.checkpoint_every=3", "precision.audit_every=0"]
     commands = [edsr(folder, "two", 4), [*TINY_AGENT, *steps, f"output_dir={folder / 'dreamer'}"]]
+    # A budget of 28 frames, raised to 52, and the same run in one go.
+    official = [*TINY_AGENT, *TINY_OFFICIAL, "env.time_limit=4", "precision.audit_every=0"]
+    commands += [
+        [*official, "env.max_frames=52", f"output_dir={folder / 'whole'}"],
+        [*official, "env.max_frames=28", f"output_dir={folder / 'parts'}"],
+        [f"resume={folder / 'parts'}", "env.max_frames=52"],
+    ]
     (folder / "each.py").write_text(EACH_COMMAND)
     result = toy.torchrun(folder / "each.py", json.dumps(commands))
     assert result.returncode == 0, result.stderr
@@ -54,3 +62,21 @@ def test_edsr_on_two_ranks_matches_one_with_twice_the_batch(root):
 def test_a_dreamer_run_of_two_ranks_resumes_on_one(root):
     assert main([f"resume={root / 'dreamer'}", "trainer.max_steps=7"]) == 0
     assert [row["step"] for row in toy.rows(root / "dreamer", "train")] == [1, 2, 3, 4, 5, 6, 7]
+
+
+def test_two_ranks_share_one_budget_and_resume_to_the_same_bits(root):
+    whole, parts = root / "whole", root / "parts"
+    torch.testing.assert_close(toy.weights(whole), toy.weights(parts), rtol=0, atol=0)
+    # Each rank has 26 frames: 8 to fill its buffer, and 3 for each update.
+    assert toy.summary(whole)["steps"] == 6
+    last = toy.rows(whole, "eval_episodes")[-1]
+    assert (last["frames"], last["return"]) == (52, toy.summary(whole)["metrics"]["eval_return"])
+
+
+def test_frames_go_on_from_two_ranks_count_on_one(root, tmp_path):
+    run = shutil.copytree(root / "whole", tmp_path / "run")
+    assert main([f"resume={run}", "env.max_frames=58"]) == 0
+    assert [(row["step"], row["frames"]) for row in toy.rows(run, "eval_episodes")] == [
+        (6, 52),
+        (8, 58),
+    ]

@@ -36,15 +36,17 @@ TINY_AGENT = (
     "env.eval_episodes=2",
     "env.time_limit=14",
 )
+# To follow TINY_AGENT.
+TINY_OFFICIAL = ("preset=dreamer_official", "model.blocks=2", "model.image_size=16")
 
 
-def tiny_agent(spaces, **sizes):
+def tiny_agent(spaces, agent=(), **sizes):
     torch.manual_seed(0)
-    model = ModelSettings(**SIZES | sizes)
-    return Agent(spaces, model, LossSettings(free_nats=0.0), AgentSettings(horizon=3))
+    model, settings = ModelSettings(**SIZES | sizes), AgentSettings(horizon=3, **dict(agent))
+    return Agent(spaces, model, LossSettings(free_nats=0.0), settings)
 
 
-def random_batch(spaces, length=4, size=3):
+def random_batch(spaces, length=4, size=3, side=8):
     shape = (length, size)
     batch = {
         "action": torch.rand(*shape, spaces.action_size),
@@ -55,7 +57,7 @@ def random_batch(spaces, length=4, size=3):
     if spaces.vector_size:
         batch["vector"] = torch.randn(*shape, spaces.vector_size)
     if spaces.image_channels:
-        batch["image"] = torch.randint(256, (*shape, 8, 8, spaces.image_channels)).byte()
+        batch["image"] = torch.randint(256, (*shape, side, side, spaces.image_channels)).byte()
     return batch
 
 
@@ -104,7 +106,32 @@ class Clock(gym.Env):
         return np.float32([next(self.ticks)]), 1.0, False, False, {}
 
 
-for kind in (Echo, Lamp, Clock):
+class Flicker(gym.Env):
+    """Like an Atari game, it draws one object in even frames and another in odd ones."""
+
+    observation_space = gym.spaces.Box(0, 255, (16, 16), np.uint8)
+    action_space = gym.spaces.Discrete(2)
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 60}  # noqa: RUF012
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.frame = 0
+        return self.render()[..., 0], {}
+
+    def step(self, action):
+        self.frame += 1
+        return self.render()[..., 0], 5.0, False, False, {}
+
+    def render(self):
+        screen = np.zeros((16, 16, 3), np.uint8)
+        screen[0, self.frame % 2] = self.frame % 256
+        return screen
+
+
+for kind in (Echo, Lamp, Clock, Flicker):
     gym.register(f"{kind.__name__}-v0", kind, disable_env_checker=True)
 
 

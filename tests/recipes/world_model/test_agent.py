@@ -1,10 +1,11 @@
 import pytest
 import torch
+from torch.distributions import OneHotCategoricalStraightThrough, kl_divergence
 
 import safetrain
 from safetrain.recipes.world_model.actor_critic import ReturnRange, lambda_returns
 from safetrain.recipes.world_model.agent import Agent
-from safetrain.recipes.world_model.distributions import TwoHot, one_hot, symexp, symlog
+from safetrain.recipes.world_model.distributions import OneHot, TwoHot, one_hot, symexp, symlog
 from safetrain.recipes.world_model.rssm import BlockLinear
 from safetrain.recipes.world_model.scaling import ImageScale, VectorScale
 from safetrain.recipes.world_model.settings import AgentSettings, LossSettings, ModelSettings
@@ -40,6 +41,34 @@ def test_latents_keep_a_uniform_floor_and_pass_gradients_straight_through():
     (through_sample,) = torch.autograd.grad((latents.rsample() @ weights).sum(), logits)
     (through_mean,) = torch.autograd.grad(0.99 * (logits.softmax(-1) @ weights).sum(), logits)
     torch.testing.assert_close(through_sample, through_mean)
+
+
+@pytest.mark.parametrize("shape", [(2,), (5, 3), (4, 6, 64)])
+def test_latents_are_torchs_distribution_draw_for_draw(shape):
+    torch.manual_seed(0)
+    logits = torch.randn(2, *shape).mul(4).requires_grad_()
+    results = []
+    for build, divergence in (
+        (OneHot, OneHot.divergence),
+        (OneHotCategoricalStraightThrough, kl_divergence),
+    ):
+        first, second = (build(each.softmax(-1) * 0.99 + 0.01 / shape[-1]) for each in logits)
+        torch.manual_seed(1)
+        sample = first.rsample()
+        terms = [first.log_prob(sample), first.entropy(), divergence(first, second), sample[..., 0]]
+        gradient = torch.autograd.grad(sum(terms).sum(), logits)
+        results.append([sample, second.sample(), first.mode, *terms, *gradient])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("explore", [True, False])
+@pytest.mark.parametrize("spaces", [VECTOR, BOTH])
+def test_a_nan_in_the_actor_comes_out_in_its_action_and_its_loss(spaces, explore):
+    agent, batch = tiny_agent(spaces), random_batch(spaces)
+    agent.actor.network[0].weight.data[0, 0] = torch.nan
+    action, _ = agent.act({key: rows[0] for key, rows in batch.items()}, None, explore=explore)
+    assert action.isnan().all()
+    assert agent(batch)[0].isnan()
 
 
 @pytest.mark.parametrize("mix", [0.0, 0.6, 1.0])
@@ -158,7 +187,9 @@ def test_the_fp16_gradient_is_the_fp32_one(spaces, blocks):
         assert 0 < (half - full).norm() < 0.02 * full.norm()
 
 
-@pytest.mark.parametrize(("name", "millions"), [("size1m", 1), ("size12m", 12)])
+@pytest.mark.parametrize(
+    ("name", "millions"), [(f"size{n}m", n) for n in (1, 12, 25, 50, 100, 200)]
+)
 def test_published_sizes_have_about_the_parameters_of_their_names(name, millions):
     sizes = ModelSettings(**safetrain.load_config("recipe=dreamer", f"model={name}")["model"])
     with torch.device("meta"):

@@ -1,3 +1,5 @@
+import zipfile
+
 import numpy as np
 import pytest
 import torch
@@ -65,6 +67,8 @@ def test_more_steps_than_the_capacity_gives_a_warning(tmp_path, caplog):
         ({"position": np.array(["a"] * 12)}, "not numbers"),
         ({"position": np.array([[1], [1, 2]] * 6, object)}, "plain arrays"),
         ({"action": np.full(12, -1)}, "negative index"),
+        ({"action": np.where(np.arange(12) == 5, 10**12, 0)}, "1,000,000,000,000 in row 5"),
+        ({"action": np.full(12, 2**63 + 1, np.uint64)}, "in row 0, and the limit is 65,535"),
         ({"action": np.zeros((12, 3))}, r"'action' is numbers of shape \(3,\), but in .*000"),
         ({"speed": np.zeros(12)}, "'speed' is .* it is missing"),
     ],
@@ -90,6 +94,23 @@ def test_damage_anywhere_in_a_file_is_named_or_harmless(tmp_path):
             np.testing.assert_equal(reader.read(path), intact)
         except ConfigError as error:
             assert "001.npz" in str(error)
+
+
+def test_a_header_that_claims_more_than_any_memory_is_named(tmp_path):
+    folder = episode_folder(tmp_path / "data")
+    header = {"descr": "<f4", "fortran_order": False, "shape": (12, 10**16)}
+    with zipfile.ZipFile(folder / "001.npz", "a") as archive, archive.open("x.npy", "w") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(ConfigError, match=r"001\.npz does not fit in memory"):
+        recordings(folder)
+
+
+def test_the_largest_action_index_is_one_hot_in_batches_alone(tmp_path):
+    np.savez(tmp_path / "0.npz", **episode() | {"action": np.full(12, 65_535, np.uint16)})
+    data = recordings(tmp_path)
+    assert data.spaces.action_size == 65_536
+    assert data.held_out[0]["action"].shape == (12,)
+    assert next(iter(data))["action"][..., -1].all() and data.windows()["action"][..., -1].all()
 
 
 def test_a_folder_without_enough_steps_is_explained(tmp_path):

@@ -56,6 +56,28 @@ def test_a_smaller_buffer_loads_the_newest_steps():
     assert (loaded.sample(1, length=4)["reward"].ravel() % 1000).tolist() == [12, 13, 14, 15]
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_newest_first_gives_each_new_stretch_once_and_in_order_across_loads(seed):
+    replay, written, given = Replay(40, streams=2), 0, []
+    for count in np.random.default_rng(seed).integers(3, 9, size=12):
+        replay.extend(numbered(written, written + count))
+        written += count
+        while len(given) < written // 3 * 2:
+            saved, replay = replay.state_dict(), Replay(40, streams=2)
+            replay.load_state_dict(saved)
+            given.append(replay.read(replay.draw(1, 3, newest_first=True))["reward"][0, 0])
+    assert given == numbered(0, written - 2)["reward"][::3].ravel().tolist()
+    assert len(set(replay.draw(200, 3, newest_first=True).rows[0])) == 18
+
+
+def test_newest_first_skips_what_the_buffer_has_lost():
+    replay = Replay(12, streams=2)
+    for time in range(20):
+        replay.extend(numbered(time, time + 1))
+    batch = replay.read(replay.draw(4, 3, newest_first=True))
+    assert batch["reward"][0].tolist() == [14, 1014, 17, 1017]
+
+
 def test_a_buffer_that_no_machine_holds_names_the_key():
     with pytest.raises(ConfigError, match=r"lower replay\.capacity"):
         Replay(10**17, streams=2).extend(numbered(0, 1))

@@ -1,6 +1,3 @@
-import json
-import shutil
-
 import pytest
 import torch
 from PIL import Image
@@ -9,33 +6,14 @@ from safetensors.torch import load_file
 import safetrain
 from safetrain.__main__ import main
 from safetrain.recipes.world_model.trainer import DreamerTrainer
-from tests.recipes.world_model.samples import TINY, TINY_AGENT, as_chunk, episode_folder
-
-SIX_STEPS = ("trainer.max_steps=6", "trainer.checkpoint_every=3", "precision.audit_every=0")
-
-
-def run(folder, *arguments):
-    assert main([*arguments, f"output_dir={folder}"]) == 0
-    return json.loads((folder / "summary.json").read_text())
-
-
-def rows(folder, *kinds):
-    every = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [row for row in every if row["kind"] in kinds]
-
-
-def interrupted_copy(folder):
-    """The run as it would be, had it been killed just before its last checkpoint."""
-    copy = shutil.copytree(folder, folder.with_name("copy"))
-    shutil.rmtree(max((copy / "checkpoints").glob("step-*")))
-    (copy / "model.safetensors").unlink()
-    return copy
-
-
-def assert_same_run(first, second):
-    weights = (load_file(folder / "model.safetensors") for folder in (first, second))
-    torch.testing.assert_close(*weights, rtol=0, atol=0)
-    assert rows(first, "train", "episode", "eval") == rows(second, "train", "episode", "eval")
+from tests.recipes.world_model.runs import SIX_STEPS, assert_same_run, interrupted_copy, rows, run
+from tests.recipes.world_model.samples import (
+    TINY,
+    TINY_AGENT,
+    TINY_OFFICIAL,
+    as_chunk,
+    episode_folder,
+)
 
 
 def test_the_agent_learns_in_fp16(tmp_path):
@@ -63,6 +41,7 @@ def test_the_agent_learns_in_fp16(tmp_path):
     [
         ("replay.capacity=12",),
         ("env.id=Pendulum-v1", "model.blocks=2", "trainer.accumulate=2", "precision=bf16"),
+        (*TINY_OFFICIAL, "replay.capacity=14", "precision=bf16", "env.steps_per_update=9"),
     ],
 )
 def test_a_resume_in_mid_episode_ends_with_the_same_bits(tmp_path, settings):
@@ -149,6 +128,9 @@ def test_only_the_world_models_eps_depends_on_the_precision(dtype, eps):
         "replay.capacity=5",
         "env.id=Nowhere-v0",
         "optimizer.name=sgd",
+        "env.max_frames=10",
+        "env.wrappers=[ClipRewards]",
+        "model.design=official2",
     ],
 )
 def test_a_bad_setting_is_named_before_anything_is_written(tmp_path, capsys, setting):
