@@ -1,6 +1,7 @@
 """What the Dreamer recipe's agent does under plain torch.amp fp16, with no help from safetrain.
 
-It runs twice: as written, and with torch.distributions' validation off, the usual workaround.
+It runs twice: with its latents also given to torch's own categorical, which validates them as in
+the PyTorch ports of Dreamer, and as written, with no validation.
 
     python scripts/benchmarks/dreamer_amp.py [--updates 100] [seed=1 ...]
 """
@@ -12,7 +13,19 @@ import traceback
 from pathlib import Path
 
 from dreamer_loops import TorchAmp
-from torch.distributions import Distribution
+from torch import Tensor
+from torch.distributions import OneHotCategoricalStraightThrough
+
+from safetrain.recipes.world_model.distributions import one_hot
+
+
+def validating(loop: TorchAmp) -> TorchAmp:
+    def check(_module: object, _inputs: object, logits: Tensor) -> None:
+        latents = one_hot(logits.unflatten(-1, (-1, loop.config.model.classes)))
+        OneHotCategoricalStraightThrough(latents.probs)
+
+    loop.agent.world_model.rssm.posterior.register_forward_hook(check)
+    return loop
 
 
 def outcome(loop: TorchAmp, updates: int) -> str:
@@ -39,8 +52,8 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help="config overrides for recipe=dreamer")
     arguments = parser.parse_args()
     for validate in (True, False):
-        Distribution.set_default_validate_args(validate)
-        result = outcome(TorchAmp(arguments.overrides), arguments.updates)
+        loop = TorchAmp(arguments.overrides)
+        result = outcome(validating(loop) if validate else loop, arguments.updates)
         print(f"validation {'on' if validate else 'off'}: {result}", flush=True)
 
 

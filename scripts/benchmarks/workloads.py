@@ -57,7 +57,7 @@ class Dynamics(nn.Module):
     def __init__(self, embedding: int, actions: int, sizes: ModelSettings) -> None:
         super().__init__()
         self.rssm = RSSM(embedding, actions, sizes)
-        # Without these casts the latents fail their simplex check under torch.amp.
+        # Without these casts torch.amp on the CPU would compute the latents' KL in 16 bits.
         self.rssm.prior.append(ToFloat())
         self.rssm.posterior.append(ToFloat())
         self.decoder = nn.Linear(self.rssm.feature_size, embedding)
