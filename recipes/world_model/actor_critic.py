@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
 
-from .distributions import TwoHot, one_hot
-from .networks import head
+from .distributions import OneHot, TwoHot, one_hot
+from .networks import design_of
 from .settings import ModelSettings
 from .spaces import Spaces
 
@@ -22,14 +22,16 @@ class Actor(nn.Module):
         super().__init__()
         self.discrete = spaces.discrete
         outputs = spaces.action_size * (1 if spaces.discrete else 2)
-        self.network = head(features, sizes.units, sizes.layers, outputs, scale=0.01)
+        self.network = design_of(sizes).head(features, sizes.layers, outputs, scale=0.01)
 
-    def policy(self, features: Tensor) -> Distribution:
+    def policy(self, features: Tensor) -> OneHot | Distribution:
         if self.discrete:
             return one_hot(self.network(features))
         mean, spread = self.network(features).chunk(2, -1)
         deviation = MIN_DEVIATION + (MAX_DEVIATION - MIN_DEVIATION) * torch.sigmoid(spread + 2)
-        return Independent(Normal(mean.tanh(), deviation), 1)
+        return Independent(
+            Normal(mean.tanh(), deviation, validate_args=False), 1, validate_args=False
+        )
 
 
 class Critic(nn.Module):
@@ -37,14 +39,16 @@ class Critic(nn.Module):
 
     def __init__(self, features: int, sizes: ModelSettings) -> None:
         super().__init__()
-        self.network = head(features, sizes.units, sizes.layers, sizes.bins, scale=0.0)
+        design = design_of(sizes)
+        self.two_hot = design.two_hot
+        self.network = design.head(features, sizes.layers, sizes.bins, scale=0.0)
         self.slow = copy.deepcopy(self.network).requires_grad_(False)
 
     def value(self, features: Tensor) -> TwoHot:
-        return TwoHot(self.network(features))
+        return self.two_hot(self.network(features))
 
     def slow_value(self, features: Tensor) -> TwoHot:
-        return TwoHot(self.slow(features))
+        return self.two_hot(self.slow(features))
 
     @torch.no_grad()
     def update_slow(self, rate: float) -> None:
@@ -66,12 +70,14 @@ class ReturnRange(nn.Module):
 
     def forward(self, returns: Tensor) -> Tensor:
         if self.training:
-            low, high = returns.quantile(torch.tensor([0.05, 0.95], device=returns.device))
+            low, high = returns.quantile(torch.linspace(0.05, 0.95, 2, device=returns.device))
             self.range.lerp_(high - low, RETURN_RANGE_RATE)
         return self.range.clamp(min=1.0)
 
 
-def lambda_returns(rewards: Tensor, discounts: Tensor, values: Tensor, mix: float) -> Tensor:
+def lambda_returns(
+    rewards: Tensor, discounts: Tensor, values: Tensor, mix: float | Tensor
+) -> Tensor:
     """The return of each state, from the reward, discount and value of the state after it."""
     immediate = rewards + discounts * (1 - mix) * values
     returns = [values[-1]]
