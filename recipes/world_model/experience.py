@@ -83,17 +83,24 @@ class Experience:
         # Copies step together, so play can run ahead of what a batch has asked for.
         self._steps_due = config.env.prefill
         self._drawn: Places
+        self._budgets_spent = 0
 
     def __iter__(self) -> Iterator[Steps]:
         env = self.config.env
         if not len(self.replay):
             self.player.reset()
             self._store()
-        while self.frames + self._frames_before_batch() <= (env.max_frames or math.inf):
+        while self._has_frames_for_batch():
             for _ in range(self._rounds_before_batch()):
                 self._play()
             self._steps_due += env.steps_per_update
             yield tensors(self._sample())
+        self._budgets_spent += 1
+
+    @property
+    def epochs(self) -> int:
+        """To the Trainer each budget is an epoch: those spent, and one that has frames left."""
+        return max(1, self._budgets_spent + self._has_frames_for_batch())
 
     def batches_in_budget(self, frames: int) -> int:
         """How many batches a run of ``frames`` has, at the present settings."""
@@ -115,6 +122,7 @@ class Experience:
         return {
             "env_steps": self.env_steps,
             "frames": self.frames,
+            "budgets_spent": self._budgets_spent,
             "steps_due": self._steps_due,
             "replay": self.replay.state_dict(),
             "agent_state": list(self.player.state or ()),
@@ -125,6 +133,7 @@ class Experience:
         player = self.player
         self.env_steps, self._steps_due = state["env_steps"], state["steps_due"]
         self.frames = state.get("frames", self.env_steps * self.frames_per_step)
+        self._budgets_spent = state.get("budgets_spent", 0)
         self.replay.load_state_dict(state["replay"])
         parts = [part.to(player.device) for part in state["agent_state"]]
         player.state = State(*parts) if parts else None
@@ -144,6 +153,9 @@ class Experience:
 
     def _frames_before_batch(self) -> int:
         return self._rounds_before_batch() * self.replay.streams * self.frames_per_step
+
+    def _has_frames_for_batch(self) -> bool:
+        return self.frames + self._frames_before_batch() <= (self.config.env.max_frames or math.inf)
 
     def _sample(self) -> Arrays:
         size, settings = self.config.trainer.batch_size, self.config.replay

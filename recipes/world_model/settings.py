@@ -178,6 +178,8 @@ class DreamerConfig(WorldModelConfig):
         if self.replay.keep_states:
             fits = self.model.classes <= MAX_KEPT_CLASSES
             _require(fits, "model.classes", self.model.classes, f"at most {MAX_KEPT_CLASSES}")
+        if target := self.optimizer._target_:
+            _require(not self.agent.laprop, "agent.laprop", True, f"false, to train with {target}")
         _require(name != "sgd", "optimizer.name", name, "adam or adamw for Dreamer")
 
 

@@ -117,6 +117,8 @@ class DreamerTrainer(Trainer):
         unit = state.get("frames_per_step", self.experience.frames_per_step)
         for key in CURVES:
             setattr(self, key, [(round(x * unit), y) for x, y in state[key]])
+        if self.config.trainer.max_epochs:
+            self.config.trainer.max_epochs = self.experience.epochs
 
     def _laprop(self, parameters: Iterable[Tensor], **changes: Any) -> Optimizer:
         keys = ("lr", "betas", "eps", "weight_decay")

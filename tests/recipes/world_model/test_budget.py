@@ -53,9 +53,21 @@ def test_fewer_updates_than_the_budget_allows_are_announced(tmp_path, caplog):
     assert "is 8 updates, and trainer.max_steps ends the run after 2" in caplog.text
 
 
-def test_a_raised_budget_gives_the_bits_of_the_longer_run(tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpoint_every", [0, 1])
+def test_a_raised_budget_gives_the_bits_of_the_longer_run(tmp_path, checkpoint_every):
+    # The last checkpoint is written after the data has ended, or else before.
+    settings = (*QUICK, "scheduler.name=constant", f"trainer.checkpoint_every={checkpoint_every}")
     for name, frames in (("whole", 64), ("parts", 41)):
-        run(tmp_path / name, *QUICK, "scheduler.name=constant", f"env.max_frames={frames}")
-    assert main([f"resume={tmp_path / 'parts'}", "env.max_frames=64"]) == 0
+        run(tmp_path / name, *settings, f"env.max_frames={frames}")
+    for frames in (42, 52, 64):  # The first pays for no further batch.
+        assert main([f"resume={tmp_path / 'parts'}", f"env.max_frames={frames}"]) == 0
     weights = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "parts"))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_a_run_goes_on_when_its_spent_budget_is_lifted(tmp_path):
+    folder = tmp_path / "run"
+    assert run(folder, *QUICK, "env.max_frames=41")["steps"] == 4
+    lifted = (f"resume={folder}", "env.max_frames=null", "trainer.max_steps=6")
+    assert run(folder, *lifted)["steps"] == 6

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import safetrain
+from safetrain.errors import ConfigError
 from safetrain.recipes.world_model.agent import Agent
 from safetrain.recipes.world_model.distributions import LinearTwoHot, symexp
 from safetrain.recipes.world_model.experience import Experience, Player
@@ -203,3 +204,12 @@ def test_the_official_agent_learns_in_fp16(tmp_path):
     assert summary["metrics"]["eval_return"] == 14  # The best; chance is 2.8.
     assert rows(tmp_path / "run", "train")[-1]["imagined_return"] > 0.8
     assert summary["precision"]["dropped_steps"] == 0
+
+
+def test_another_optimizer_class_takes_the_place_of_laprop_only_when_that_is_off():
+    own = (*TINY_AGENT, *TINY_OFFICIAL, "optimizer._target_=torch.optim.RMSprop")
+    with pytest.raises(ConfigError, match=r"agent\.laprop.*false, to train with torch"):
+        trainer_of(*own)
+    trainer = trainer_of(*own, "agent.laprop=false")
+    trainer.model = trainer.build_model()
+    assert [type(each) for each in trainer.build_optimizers().values()] == [torch.optim.RMSprop] * 3
