@@ -150,6 +150,7 @@ def test_diagnose_and_to_half(capsys):
     assert torch.equal(half(examples[0]), output)
 
 
+@pytest.mark.slow
 def test_lightnings_trainer(model, loader):
     lightning = pytest.importorskip("lightning")
     from safetrain.integrations.lightning import TrainerPrecision
@@ -195,6 +196,7 @@ def test_fabric(model, loader):
     assert loss.isfinite() and plugin.mixed.promoted == []
 
 
+@pytest.mark.slow
 def test_lora_on_a_frozen_fp16_model():
     peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 16}
@@ -234,7 +236,7 @@ class Regression(safetrain.Trainer):
 def test_the_first_trainer():
     trainer = Regression(safetrain.load_config("trainer.max_steps=100", "optimizer.lr=0.1"))
     assert trainer.fit()["status"] == "finished"
-    torch.testing.assert_close(trainer.model.weight, torch.ones(1, 4), rtol=0, atol=0.03)
+    torch.testing.assert_close(trainer.model.weight.cpu(), torch.ones(1, 4), rtol=0, atol=0.03)
 
 
 @dataclass
@@ -312,7 +314,7 @@ def test_a_recipe_with_keys_losses_a_task_and_a_logger_of_ones_own():
     safetrain_command("task=predict checkpoint=run input=x.pt output_dir=out")
     assert (summary("run")["steps"], summary("again")["steps"]) == (3, 2)
     assert "actor_loss" in Path("logged").read_text()
-    assert torch.load("out/result.pt").shape == (3, 1)
+    assert torch.load("out/result.pt", "cpu").shape == (3, 1)
 
 
 PICTURES = (
