@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from safetrain.compat import compiler, modes
+from safetrain.compat import autograd, compiler, modes
 from safetrain.compat.modes import function_transforms_active as transforms_active
 from safetrain.compat.operators import REGISTERED
 from safetrain.precision import compiled, operators
@@ -131,6 +131,7 @@ class PrecisionMode(TorchFunctionMode):
                 self.hooks[name].append(getattr(observer, name))
         for hook in self.hooks["on_start"]:
             hook()
+        self._outer_backward = autograd.running_backward()
         self._around = self.hooks["call"]
         self.inspects = bool(self._around) and any(each.inspects for each in observers)
 
@@ -185,6 +186,10 @@ class PrecisionMode(TorchFunctionMode):
         finally:
             compiler.set_traced_mode(on=False)
 
+    def in_backward(self) -> bool:
+        """Whether the pass's own backward is running. A replay may be inside the caller's."""
+        return autograd.running_backward() != self._outer_backward
+
     def set_scope(self, fp32: bool) -> None:
         if is_dynamo_compiling():
             compiler.with_side_effects(_set_scope, self, fp32)
@@ -215,6 +220,7 @@ def _set_scope(mode: PrecisionMode, fp32: bool) -> None:
     mode.fp32 = fp32
 
 
+@compiler.never_compile_alone
 def active_mode() -> PrecisionMode | None:
     """The innermost precision mode of this thread."""
     mode = modes.innermost()
