@@ -103,7 +103,8 @@ FP32_SCRIPT = """
 
         def __getitem__(self, index):
             x = torch.full((4,), index / 7)
-            assert torch.equal(self.transform(x), nn.functional.linear(x, *self.transform.parameters()))
+            plain = nn.functional.linear(x, *self.transform.parameters())
+            assert torch.equal(self.transform(x), plain)
             return 1e6 * self.transform(x)
 
     torch.manual_seed(0)

@@ -14,7 +14,7 @@ class _Game(crafter.Env):
         super()._balance_chunk(chunk, sorted(objs, key=lambda creature: tuple(creature.pos)))
 
 
-class Crafter(gym.Env[np.ndarray, int]):
+class Crafter(gym.Env[np.ndarray, Any]):
     """Takes the arguments of ``crafter.Env``. The seed of each reset makes its world."""
 
     def __init__(self, **options: Any) -> None:

@@ -105,7 +105,7 @@ def is_compiled_node(node: Any) -> bool:
 
 def _set_frame_handler(handler: Any) -> Any:
     """Name what compiles this thread's next frames, and return what did."""
-    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
     return frames.set_eval_frame(handler) if hasattr(frames, "set_eval_frame") else None
 
 

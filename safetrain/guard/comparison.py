@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import traceback
@@ -186,4 +187,4 @@ def _true(result: PassResult, key: int) -> Tensor:
 
 
 def _without_gradients(result: PassResult) -> PassResult:
-    return PassResult(**{**vars(result), "gradients": {}, "output": None})
+    return dataclasses.replace(result, gradients={}, output=None)

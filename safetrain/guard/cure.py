@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -38,7 +38,8 @@ class Cure(NamedTuple):
 def find(comparison: Comparison, history: History, faulty: Trial) -> Cure | None:
     engine, ranks = comparison.batch.engine, comparison.batch.ranks
     leaps: dict[Key, float] = {}
-    pool, best = [], faulty
+    pool: list[str] = []
+    best = faulty
     for _ in range(_ROUNDS):  # A large error hides the leaps after it, until it is cured.
         leaps = _leaps(comparison, best) | leaps
         pools = ranks.all_gather(_affordable(comparison, faulty, leaps))
@@ -108,20 +109,20 @@ def _affordable(comparison: Comparison, faulty: Trial, leaps: dict[Key, float]) 
         if errors.gradient <= comparison.tolerance  # Or they are victims, and all of the model.
         and not wrong.isdisjoint(map(id, module.parameters(recurse=False)))
     ]
-    pool: dict[str, None] = {}
 
-    def take(places: Iterable[str], budget: float) -> None:
-        nonlocal spent
+    def within(budget: float, places: Iterable[str]) -> Iterator[str]:
+        used = spent
         for place in places:
-            fits = not costs[place] or spent + costs[place] <= budget
-            if fits and place not in pool and place not in engine.plan.places:
-                pool[place], spent = None, spent + costs[place]
+            fits = not costs[place] or used + costs[place] <= budget
+            if fits and place not in engine.plan.places:
+                used += costs[place]
+                yield place
 
     share = max(_SPARE_SHARE, errors.gradient**2, errors.outputs**2, 2 * misled * bool(owners))
     suspects = dict.fromkeys([*_suspects(faulty, leaps), *owners])
-    take(sorted(suspects, key=lambda place: costs[place] > 0), max(share * total, _SMALL))
-    take(sorted(costs, key=costs.__getitem__), _SPARE_SHARE * total)
-    return list(pool)
+    likely = within(max(share * total, _SMALL), sorted(suspects, key=lambda p: costs[p] > 0))
+    cheap = within(_SPARE_SHARE * total, sorted(costs, key=costs.__getitem__))
+    return list(dict.fromkeys([*likely, *cheap]))
 
 
 def _suspects(faulty: Trial, leaps: dict[Key, float]) -> list[str]:

@@ -26,13 +26,14 @@ class Graph(NamedTuple):
 
 def survey(roots: Iterable[Any]) -> Graph:
     """What lies behind some tensors or gradient edges."""
-    leaves, nodes, seen = [], [], {None}
+    leaves, nodes = [], []
+    seen: set[Any] = {None}
     first = [
         (each.node if isinstance(each, GradientEdge) else get_gradient_edge(each).node, 0)
         for each in roots
         if isinstance(each, GradientEdge) or each.requires_grad
     ]
-    pending = [first]
+    pending: list[Any] = [first]
     for edges in pending:
         for node, _ in edges:
             if node not in seen:

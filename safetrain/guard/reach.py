@@ -99,7 +99,8 @@ class Reach:
                 limit = len(self._seen) + (_LONGEST_MADE if after else _MOST_OBJECTS)
             following: list[Any] = []
             for value in level:
-                visit = _visitor(type(value))
+                kind: type = type(value)
+                visit = _visitor(kind)
                 if visit not in ignored and id(value) not in self._seen and len(self._seen) < limit:
                     self._seen.add(id(value))
                     following += visit(self, value)  # type: ignore[misc]
@@ -128,8 +129,9 @@ class Reach:
                 found += own
             for hooks in private.forward_hooks(attributes):
                 found += hooks.values() if hooks else ()
-            if _is_users(type(module)):
-                found.append(type(module))
+            kind: type = type(module)
+            if _is_users(kind):
+                found.append(kind)
         return found
 
     def _container(self, container: Any) -> Iterable[Any]:
@@ -157,8 +159,9 @@ class Reach:
         attributes = getattr(value, "__dict__", {})
         if any(isinstance(each, _SIGNS_OF_THREADS) for each in list(attributes.values())):
             return [each for each in list(attributes.values()) if isinstance(each, nn.Module)]
-        slots = [self._variable(Variable(value, name), True) for name in _slots(type(value))]
-        return [attributes, *slots, type(value)]
+        kind: type = type(value)
+        slots = [self._variable(Variable(value, name), True) for name in _slots(kind)]
+        return [attributes, *slots, kind]
 
     def _class(self, kind: type) -> Iterable[Any]:
         bases = filter(_is_users, kind.__mro__)

@@ -127,7 +127,8 @@ class PrecisionMode(TorchFunctionMode):
         self.fp32 = LOSS in plan.places  # The scope: whether the running place is an fp32 one.
         self.hooks: dict[str, list[Function]] = {name: [] for name in _HOOKS}
         for observer in observers:
-            for name in _overridden(type(observer)):
+            kind: type = type(observer)
+            for name in _overridden(kind):
                 self.hooks[name].append(getattr(observer, name))
         for hook in self.hooks["on_start"]:
             hook()

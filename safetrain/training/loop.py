@@ -90,7 +90,7 @@ class Loop:
                 self._end_step(parts)  # On its good batches, so that a whole step is saved.
                 raise
             finally:
-                self._journal.add_events(before + 1, trainer.precision)
+                self._journal.add_events(before + 1, self._session.precision)
             if counts:
                 parts.append(metrics.scalars(values, "training_step"))
         self._end_step(parts)

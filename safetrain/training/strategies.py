@@ -4,8 +4,7 @@ import collections
 import contextlib
 import functools
 import inspect
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -19,14 +18,12 @@ from torch.nn.parallel import DistributedDataParallel
 from safetrain.errors import ConfigError
 from safetrain.mixed_precision import MixedPrecision
 from safetrain.precision.policy import Policy
+from safetrain.runtime import collectives
 from safetrain.runtime.ranks import Ranks
 from safetrain.training.checkpoints import shards
 from safetrain.training.optimizers import parameters_of
 
 Result = TypeVar("Result")
-
-_BUCKET_BYTES = 25 * 2**20
-_NO_GRADIENT, _DENSE, _SPARSE = range(3)
 
 
 class _Closure(nn.Module):
@@ -83,14 +80,15 @@ class Replicated(Strategy):
     def __init__(self, model: nn.Module, device: torch.device, ranks: Ranks) -> None:
         super().__init__(model, device, ranks)
         self._engine_parameters: set[torch.Tensor] = set()
-        _broadcast([*model.parameters(), *model.buffers()])
+        collectives.broadcast([*model.parameters(), *model.buffers()])
 
     def average(self, parameters: Sequence[torch.Tensor], *, reduced: bool) -> None:
         left = [p for p in parameters if not (reduced and p in self._engine_parameters)]
-        _average([p for p in left if p.requires_grad and not isinstance(p, DTensor)], self.ranks)
+        unsharded = [p for p in left if p.requires_grad and not isinstance(p, DTensor)]
+        collectives.average_gradients(unsharded, self.ranks)
 
     def share_buffers(self) -> None:
-        _broadcast(list(self.model.buffers()))
+        collectives.broadcast(list(self.model.buffers()))
 
 
 class Overlapped(Replicated):
@@ -251,53 +249,3 @@ def _is_block(module: nn.Module, uses: collections.Counter[nn.Parameter]) -> boo
     parameters = list(module.parameters())
     composite = next(module.children(), None) is not None
     return runs and composite and bool(parameters) and all(uses[p] == 1 for p in parameters)
-
-
-def _average(parameters: Sequence[torch.Tensor], ranks: Ranks) -> None:
-    if not parameters:
-        return
-    # A parameter that no rank used keeps grad=None, as it would on one process.
-    dense = []
-    for parameter, kind in zip(parameters, ranks.largest(*map(_kind, parameters)), strict=True):
-        if kind == _NO_GRADIENT:
-            continue
-        if parameter.grad is None:
-            zeros = torch.zeros_like(parameter)
-            parameter.grad = zeros.to_sparse(1) if kind == _SPARSE else zeros
-        if kind == _SPARSE:
-            dist.all_reduce(parameter.grad.div_(ranks.size))
-        else:
-            dense.append(parameter.grad)
-    _in_buckets(dense, lambda flat: dist.all_reduce(flat.div_(ranks.size)))
-
-
-def _kind(parameter: torch.Tensor) -> int:
-    if parameter.grad is None:
-        return _NO_GRADIENT
-    return _SPARSE if parameter.grad.is_sparse else _DENSE
-
-
-def _broadcast(tensors: Iterable[torch.Tensor]) -> None:
-    _in_buckets(tensors, lambda flat: dist.broadcast(flat.view(torch.uint8), src=0))
-
-
-@torch.no_grad()
-def _in_buckets(tensors: Iterable[torch.Tensor], collective: Callable[[torch.Tensor], Any]) -> None:
-    """Apply an in-place collective to many tensors in a few large messages."""
-    for bucket in _buckets(tensors):
-        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-        collective(flat)
-        for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
-            tensor.copy_(part.view(tensor.shape))
-
-
-def _buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    kinds = collections.defaultdict(list)
-    for tensor in tensors:
-        if tensor.numel() and tensor.layout is torch.strided:
-            kinds[tensor.dtype, tensor.device].append(tensor)
-    for same in kinds.values():
-        ends = itertools.accumulate(tensor.nbytes for tensor in same)
-        pairs = zip(ends, same, strict=True)
-        for _, bucket in itertools.groupby(pairs, lambda pair: pair[0] // _BUCKET_BYTES):
-            yield [tensor for _, tensor in bucket]

@@ -94,11 +94,11 @@ class Everywhere:
 class CudaGradScaler(GradScaler):
     """``torch.cuda.amp``'s spelling, which takes no device."""
 
-    __init__ = functools.partialmethod(GradScaler.__init__, "cuda")  # type: ignore[assignment]
+    __init__ = functools.partialmethod(GradScaler.__init__, "cuda")
 
 
 class CpuGradScaler(GradScaler):
-    __init__ = functools.partialmethod(GradScaler.__init__, "cpu")  # type: ignore[assignment]
+    __init__ = functools.partialmethod(GradScaler.__init__, "cpu")
 
 
 def _is_loading_data() -> bool:

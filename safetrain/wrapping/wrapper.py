@@ -64,7 +64,7 @@ class Wrapper:
         if self.follows_autocast:
             device = engine.setup.device
             asked = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-            engine.use(_NAMES[asked] if asked in HALF else "fp16")  # type: ignore[index]
+            engine.use(_NAMES[asked] if asked in HALF else "fp16")
         engine.refresh(trains=torch.is_grad_enabled())
         if engine.tree.all_modules() is not self._modules:
             self._survey()

@@ -2,14 +2,23 @@ import pytest
 import torch
 from torch.overrides import BaseTorchFunctionMode
 
-from safetrain.precision import torch_private
+from safetrain.compat import (
+    autograd,
+    compiler,
+    distributions,
+    modes,
+    modules,
+    operators,
+    optimizers,
+    tf32,
+)
 
 
 def test_function_transforms_are_seen_only_while_they_run():
     seen = []
 
     def note(x):
-        seen.append(torch_private.function_transforms_active())
+        seen.append(modes.function_transforms_active())
         return x
 
     torch.vmap(note)(torch.ones(2))
@@ -22,7 +31,7 @@ def test_function_transforms_are_seen_only_while_they_run():
 def test_without_autocast_keeps_a_matmul_in_fp32():
     x = torch.ones(2, 2)
     with torch.autocast("cpu", torch.bfloat16):
-        with torch_private.without_autocast():
+        with modes.without_autocast():
             assert (x @ x).dtype is torch.float32
         assert (x @ x).dtype is torch.bfloat16
 
@@ -31,7 +40,7 @@ def test_torchs_scaler_leaves_unscaling_to_an_optimizer_that_declares_it():
     weight = torch.ones(1, requires_grad=True)
     optimizer, scaler = torch.optim.SGD([weight]), torch.amp.GradScaler("cpu", init_scale=4.0)
     optimizer.step = lambda: (optimizer.grad_scale.item(), optimizer.found_inf.item())
-    torch_private.declare_own_unscaling(optimizer)
+    optimizers.declare_own_unscaling(optimizer)
     scaler.scale(weight).backward()
     assert scaler.step(optimizer) == (4, 0)
     assert weight.grad == 4
@@ -39,28 +48,28 @@ def test_torchs_scaler_leaves_unscaling_to_an_optimizer_that_declares_it():
 
 def test_cpu_flash_attention_is_what_torch_runs_without_dropout():
     operands = [torch.rand(1, 2, 3, 4, requires_grad=True) for _ in range(3)]
-    assert torch_private.uses_cpu_flash_attention(*operands)
-    assert not torch_private.uses_cpu_flash_attention(*operands, dropout_p=0.5)
+    assert operators.uses_cpu_flash_attention(*operands)
+    assert not operators.uses_cpu_flash_attention(*operands, dropout_p=0.5)
     expected = torch.nn.functional.scaled_dot_product_attention(*operands)
-    result, log_sums = torch_private.cpu_flash(*operands)
-    grads = torch_private.cpu_flash_backward(result, *operands, result, log_sums, 0.0, False)
+    result, log_sums = operators.cpu_flash(*operands)
+    grads = operators.cpu_flash_backward(result, *operands, result, log_sums, 0.0, False)
     torch.testing.assert_close(grads, torch.autograd.grad(expected, operands, expected))
 
 
 def test_multiply_and_check_multiplies_and_finds_infinities():
     finite, infinite = torch.tensor([2.0, 4.0]), torch.tensor([torch.inf])
-    assert torch_private.multiply_and_check([finite], 0.5) == 0
+    assert optimizers.multiply_and_check([finite], 0.5) == 0
     assert finite.tolist() == [1, 2]
-    assert torch_private.multiply_and_check([finite, infinite], 1.0) == 1
+    assert optimizers.multiply_and_check([finite, infinite], 1.0) == 1
 
 
 def test_the_mode_stack_can_be_read_popped_and_pushed():
     with BaseTorchFunctionMode() as outer, BaseTorchFunctionMode() as inner:
-        assert torch_private.function_modes() == [outer, inner]
-        assert torch_private.innermost_function_mode() is inner
-        popped = torch_private.pop_function_mode()
-        assert popped is inner and torch_private.function_modes() == [outer]
-        torch_private.push_function_mode(popped)
+        assert modes.stack() == [outer, inner]
+        assert modes.innermost() is inner
+        popped = modes.pop()
+        assert popped is inner and modes.stack() == [outer]
+        modes.push(popped)
 
 
 def test_a_mode_sees_inside_an_opened_function_and_nothing_that_is_hidden():
@@ -73,43 +82,43 @@ def test_a_mode_sees_inside_an_opened_function_and_nothing_that_is_hidden():
 
     loss = torch.ones(1, requires_grad=True).sum()
     with Recorder():
-        with torch_private.without_torch_function():
+        with modes.without_torch_function():
             loss.neg()
-        torch_private.opened(torch.autograd.backward)(loss)
+        modes.opened(torch.autograd.backward)(loss)
     assert torch.ones_like in seen and not {torch.autograd.backward, torch.Tensor.neg} & set(seen)
 
 
 def test_schemas_tell_pure_operators_from_views_writes_and_questions():
     names = "exp", "linalg_svd", "view", "add_", "numel", "no_such_operator"
-    assert list(filter(torch_private.is_pure_operator, names)) == ["exp", "linalg_svd"]
+    assert list(filter(operators.is_pure, names)) == ["exp", "linalg_svd"]
 
 
 def test_versions_views_and_autograd_nodes():
     leaf = torch.ones(2, requires_grad=True)
-    old, number, new = leaf * 2, torch_private.next_node_number(), leaf * 3
-    assert torch_private.node_number(old.grad_fn) < number <= torch_private.node_number(new.grad_fn)
-    assert type(new.grad_fn.next_functions[0][0]) is torch_private.LeafNode
-    assert torch_private.version(new) == 0 and torch_private.version(new.add_(1)) == 1
+    old, number, new = leaf * 2, autograd.next_node_number(), leaf * 3
+    assert autograd.node_number(old.grad_fn) < number <= autograd.node_number(new.grad_fn)
+    assert type(new.grad_fn.next_functions[0][0]) is autograd.LeafNode
+    assert autograd.version(new) == 0 and autograd.version(new.add_(1)) == 1
     leaf.register_hook(print)
-    assert list(torch_private.tensor_hooks(leaf).values()) == [print]
-    assert torch_private.is_view(new[0]) and not torch_private.is_view(new)
+    assert list(autograd.tensor_hooks(leaf).values()) == [print]
+    assert autograd.base(new[0]) is new and autograd.base(new) is new
 
 
 def test_a_view_shares_its_storage_and_hooks_on_saved_tensors_are_seen():
     whole = torch.ones(4)
-    ids = list(map(torch_private.storage_id, (whole, whole[2:], whole.clone())))
+    ids = list(map(autograd.storage_id, (whole, whole[2:], whole.clone())))
     assert ids[0] == ids[1] != ids[2]
-    assert torch_private.ordinary_version(whole.add_(1)) == 1
-    assert not torch_private.saved_tensors_are_hooked()
+    assert autograd.ordinary_version(whole.add_(1)) == 1
+    assert not autograd.saved_tensors_are_hooked()
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
-        assert torch_private.saved_tensors_are_hooked()
+        assert autograd.saved_tensors_are_hooked()
 
 
 def test_the_engine_accumulates_and_frees_the_graph_unless_told():
     leaf = torch.tensor(3.0, requires_grad=True)
     loss = leaf * leaf
     for retain in (True, False):
-        torch_private.run_engine(loss, torch.tensor(2.0), retain)
+        autograd.accumulate([loss], [torch.tensor(2.0)], [], retain=retain)
     assert leaf.grad == 24
     with pytest.raises(RuntimeError, match="second time"):
         loss.backward()
@@ -117,25 +126,82 @@ def test_the_engine_accumulates_and_frees_the_graph_unless_told():
 
 def test_fused_norms_and_products():
     source, target = torch.tensor([3.0, 4.0]), torch.tensor([3.0, 4.0])
-    torch_private.multiply_([target], 2)
-    assert [norm.item() for norm in torch_private.norms([source, target])] == [5, 10]
+    operators.multiply_([target], 2)
+    assert [norm.item() for norm in operators.norms([source, target])] == [5, 10]
     repeated = torch.sparse_coo_tensor([[0, 0]], source, check_invariants=True)
-    assert torch_private.sparse_values(repeated).tolist() == [3, 4]
+    assert autograd.sparse_values(repeated).tolist() == [3, 4]
 
 
 def test_a_modules_own_members_and_compiled_wrappers():
     norm = torch.nn.BatchNorm1d(2)
-    assert list(torch_private.own_parameters(norm)) == ["weight", "bias"]
-    assert torch_private.was_lazy(vars(torch.nn.LazyLinear(1)))
-    assert not torch_private.was_lazy(vars(norm))
-    assert "running_mean" in torch_private.own_buffers(norm)
-    assert torch_private.children(torch.nn.Sequential(norm)) == {"0": norm}
-    assert torch_private.is_compiled_wrapper(torch.compile(norm, backend="eager"))
-    assert torch_private.compiler_loaded() and not torch_private.is_compiled_wrapper(norm)
-    assert torch_private.members(vars(norm))[2] is torch_private.own_buffers(norm)
+    assert list(modules.own_parameters(norm)) == ["weight", "bias"]
+    assert modules.is_lazy(vars(torch.nn.LazyLinear(1)))
+    assert not modules.is_lazy(vars(norm))
+    assert "running_mean" in modules.own_buffers(norm)
+    assert modules.children(torch.nn.Sequential(norm)) == {"0": norm}
+    assert modules.is_compiled_wrapper(torch.compile(norm, backend="eager"))
+    assert compiler.is_loaded() and not modules.is_compiled_wrapper(norm)
+    assert modules.members(vars(norm))[2] is modules.own_buffers(norm)
 
 
 def test_a_distribution_says_whether_it_validates():
     normal = torch.distributions.Normal
-    assert torch_private.validates(normal(0.0, 1.0))
-    assert not torch_private.validates(normal(0.0, 1.0, validate_args=False))
+    assert distributions.validates(normal(0.0, 1.0))
+    assert not distributions.validates(normal(0.0, 1.0, validate_args=False))
+
+
+def test_a_backward_pass_knows_its_number_and_whether_it_retains():
+    leaf, seen = torch.ones((), requires_grad=True), []
+    loss = 3 * leaf
+    loss.register_hook(
+        lambda _: seen.append((autograd.running_backward(), autograd.retains_graph()))
+    )
+    for retain in (True, False):
+        assert autograd.capture([loss], [torch.ones(())], [leaf], retain=retain) == (3,)
+    (first, kept), (second, freed) = seen
+    assert first != second and kept and not freed
+    assert autograd.running_backward() is None and leaf.grad is None
+
+
+def test_an_edit_can_leave_the_version_alone():
+    tensor = torch.ones(1)
+    with autograd.without_new_version(tensor):
+        tensor.add_(1)
+    assert tensor == 2 and autograd.version(tensor) == 0
+
+
+def test_a_checkpoint_is_told_from_other_hooks_on_saved_tensors():
+    seen = []
+
+    def note(x):
+        seen.append(autograd.is_checkpointing())
+        return x.exp()
+
+    torch.utils.checkpoint.checkpoint(note, torch.ones(1, requires_grad=True), use_reentrant=False)
+    with torch.autograd.graph.save_on_cpu():
+        note(torch.ones(1))
+    assert seen == [True, False]
+
+
+def test_schemas_name_the_arguments_that_are_written():
+    assert operators.written_arguments(torch.ops.aten.add_.Tensor) == {0, "self"}
+    assert operators.written_arguments(torch.ops.aten.add.out) == {"out"}
+    assert {edit.__name__ for edit in operators.fused_edits()} >= {
+        "_foreach_add_",
+        "_foreach_zero_",
+    }
+
+
+def test_tf32_is_held_off_and_put_back():
+    conv = torch.backends.cudnn.conv
+    assert conv.fp32_precision == "tf32" and tf32.may_round("cuda", "conv")
+    tf32.hold("cuda")
+    held = conv.fp32_precision
+    tf32.release()
+    assert (held, conv.fp32_precision) == ("ieee", "tf32")
+
+
+def test_a_tracer_is_seen_only_while_it_runs():
+    seen = []
+    torch.fx.symbolic_trace(lambda x: seen.append(compiler.is_fx_tracing()) or x)
+    assert seen == [True] and not compiler.is_fx_tracing()

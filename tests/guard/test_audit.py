@@ -1,30 +1,148 @@
+import copy
+import itertools
+
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 from safetrain import MixedPrecision
 from safetrain.errors import PrecisionError
+from safetrain.guard import search
+from tests.cases.doors import DOORS
 from tests.cases.healthy import HEALTHY
+from tests.cases.judge import flat_gradient
 from tests.cases.models import CASES
-from tests.guard.rigs import Rig
+from tests.cases.more_models import Net
+from tests.guard.rigs import BEYOND_HALF, Rig, relative_error
+
+SETTINGS = [("fp16", 0), ("fp16", 1), ("bf16", 2)]
+# What is left to learn is below the output's rounding. By name, the output layer.
+EXACT = {"exact_least_squares": "net", "exact_l1": "net.2"}
+CHAOTIC = "deep_batch_norm_stack"
 
 
-@pytest.mark.parametrize(("dtype", "seed"), [("fp16", 0), ("fp16", 1), ("bf16", 2)])
-@pytest.mark.parametrize("name", HEALTHY)
-def test_a_healthy_model_is_left_alone(name, dtype, seed):
+def audited(name, dtype, seed):
     torch.manual_seed(seed)
     model, batch = HEALTHY[name]()
-    precision = MixedPrecision(model, dtype=dtype)
+    twin, precision = copy.deepcopy(model), MixedPrecision(model, dtype=dtype)
     assert precision.backward(lambda: model(*batch)).isfinite()
-    assert {event.kind for event in precision.events} <= {"rescaled"}
+    return precision, model, twin, batch
 
 
-@pytest.mark.parametrize(("every", "audited"), [(0, []), (3, [0, 3, 6]), (1000, [0])])
-def test_audits_run_on_the_first_step_and_then_as_often_as_asked(every, audited):
-    rig, steps = Rig(audit_every=every), []
-    for step in range(7):
-        rig.precision.backward(lambda step=step: steps.append(step) or rig.loss(weight=0.1))
-    assert [step for step in range(7) if steps.count(step) > 1] == audited
-    assert max(map(steps.count, steps)) <= 4
+def kinds(precision):
+    return {event.kind for event in precision.events} - {"rescaled"}
+
+
+@pytest.mark.parametrize(("dtype", "seed"), SETTINGS)
+@pytest.mark.parametrize("name", [name for name in HEALTHY if name not in {*EXACT, CHAOTIC}])
+def test_a_healthy_model_is_left_alone(name, dtype, seed):
+    assert kinds(audited(name, dtype, seed)[0]) == set()
+
+
+@pytest.mark.parametrize(("dtype", "seed"), SETTINGS)
+def test_a_chaotic_network_stays_in_16_bits_and_its_error_is_reported(dtype, seed):
+    precision, model, twin, batch = audited(CHAOTIC, dtype, seed)
+    twin(*batch).backward()
+    error = relative_error(flat_gradient(model), flat_gradient(twin))
+    assert kinds(precision) == {"inaccurate"} and precision.summary()["half_fraction"] == 1
+    assert error / 2 < precision.summary()["uncured_error"] < 2 * error
+
+
+@pytest.mark.parametrize(("dtype", "seed"), SETTINGS)
+@pytest.mark.parametrize("name", EXACT)
+def test_a_fit_that_is_finer_than_16_bits_gets_fp32s_gradient(name, dtype, seed):
+    precision, model, twin, batch = audited(name, dtype, seed)
+    twin(*batch).backward()
+    assert EXACT[name] in precision.promoted
+    torch.testing.assert_close(flat_gradient(model), flat_gradient(twin), rtol=0.05, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("every", "expected"), [(0, []), (3, [1, 2, 3, 6, 9]), (1000, [1, 2, 4, 8])]
+)
+def test_audits_run_early_and_often_and_then_as_rarely_as_asked(every, expected):
+    rig, calls, passes = Rig(audit_every=every), itertools.count(), {}
+    for step in range(1, 10):
+        before = next(calls)
+        rig.precision.backward(lambda: 0 * next(calls) + rig.loss(weight=0.1))
+        passes[step] = next(calls) - before - 1
+    assert [step for step in passes if passes[step] > 1] == expected
+    assert max(passes.values()) <= 2
+
+
+@pytest.mark.slow
+def test_audits_add_under_two_percent_to_a_long_run():
+    rig, calls = Rig(nn.Linear(4, 1)), itertools.count()
+    for _ in range(10_000):
+        rig.x, rig.y = torch.randn(16, 4), torch.randn(16, 1)
+        rig.optimizer.zero_grad()
+        rig.precision.backward(lambda: 0 * next(calls) + rig.loss())
+        rig.precision.step()
+    assert 10_000 < next(calls) <= 10_200 and not rig.precision.promoted
+
+
+@pytest.mark.parametrize("door", DOORS)
+def test_a_wrong_buffer_is_cured_although_the_gradient_is_right(door):
+    def forward(m, x):
+        features = m.probe(x)
+        m.spread.copy_((features - 1000).detach().square().mean(0))
+        return m.head(x).square().mean()
+
+    torch.manual_seed(0)
+    model, x = Net(forward, probe=nn.Linear(4, 2), head=nn.Linear(4, 64)), torch.randn(16, 4) / 50
+    model.register_buffer("spread", torch.zeros(2))
+    nn.init.constant_(model.probe.bias, 1000)
+    twin, precision = copy.deepcopy(model), DOORS[door](model)
+    for _ in range(2):  # A wrapped call has returned before it is audited.
+        precision.backward(lambda: model(x))
+    twin(x)
+    assert precision.promoted == ["probe"]
+    torch.testing.assert_close(model.spread, twin.spread)
+
+
+def test_a_search_stops_at_its_bound_with_a_cure_that_works():
+    places, tried = [str(number) for number in range(300)], []
+    needed = set(places[::7])
+    cure = search.smallest_cure(lambda each: tried.append(each) or needed <= set(each), places)
+    assert len(tried) == search.MOST_TRIALS and not cure.minimal and needed < set(cure.places)
+    cure = search.smallest_cure(lambda each: {"3", "250"} <= set(each), places)
+    assert (set(cure.places), cure.minimal) == ({"3", "250"}, True)
+
+
+def test_a_search_that_reaches_its_bound_says_so():
+    def forward(m, time, y):
+        return F.mse_loss(m.head(torch.cat([angle(time).sin() for angle in m.angles], 1)), y)
+
+    torch.manual_seed(0)
+    angles = nn.ModuleList(nn.Linear(1, 2).requires_grad_(False) for _ in range(40))
+    model = Net(forward, angles=angles, head=nn.Linear(80, 64))
+    batch, calls = (1e4 * torch.rand(32, 1), torch.randn(32, 64)), itertools.count()
+    twin, precision = copy.deepcopy(model), MixedPrecision(model)
+    precision.backward(lambda: 0 * next(calls) + model(*batch))
+    twin(*batch).backward()
+    assert any("reached its bound" in event.message for event in precision.events)
+    assert next(calls) <= search.MOST_TRIALS + 12
+    assert relative_error(model.head.weight.grad, twin.head.weight.grad) < 0.05
+
+
+def test_a_place_that_overflows_again_waits_twice_as_long_and_a_configured_one_stays():
+    rig = Rig(audit_every=16, fp32_modules=["4"])
+    for step in range(1, 860):
+        rig.step(BEYOND_HALF if step in (5, 300) else 1)
+    changes = [event for event in rig.precision.events if event.kind in ("promoted", "demoted")]
+    assert [event.module for event in changes] == ["0"] * 4
+    first, back, again, last = (event.step for event in changes)
+    assert (first, again) == (5, 300) and 256 <= back - first < 280 and 512 <= last - again < 540
+    with rig.precision.autocast():
+        assert rig.model(rig.x).dtype is torch.float32
+
+
+def test_a_place_that_keeps_needing_fp32_between_audits_is_not_demoted():
+    rig = Rig(audit_every=16)
+    for step in range(1, 600):
+        rig.step(BEYOND_HALF if step % 100 == 5 else 1)
+    assert len(rig.events("promoted")) == 1 and not rig.events("demoted")
 
 
 def test_each_optimizers_loss_is_audited():
@@ -38,11 +156,11 @@ def test_each_optimizers_loss_is_audited():
 
 
 def test_the_search_takes_few_passes_in_a_large_model():
-    case, calls = CASES["rotary_long_positions"](), []
+    case, calls = CASES["rotary_long_positions"](), itertools.count()
     idle = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(200))
     precision = MixedPrecision([idle, case.model])
-    precision.backward(lambda: calls.append(1) or case.model(*case.batch))
-    assert precision.promoted == ["1:self"] and len(calls) < 40
+    precision.backward(lambda: 0 * next(calls) + case.model(*case.batch))
+    assert precision.promoted == ["1:self"] and next(calls) < 40
     (event,) = (event for event in precision.events if event.kind == "promoted")
     assert event.operator in ("sin", "cos") and "wrong in fp16" in event.message
 

@@ -84,8 +84,22 @@ def check(engine):
     print(f"{engine} holds on rank {dist.get_rank()}\n", end="")
 
 
+def check_demotion():
+    """Only rank 1 has outliers, and both ranks count the wait from its last."""
+    torch.manual_seed(0)
+    model = DistributedDataParallel(Model())
+    precision = MixedPrecision(model, audit_every=20)
+    for step in range(1, 330):
+        fault = "overflow" if step in (3, 40) else None
+        precision.backward(lambda: loss(model, step, dist.get_rank(), fault))
+    changes = [(e.step, e.kind) for e in precision.events if e.kind in ("promoted", "demoted")]
+    assert changes == [(3, "promoted"), (300, "demoted")], changes
+    print(f"demotion holds on rank {dist.get_rank()}\n", end="")
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     for name in sys.argv[1:]:
         check(name)
+    check_demotion()
     dist.destroy_process_group()

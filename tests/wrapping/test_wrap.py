@@ -37,7 +37,11 @@ def batch(gain=1.0):
 def passes_of(module):
     """A function that says how often a module has been called since it was last asked."""
     calls = itertools.count()
-    module.register_forward_hook(lambda *call: [next(calls)] and None)
+
+    @module.register_forward_hook
+    def count(*call):
+        next(calls)
+
     seen = [-1]
     return lambda: seen.append(next(calls)) or seen[-1] - seen[-2] - 1
 
@@ -414,8 +418,9 @@ def test_every_policy_field_applies():
 
 @pytest.mark.parametrize(
     ("given", "outer", "expected"),
-    [({}, None, torch.float16), ({}, torch.bfloat16, torch.bfloat16)]
-    + [
+    [
+        ({}, None, torch.float16),
+        ({}, torch.bfloat16, torch.bfloat16),
         ({"dtype": "fp16"}, torch.bfloat16, torch.float16),
         ({"dtype": "fp32"}, None, torch.float32),
     ],

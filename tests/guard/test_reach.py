@@ -1,0 +1,79 @@
+"""Whatever a call can reach is as after one pass, or as before it if the batch is dropped."""
+
+import collections
+import dataclasses
+import math
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+import torchmetrics
+from torch import nn
+
+from tests.cases.doors import DOORS
+from tests.cases.more_models import Net
+from tests.guard.rigs import BEYOND_HALF
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+def bump(holder):
+    holder.count += 1
+
+
+def numpy_draws(generator):
+    return generator.bit_generator.state["state"]["state"]
+
+
+ONE = torch.ones(1)
+# By name: how to make the state, to edit it, and to read it.
+KINDS = {
+    "metric": (torchmetrics.SumMetric, lambda m: m.update(ONE), lambda m: (m.sum_value.item(),)),
+    "metric of lists": (torchmetrics.CatMetric, lambda m: m(ONE), lambda m: len(m.value)),
+    "NumPy generator": (lambda: np.random.default_rng(0), lambda g: g.random(), numpy_draws),
+    "RandomState": (
+        lambda: np.random.RandomState(0),
+        lambda g: g.rand(),
+        lambda g: g.get_state()[2],
+    ),
+    "Random": (lambda: random.Random(0), lambda g: g.random(), lambda g: g.getstate()),
+    "array": (lambda: np.zeros(3), lambda a: a.__iadd__(1), lambda a: a.tolist()),
+    "view": (lambda: torch.zeros(3, 4), lambda t: t.T[1, ::2].add_(1), lambda t: t.tolist()),
+    "out=": (lambda: torch.zeros(2), lambda t: torch.add(t, 1, out=t), lambda t: t.tolist()),
+    "data": (lambda: torch.zeros(2), lambda t: t.data.add_(1), lambda t: t.tolist()),
+    "shape": (lambda: torch.zeros(2), lambda t: t.unsqueeze_(0), lambda t: t.shape),
+    "nested": (lambda: {"a": ([],)}, lambda d: d["a"][0].append(1), lambda d: len(d["a"][0])),
+    "deque": (lambda: collections.deque([1, 2, 3]), lambda d: d.rotate(), list),
+    "counter": (collections.Counter, lambda c: c.update("a"), dict),
+    "set": (set, lambda s: s.add(len(s)), set),
+    "object": (lambda: types.SimpleNamespace(count=0), bump, lambda o: o.count),
+    "slots": (Slotted, bump, lambda o: o.count),
+}
+
+
+@pytest.mark.parametrize("door", DOORS)
+@pytest.mark.parametrize("held", ["attribute", "argument"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_state_moves_once_for_a_repaired_batch_and_not_for_a_bad_one(kind, held, door):
+    make, edit, read = KINDS[kind]
+
+    def forward(m, x, given):
+        edit(m.state if given is None else given)
+        return m.head(m.norm(m.first(x))).square().mean()
+
+    torch.manual_seed(0)
+    model = Net(forward, first=nn.Linear(4, 8), norm=nn.LayerNorm(8), head=nn.Linear(8, 1))
+    state, expected, x = make(), make(), torch.randn(8, 4)
+    model.state, given = (state, None) if held == "attribute" else (None, state)
+    precision = DOORS[door](model)
+    for gain in (1, BEYOND_HALF, math.nan, 1):
+        precision.backward(lambda: model(gain * x, given))
+        if not math.isnan(gain):
+            edit(expected)
+        assert read(state) == read(expected), f"after the batch of size {gain}"
+    assert precision.promoted == ["first"] and precision.summary()["dropped_steps"] == 1
