@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections import defaultdict
@@ -29,7 +30,7 @@ class Steps:
         self.guard = guard
         self.has_dropped = False  # In this step.
         self._has_differentiated, self._plan = False, guard.engine.plan
-        self._counts = True
+        self._counts, self._earlier = True, Tally()  # What had been counted before this step.
         self._shields: list[RemovableHandle] = []
         self._awaiting: dict[nn.Module, list[Callable[[], None]]] = defaultdict(list)
 
@@ -45,6 +46,7 @@ class Steps:
         if self._has_differentiated:
             guard = self.guard
             guard.history.updates[0] += 1
+            self._earlier = dataclasses.replace(guard.history.tally)
             if guard.engine.plan is self._plan:
                 guard.review_share()
             else:  # Only a part of the step has been counted.
@@ -58,7 +60,8 @@ class Steps:
         self._has_differentiated = True
 
     def drop(self) -> None:
-        self.has_dropped = True
+        self.has_dropped, self._counts = True, False
+        self.guard.history.tally = self._earlier  # A part of a step would skew the count.
         self._shield()
 
     def watch(self, outputs: Any) -> None:

@@ -66,7 +66,8 @@ class Wrapper:
             asked = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
             engine.use(_NAMES[asked] if asked in HALF else "fp16")
         engine.refresh(trains=torch.is_grad_enabled())
-        if engine.tree.all_modules() is not self._modules:
+        modules = engine.tree.all_modules()
+        if modules is not self._modules or list(map(type, modules)) != self._kinds:
             self._survey()
         self._steps.note_call()
         trainers.join(self.controls)
@@ -118,6 +119,7 @@ class Wrapper:
 
     def _survey(self) -> None:
         self._modules = self.engine.tree.all_modules()
+        self._kinds = list(map(type, self._modules))  # `fully_shard` changes a module's class.
         self._units = Units(self.engine.tree, self._met_collectives)
         self._cover(self)
 

@@ -179,13 +179,14 @@ def error_grows_as_distillation_converges(mixed: PrecisionClass) -> None:
             student.bias.add_(20)
         optimizer = Adam(student.parameters(), 0.1)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 250)
-        precision = each([student, teacher], optimizer)
 
-        def divergence(x: Tensor) -> Tensor:
+        def forward(m: nn.Module, x: Tensor) -> Tensor:
             with torch.no_grad():
-                wanted = teacher(x).softmax(-1)
-            return F.kl_div(student(x).log_softmax(-1), wanted, reduction="batchmean")
+                wanted = m.teacher(x).softmax(-1)
+            return F.kl_div(m.student(x).log_softmax(-1), wanted, reduction="batchmean")
 
+        divergence = Net(forward, student=student, teacher=teacher)
+        precision = each(divergence, optimizer)
         for x in torch.randn(250, 64, 8):
             update(precision, optimizer, lambda: divergence(x))
             schedule.step()

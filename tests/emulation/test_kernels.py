@@ -57,7 +57,8 @@ def test_every_function_in_the_table_has_a_call_here():
     untested = {func.__name__ for func in emulation.MATMULS} - {
         c.func.__name__ for c in CALLS.values()
     }
-    assert untested == {"chain_matmul"}  # multi_dot's deprecated name.
+    # multi_dot's deprecated name, and what tests/precision/test_extensions.py calls.
+    assert untested == {"chain_matmul", "_grouped_mm"}
 
 
 def test_the_table_holds_the_functions_that_a_mode_sees():

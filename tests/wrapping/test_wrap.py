@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributions import Normal
@@ -24,6 +25,7 @@ from safetrain.errors import ConfigError, DivergenceError, PrecisionError
 from tests.cases.judge import flat_gradient
 from tests.cases.more_models import Net
 from tests.guard.rigs import BEYOND_HALF, HostReads, relative_error
+from tests.wrapping import two_ranks
 
 
 def net(outputs=1):
@@ -310,7 +312,7 @@ def evaluation_leaves_fp32_everywhere(door, gain):
 # ---- Faults
 
 
-def test_a_healthy_step_is_one_pass_with_two_host_reads():
+def test_a_healthy_step_is_one_pass_with_one_host_read_in_forward():
     model = wrap(net())
     passes = passes_of(model[0])
     model(batch()).square().mean().backward()
@@ -318,9 +320,22 @@ def test_a_healthy_step_is_one_pass_with_two_host_reads():
     for _ in range(3):
         model(batch()).square().mean().backward()
     passes()
-    with HostReads() as reads:
+    with HostReads() as reads:  # A mode sees nothing of backward, where the other read is.
         model(batch()).square().mean().backward()
-    assert (passes(), reads.count) == (1, 2)
+    assert (passes(), reads.count) == (1, 1)
+
+
+def test_a_model_that_is_sharded_after_wrap_trains_on_one_rank(tmp_path):
+    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/ranks", rank=0, world_size=1)
+    try:
+        model, x = two_ranks.sharded(wrap(two_ranks.Model())), torch.randn(16, 4)
+        for gain in (1, 1e6, math.nan):
+            model(gain * x).square().mean().backward()
+        summary = guard_of(model).summary()
+        assert summary["promoted"] == ["first"] and summary["half_fraction"] > 0.9
+        assert all(each.grad.to_local().isfinite().all() for each in model.parameters())
+    finally:
+        dist.destroy_process_group()
 
 
 def test_losses_of_any_size_need_no_replay():
