@@ -115,10 +115,6 @@ class Safetrain(Plain):
     def summary(self) -> dict[str, Any]:
         return self.precision.summary()
 
-    def resident(self) -> Iterator[Tensor]:
-        yield from super().resident()
-        yield from self.precision.half_weights().values()
-
 
 class Wrapped(Plain):
     """safetrain.wrap in fp16, with the fp32 loop."""
@@ -133,11 +129,6 @@ class Wrapped(Plain):
 
     def summary(self) -> dict[str, Any]:
         return self.guard.summary()
-
-    def resident(self) -> Iterator[Tensor]:
-        yield from super().resident()
-        engine = self.guard._engine
-        yield from engine.setup.weights.snapshot(engine.tree.named_parameters()).values()
 
 
 class Unguarded(Safetrain):

@@ -27,6 +27,7 @@ from safetrain.runtime.tensors import (
 )
 
 _REFUSALS = (RuntimeError, TypeError, ValueError, AssertionError)
+_MOVE_DATA = ("fsdp.", "c10d.", "_c10d_functional.")  # Between ranks. They compute nothing.
 
 
 class _Offer(NamedTuple):
@@ -47,7 +48,7 @@ def registered_in_fp32(mode: PrecisionMode, func: Function, args: Args, kwargs: 
 def registered(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     targets = _noted_targets(mode, func, args, kwargs)
     floats = [each for each in tensors_in((args, tuple(kwargs.values()))) if each.dtype in CASTABLE]
-    if not floats:
+    if not floats or str(func).startswith(_MOVE_DATA):
         return func(*args, **kwargs)
     narrows = is_on(mode.device) and not asks_for_fp32(mode)
 
