@@ -20,8 +20,8 @@ from safetrain.guard.guard import Guard
 from safetrain.guard.losses import LossBatch
 from safetrain.guard.parallel import Parallel
 from safetrain.guard.passes import PassResult
-from safetrain.guard.reach import Reach
 from safetrain.guard.snapshot import Snapshot
+from safetrain.guard.walks import reach_of
 from safetrain.precision.engine import Engine
 from safetrain.precision.policy import Policy, chosen_policy
 from safetrain.precision.tree import Modules
@@ -152,7 +152,8 @@ class MixedPrecision(Controls):
         engine = self._engine
         self._parallel.reset()
         engine.refresh()
-        snapshot = Snapshot(Reach([*engine.tree.roots.values(), function]), engine.device)
+        reach = reach_of(engine.tree, list(engine.tree.roots.values()), [function])
+        snapshot = Snapshot(reach, engine.device)
         batch = LossBatch(
             self._history, self._parallel, snapshot, function, retain_graph=retain, inputs=inputs
         )

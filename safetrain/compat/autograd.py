@@ -26,6 +26,11 @@ LeafNode: Any = function("torch._C._functions.AccumulateGrad", "replays")
 retains_graph: Callable[[], bool] = function(
     "torch._C._autograd._get_current_graph_task_keep_graph", "wrap()"
 )
+# Whether it is for all leaves, unlike `autograd.grad` and `backward(inputs=...)`.
+is_for_all_leaves: Callable[[], bool] = function("torch.autograd._is_checkpoint_valid", "wrap()")
+_batched = [
+    function(f"torch._C._functorch.is_{kind}batchedtensor", "wrap()") for kind in ("", "legacy_")
+]
 # The same number for two dense tensors if they share their memory.
 storage_id: Callable[[Tensor], int] = function("torch._C._storage_address", "replays")
 ordinary_version: Callable[[Tensor], int] = operator.attrgetter("_version")
@@ -100,6 +105,11 @@ def capture(
 def without_new_version(tensor: Tensor) -> Any:
     """A context manager in which an edit does not invalidate the graphs that saved a tensor."""
     return _preserve_version(tensor)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether this gradient stands for several, as under ``is_grads_batched`` or ``vmap``."""
+    return any(test(tensor) for test in _batched)
 
 
 def running_backward() -> int | None:

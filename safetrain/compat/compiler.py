@@ -144,6 +144,19 @@ def is_fx_tracing() -> bool:
     return bool(getattr(sys.modules.get("torch.fx._symbolic_trace"), "_is_fx_tracing_flag", False))
 
 
+def around_scripting(context: Callable[[Any], contextlib.AbstractContextManager[None]]) -> None:
+    """Have ``torch.jit.script`` read each module inside ``context(module)``."""
+    owner = getattr(torch.jit, "_recursive", None)
+    if (create := getattr(owner, "create_script_module", None)) is not None:
+
+        @functools.wraps(create)
+        def create_within(module: Any, *args: Any, **kwargs: Any) -> Any:
+            with context(module):
+                return create(module, *args, **kwargs)
+
+        vars(owner)["create_script_module"] = create_within
+
+
 def break_graph() -> None:
     """While tracing, leave the present call to run eagerly."""
     torch._dynamo.graph_break(

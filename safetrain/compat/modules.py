@@ -1,6 +1,7 @@
 """What a module keeps in its private attributes."""
 
 import operator
+import types
 from typing import Any
 
 from torch import nn
@@ -9,12 +10,24 @@ from torch import nn
 members = operator.itemgetter("_modules", "_parameters", "_buffers")
 # And those of the hooks that its call runs.
 forward_hooks = operator.itemgetter("_forward_pre_hooks", "_forward_hooks")
+# The same, with the dicts that say how each is to be called.
+hook_settings = operator.itemgetter(
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
+    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+)
 # From a module: those that its `state_dict` and `load_state_dict` run.
 state_hooks = operator.attrgetter("_state_dict_hooks", "_load_state_dict_pre_hooks")
 # The attributes that every module has.
 BOOKKEEPING = frozenset(vars(nn.Module()))
 # The name of the frame in which a module is called.
 CALL = "_call_impl"
+_GLOBALS = vars(nn.modules.module)
+
+
+def being_called(frame: types.FrameType) -> Any:
+    """The module whose ``forward`` this frame is calling, if it is the frame of a module's call."""
+    own = frame.f_globals is _GLOBALS and frame.f_code.co_name in (CALL, "inner")
+    return frame.f_locals["self"] if own else None
 
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:

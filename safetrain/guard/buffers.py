@@ -25,6 +25,7 @@ class Buffers:
     """Every buffer's identity and value: forward code may rebind one, or edit it in place."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
+        self._all_slots = slots
         self.slots = [slot for slot in slots if not nn.parameter.is_lazy(slot[2])]
         self._singly: dict[int, Tensor] = {}
         self._large: dict[int, Tensor] = {}  # By storage. Copied only before they are written to.
@@ -55,7 +56,7 @@ class Buffers:
 
     def present(self) -> Buffers:
         """The same buffers as they are now."""
-        now = Buffers([(owner, name, _get(owner, name)) for owner, name, _ in self.slots])
+        now = Buffers([(owner, name, _get(owner, name)) for owner, name, _ in self._all_slots])
         for buffer in self._large.values():
             if id(buffer) in self._singly:
                 now.before_write(buffer)

@@ -53,6 +53,7 @@ class Comparison:
     def __init__(self, batch: Batch) -> None:
         self.batch, self.tolerance = batch, TOLERANCE[batch.engine.dtype]
         self.sampler, self._decisions = Sampler(batch.engine.tree), Decisions()
+        self._unit = batch.unit()
         self.plan, noise = batch.all_fp32(), Noise()
         for _ in range(_KERNEL_SEARCHES):
             observers = self.sampler, SameMasks(), self._decisions, noise
@@ -115,7 +116,7 @@ class Comparison:
             element = own / math.sqrt(max(1, self.counts[key]))
             # A negligible gradient may be drowned by rounding, but not lost.
             matters = element > _NEGLIGIBLE * average or distance <= 1.05 * own
-            moves = element > self._eps.get(key, _DEFAULT_EPS)
+            moves = element * self._unit > self._eps.get(key, _DEFAULT_EPS)
             parameters[key] = distance / unit if matters and moves else 0.0
         outputs = max(map(_value_error, values, self._values), default=0.0)
         outputs = max(self.batch.ranks.all_gather(outputs))

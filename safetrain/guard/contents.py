@@ -29,6 +29,11 @@ class Contents:
         self._attribute_copies = list(map(dict.copy, self._attributes))
         self._members = list(_flat(map(private.members, self._attributes)))
         self._member_copies = list(map(dict, self._members))
+        hooked = map(any, map(private.forward_hooks, self._attributes))
+        self._hooks = {
+            id(each): list(map(dict, private.hook_settings(each)))
+            for each in itertools.compress(self._attributes, hooked)
+        }
         self._containers = [(each, items_of(each)) for each in reach.containers]
         self._states = [(each, _state_of(each)) for each in reach.stateful]
 
@@ -41,6 +46,10 @@ class Contents:
                 for name in now.keys() - saved.keys() - {"forward"}:
                     del now[name]
                 now.update(item for item in saved.items() if item[0] != "forward")
+                if id(now) in self._hooks or any(private.forward_hooks(now)):
+                    hooks: Any = self._hooks.get(id(now), itertools.repeat({}))
+                    for container, items in zip(private.hook_settings(now), hooks, strict=False):
+                        refill(container, items)
             elif not private.is_lazy(now):  # It stays initialised, but has seen no data.
                 getattr(module, "reset_running_stats", lambda: None)()
         for container, items in (

@@ -10,13 +10,13 @@ from torch import nn
 from safetrain.guard.locate import Finder, Site, Watch
 from safetrain.guard.parallel import ALONE
 from safetrain.guard.passes import Batch, Objective, PassResult, PassSpec
-from safetrain.guard.reach import Reach
 from safetrain.guard.snapshot import Snapshot
+from safetrain.guard.walks import reach_of
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode
 from safetrain.precision.plan import Plan
 from safetrain.precision.scope import call_place
-from safetrain.runtime.tensors import Args, Function, Kwargs, floats_in
+from safetrain.runtime.tensors import Args, Function, Kwargs, reals_in
 
 
 class Owner(Protocol):
@@ -39,7 +39,8 @@ class ModuleCall(Batch):
     def __init__(
         self, engine: Engine, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
     ) -> None:
-        super().__init__(engine, ALONE, Snapshot(Reach([module, args, kwargs]), engine.device))
+        reach = reach_of(engine.tree, [module], [args, kwargs])
+        super().__init__(engine, ALONE, Snapshot(reach, engine.device))
         self.place, self.call = engine.tree.names.get(id(module), ""), (forward, args, kwargs)
 
     def compute(self, mode: PrecisionMode) -> Any:
@@ -47,7 +48,7 @@ class ModuleCall(Batch):
 
     def objective(self, computed: Any, spec: PassSpec) -> Objective:
         # -inf is how logits are masked.
-        return Objective(computed, [each.detach().amax() for each in floats_in(computed)])
+        return Objective(computed, [each.amax() for each in reals_in(computed)])
 
     def accept(self, result: PassResult) -> None:
         super().accept(result)

@@ -144,7 +144,7 @@ class Guard:
     def _drop(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
         result = finding.result or result
         if batch.discard():
-            self._count_drop(finding.cause, next(iter(finding.sites), None), result.error)
+            self.count_drop(finding.cause, next(iter(finding.sites), None), result.error)
         raise Dropped(result)
 
     def _raise(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
@@ -201,7 +201,9 @@ class Guard:
             text = "no one place could be blamed, so this call ran in fp32"
             self.history.record("fp32_replay", text)
 
-    def _count_drop(self, cause: str, site: Site | None, error: Exception | None) -> None:
+    def count_drop(
+        self, cause: str, site: Site | None = None, error: Exception | None = None
+    ) -> None:
         history, counters = self.history, self.history.counters
         counters.dropped += 1
         counters.dropped_in_a_row += 1

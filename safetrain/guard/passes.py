@@ -163,6 +163,10 @@ class Batch:
         """Those that the latest pass may have changed."""
         return self.snapshot.buffers
 
+    def unit(self) -> float:
+        """The true gradient for which a pass at scale 1 gives 1."""
+        return 1.0
+
     def with_outputs(self, result: PassResult) -> PassResult:
         """For an audit: the latest result, with outputs and buffers to compare with fp32's."""
         return result

@@ -7,6 +7,7 @@ closures and the globals of the user's own code. docs/api.md states its limits.
 from __future__ import annotations
 
 import collections
+import copy
 import dis
 import functools
 import io
@@ -28,9 +29,9 @@ from torch.nn.parallel import DistributedDataParallel
 from safetrain.compat import modules as private
 from safetrain.precision.tree import Slot
 
-# Each object costs about a microsecond in every step. A cache of 200 layers fits in both limits,
-# and a data set does not.
-_LONGEST, _MOST_OBJECTS = 256, 2000
+# Each object costs about a microsecond in every step. A list for each of ImageNet's classes fits
+# in both limits, and a data set does not.
+LONGEST, _MOST_OBJECTS = 1024, 4000
 _LONGEST_MADE = 2**16  # What a call has made has cost it more than the walk will.
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device})
 _SKIPPED = private.BOOKKEEPING | {"forward"}
@@ -47,11 +48,12 @@ _LIBRARIES = (
     *(str(Path(each).parents[up]) + os.sep for each, up in ((__file__, 1), (torch.__file__, 0))),
     "<frozen",
 )
+_PACKAGES = sys.stdlib_module_names | {"torch"}  # Some of their modules have no file.
 UNSET = object()
 
 
 class Variable(NamedTuple):
-    """A closure's cell, a global or a slot."""
+    """A closure's cell, a global, a slot or an attribute of a class."""
 
     owner: Any
     name: str
@@ -59,20 +61,23 @@ class Variable(NamedTuple):
     def get(self) -> Any:
         if type(self.owner) is dict:
             return self.owner.get(self.name, UNSET)
+        if isinstance(self.owner, type):
+            return vars(self.owner).get(self.name, UNSET)
         try:
             return getattr(self.owner, self.name, UNSET)
         except ValueError:  # A cell that has not been assigned yet.
             return UNSET
 
     def set(self, value: Any) -> None:
+        plain: Any = type if isinstance(self.owner, type) else object
         if type(self.owner) is dict and value is UNSET:
             del self.owner[self.name]
         elif type(self.owner) is dict:
             self.owner[self.name] = value
         elif value is UNSET:
-            object.__delattr__(self.owner, self.name)
+            plain.__delattr__(self.owner, self.name)
         else:
-            object.__setattr__(self.owner, self.name, value)
+            plain.__setattr__(self.owner, self.name, value)
 
 
 class Reach:
@@ -90,8 +95,24 @@ class Reach:
         self.held: list[tuple[Any, Iterable[Any]]] = []  # Containers that may hold tensors.
         self.leaves: list[Tensor] = []  # The tensors that are part of no graph.
         self.has_graphs = False  # Whether it has met another.
+        # All that it has read: live views of values, variables, and containers that were too long.
+        self.views: list[Iterable[Any]] = []
+        self.variables: list[Variable] = []
+        self.long: list[Any] = []
         self._seen: set[int] = set(map(id, after.containers)) if after else set()
-        self._longest = _LONGEST_MADE if after else _LONGEST
+        self._longest = _LONGEST_MADE if after else LONGEST
+        self._walk(roots, after=after is not None)
+
+    def extended(self, roots: Iterable[Any]) -> Reach:
+        """Another, which also has what these roots lead to."""
+        more = copy.copy(self)
+        for name in ("modules", "buffers", "containers", "stateful", "held", "leaves", "_seen"):
+            vars(more)[name] = vars(self)[name].copy()
+        more.views, more.variables, more.long = [], [], []
+        more._walk(roots, after=False)
+        return more
+
+    def _walk(self, roots: Iterable[Any], *, after: bool) -> None:
         ignored = (None, *_CODE) if after else (None,)
         level, depth, limit = list(roots), 0, sys.maxsize
         while level:
@@ -112,10 +133,13 @@ class Reach:
         for module in subtree:
             attributes = vars(module)
             children, _, buffers = private.members(attributes)
+            self.views.append(attributes.values())
             for child in children.values():
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
                     subtree.append(child)
+            if isinstance(children, dict):
+                self.views += children.values(), buffers.values()
             if isinstance(module, DistributedDataParallel) or private.is_compiled_wrapper(module):
                 continue
             if buffers:
@@ -128,7 +152,8 @@ class Reach:
                 self.held.append((attributes, own))
                 found += own
             for hooks in private.forward_hooks(attributes):
-                found += hooks.values() if hooks else ()
+                found += hooks.values()
+                self.views.append(hooks.values())
             kind: type = type(module)
             if _is_users(kind):
                 found.append(kind)
@@ -137,8 +162,10 @@ class Reach:
     def _container(self, container: Any) -> Iterable[Any]:
         self.containers.append(container)
         if len(container) > self._longest:
+            self.long.append(container)
             return ()
         values = dict.values(container) if isinstance(container, dict) else container
+        self.views.append(values)
         own = [value for value in list(values) if type(value) not in _ATOMS]
         if own and not isinstance(container, set):
             self.held.append((container, own))
@@ -158,14 +185,22 @@ class Reach:
     def _object(self, value: Any) -> Iterable[Any]:
         attributes = getattr(value, "__dict__", {})
         if any(isinstance(each, _SIGNS_OF_THREADS) for each in list(attributes.values())):
+            self.views.append(attributes.values())
             return [each for each in list(attributes.values()) if isinstance(each, nn.Module)]
         kind: type = type(value)
         slots = [self._variable(Variable(value, name), True) for name in _slots(kind)]
         return [attributes, *slots, kind]
 
     def _class(self, kind: type) -> Iterable[Any]:
-        bases = filter(_is_users, kind.__mro__)
-        return [each for base in bases for each in vars(base).values() if type(each) in _OF_CLASSES]
+        found = []
+        for base in filter(_is_users, kind.__mro__):
+            self.views.append(vars(base).values())
+            for name, value in list(vars(base).items()):
+                if type(value) in _FUNCTIONS:
+                    found.append(getattr(value, "__func__", value))
+                elif not (name.startswith("__") or hasattr(type(value), "__get__")):
+                    found.append(self._variable(Variable(base, name), True))
+        return found
 
     def _function(self, function: types.FunctionType) -> Iterable[Any]:
         code = function.__code__
@@ -175,10 +210,15 @@ class Reach:
             found.append(self._variable(Variable(cell, "cell_contents"), name in assigned))
         for name in names:
             found.append(self._variable(Variable(function.__globals__, name), name in assigned))
+        # Of a module of the user's own, such as `config`, only what the code names.
+        for each in [each for each in found if type(each) is types.ModuleType and _is_own(each)]:
+            named = vars(each).keys() & code.co_names
+            found += [self._variable(Variable(vars(each), name), True) for name in sorted(named)]
         return found
 
     def _variable(self, variable: Variable, assigned: bool) -> Any:
         value = variable.get()
+        self.variables.append(variable)
         if assigned or (isinstance(value, Tensor) and value.grad_fn is not None):
             self.containers.append(variable)
             self.held.append((variable, [value]))
@@ -196,7 +236,7 @@ class Reach:
 
 
 _CODE = Reach._module, Reach._class, Reach._function, Reach._method, Reach._partial
-_OF_CLASSES = frozenset({types.FunctionType, list, dict, set, collections.defaultdict})
+_FUNCTIONS = frozenset({types.FunctionType, staticmethod, classmethod})
 
 
 @functools.lru_cache(maxsize=4096)
@@ -233,8 +273,12 @@ def _slots(kind: type) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def _is_users(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    return kind.__module__ not in sys.stdlib_module_names and not file.startswith(_LIBRARIES)
+    return _is_own(sys.modules.get(kind.__module__) or types.ModuleType(kind.__module__))
+
+
+def _is_own(module: types.ModuleType) -> bool:
+    file, package = vars(module).get("__file__") or "", module.__name__.partition(".")[0]
+    return package not in _PACKAGES and not file.startswith(_LIBRARIES)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -80,6 +80,7 @@ TABLE = {
     # As wide, and as arithmetic. Like conversions, they may make a bad index of a NaN.
     "binning": "bucketize searchsorted",
     "ordering": "lt le gt ge __lt__ __le__ __gt__ __ge__",
+    "hiding": "nan_to_num isnan isinf isfinite",
     "copying": "copy_",
     # In place, and refusing a source whose dtype is not the target's.
     "writing": "__setitem__ index_copy_ masked_scatter_ lerp_ heaviside_",
@@ -108,7 +109,7 @@ TABLE = {
         new_empty new_empty_strided new_full new_ones new_zeros resize resize_as sum_to_size
         atleast_1d atleast_2d atleast_3d broadcast_tensors unsafe_chunk unsafe_split
         unsafe_split_with_sizes to_dense to_sparse to_mkldnn
-        isnan isinf isfinite isneginf isposinf all any argmax argmin nonzero count_nonzero
+        isneginf isposinf all any argmax argmin nonzero count_nonzero
         native_dropout cudnn_batch_norm miopen_batch_norm batch_norm_stats
         batch_norm_elemt batch_norm_gather_stats batch_norm_gather_stats_with_counts
         batch_norm_backward_elemt batch_norm_backward_reduce batch_norm_update_stats

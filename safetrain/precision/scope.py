@@ -10,6 +10,7 @@ import contextlib
 import functools
 import inspect
 import math
+import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from safetrain.compat import autograd, checkpointing, modes, modules, operators
+from safetrain.compat import autograd, checkpointing, compiler, modes, modules, operators
 from safetrain.precision.mode import PrecisionMode, active_mode
 from safetrain.precision.plan import LOSS
 from safetrain.precision.tree import ModelTree
@@ -161,6 +162,15 @@ def reduced_to_plain(module: nn.Module, replaced: Function | None) -> tuple[Any,
     return functools.reduce, (max, [replaced])  # Of one item, that item.
 
 
+@compiler.never_compile_alone
+def of_a_shallow_copy(module: nn.Module) -> Function | None:
+    """A shallow copy of a module has its stand-in too. If one is calling that, its own method."""
+    caller = modules.being_called(sys._getframe(2))
+    if caller is None or caller is module:
+        return None
+    return functools.partial(type(caller).forward, caller)
+
+
 class ScopedForward:
     """Takes the place of one module's ``forward`` while it is installed."""
 
@@ -185,6 +195,8 @@ class ScopedForward:
         return reduced_to_plain(self.module, self.replaced)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and (own := of_a_shallow_copy(self.module)):
+            return own(*args, **kwargs)
         mode = active_mode()
         if mode is None or mode.setup.scopes is not self.scopes:  # As in another thread.
             return self.__wrapped__(*args, **kwargs)

@@ -38,6 +38,7 @@ class ModelTree:
         self.parameters: dict[int, nn.Parameter] = {}  # By id.
         self.parameter_slots: list[Slot] = []
         self.buffer_slots: list[Slot] = []
+        self.walks: dict[tuple[int, ...], Any] = {}  # What the guard has found behind some modules.
         self.refresh()
 
     def refresh(self) -> bool:
@@ -66,7 +67,7 @@ class ModelTree:
         }
         if list(map(id, walked)) == list(map(id, self._walked)):
             return False
-        self._walked = walked
+        self._walked, self.walks = walked, {}
         self._name_modules()
         return True
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,9 +26,14 @@ class WeightCopy:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
+        self._cast = Tensor.half if dtype is torch.float16 else lambda each: each.to(dtype)
         self._masters: Mapping[int, Tensor] = {}
         self._latest: dict[int, weakref.ref[Tensor]] = {}
-        self._current: dict[int, tuple[Tensor, int]] = {}  # Each with its master's version.
+        # This pass's, each with its master's version. A frozen weight's is left to its graph.
+        self._current: dict[int, tuple[Tensor | None, int]] = {}
+        # Memory that an earlier graph has saved and a later read has filled: its masters by offset.
+        self._refilled: weakref.WeakKeyDictionary[Any, dict[int, tuple[Tensor, Any]]]
+        self._refilled = weakref.WeakKeyDictionary()
 
     def track(self, masters: Mapping[int, Tensor]) -> None:
         """Serve these parameters, keyed by id."""
@@ -44,19 +50,36 @@ class WeightCopy:
     def read(self, master: Tensor) -> Tensor:
         """The master in 16 bits, differentiably. Not for use inside a ``torch.func`` transform."""
         key = id(master)
-        if key in self._current:
-            copy, copied_version = self._current[key]
+        latest = self._latest[key]() if key in self._latest else None
+        if latest is not None and key in self._current:
             linked = master.requires_grad and torch.is_grad_enabled()
-            usable = copy.requires_grad == linked and not copy.is_inference()
-            if usable and copied_version == _version(master):
-                return copy
+            usable = latest.requires_grad == linked and not latest.is_inference()
+            if usable and self._current[key][1] == _version(master):
+                return latest
         if key not in self._masters or master.layout is not torch.strided or master.is_inference():
             return master.to(self.dtype)
-        latest = self._latest[key]() if key in self._latest else None
         if latest is None or latest.is_inference() or _geometry(latest) != _geometry(master):
-            return self._keep(master, master.to(self.dtype))
+            return self._keep(master, self._cast(master))
+        places = self._refilled.setdefault(latest.untyped_storage(), {})
+        places[int(latest.storage_offset())] = master, _geometry(master)
         # `.data` has its own version counter, so graphs that saved the memory stay valid.
         return self._keep(master, latest.data.copy_(master))
+
+    def before_backward(self) -> None:
+        """Give shared copies the masters' present values, which is what backward reads in fp32.
+
+        A later call may have run with other weights swapped in, as an average of them often is.
+        """
+        if not self._refilled:
+            return
+        for storage, places in list(self._refilled.items()):
+            empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+            for offset, (master, geometry) in list(places.items()):
+                if _geometry(master) == geometry and master.untyped_storage().size():  # Not FSDP's.
+                    empty.set_(storage, offset, master.shape, master.stride()).copy_(master.data)
+                    del places[offset]
+            if not places:
+                del self._refilled[storage]
 
     def lay_out_alike(self, masters: Sequence[Tensor]) -> None:
         """If these masters share one storage, give their copies the same places in another."""
@@ -76,7 +99,7 @@ class WeightCopy:
         flat = torch.zeros(size, dtype=self.dtype, device=first.device)
         for each in masters:
             place = flat.as_strided(each.shape, each.stride(), each.storage_offset())
-            self._keep(each, place.data.copy_(each))
+            self._current[id(each)] = self._keep(each, place.data.copy_(each)), _version(each)
 
     def snapshot(self, masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Independent 16-bit tensors with the masters' present values."""
@@ -86,7 +109,7 @@ class WeightCopy:
         }
 
     def _keep(self, master: Tensor, copy: Tensor) -> Tensor:
-        self._current[id(master)] = copy, _version(master)
+        self._current[id(master)] = copy if master.requires_grad else None, _version(master)
         self._latest[id(master)] = weakref.ref(copy)
         return copy
 

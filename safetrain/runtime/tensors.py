@@ -146,6 +146,12 @@ def floats_in(value: Any) -> list[Tensor]:
     return [tensor for tensor in tensors_in(value) if is_dense_float(tensor)]
 
 
+def reals_in(value: Any) -> list[Tensor]:
+    """Detached, and with the two parts of each complex tensor."""
+    found = (each.detach() for each in tensors_in(value))
+    return floats_in([torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in found])
+
+
 def largest_finite(value: Any) -> float:
     sizes = [each.detach().nan_to_num(0, 0, 0).abs().amax() for each in floats_in(value)]
     return max(to_host(sizes), default=0.0)

@@ -28,12 +28,15 @@ from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.plan import Plan
 from safetrain.precision.rules.differentiation import differentiating
 from safetrain.precision.scope import capturing
-from safetrain.runtime.tensors import floats_in
+from safetrain.runtime.tensors import to_host
 from safetrain.wrapping.boundary import Outputs
-from safetrain.wrapping.curvature import Curvature
+from safetrain.wrapping.curvature import Curvature, RoundedWeights, has_examples
 from safetrain.wrapping.forward import Call
+from safetrain.wrapping.habits import Range, ranges_of
 from safetrain.wrapping.steps import Steps
 from safetrain.wrapping.units import NoCollectives
+
+_SAME = 0.1  # Kernels that sum in no fixed order move a 16-bit output by a few percent at most.
 
 
 class Root(NamedTuple):
@@ -52,6 +55,7 @@ class Recorded(NamedTuple):
     roots: list[Root]
     leaves: list[Tensor]
     shares_graph: bool  # Whether part of it is older than the call, and so not ours to free.
+    ranges: dict[int, Range]  # Of the outputs that the caller got, by position.
 
 
 class Backward(Batch):
@@ -106,7 +110,8 @@ class Backward(Batch):
         if [each.shape for each in roots] != [each.shape for each in cotangents]:
             raise RuntimeError("the call's outputs have other shapes than in its first run")
         outputs = [each.detach() for each in roots]
-        checks += [each.amax() for each in floats_in(outputs)]
+        ranges = ranges_of(tensors, [root.position for root, _ in self._reached])
+        checks += self._steps.habits[self._recorded.place].checks(ranges)
         share = torch.ones(())
         if self._curvature is not None:
             if spec.reference:
@@ -158,12 +163,19 @@ class Backward(Batch):
     def buffers(self) -> Buffers:
         return super().buffers() if self._is_replaying else Buffers(())
 
+    def unit(self) -> float:
+        return 1.0 if self._unit is None else float(self._unit)
+
     def with_outputs(self, result: PassResult) -> PassResult:
         seen = result
         if result.output is None or self.engine.plan is not self._recorded.plan:
             seen = self.run(PassSpec(self._recorded.plan, backward=False))
         if seen.ok:
-            self._curvature = Curvature(seen.output[0], self.engine.setup.dtype)
+            dtype, smooth = self.engine.setup.dtype, None
+            # A first batch is far from any minimum, and is spared the pass.
+            if self._steps.guard.history.batches and any(map(has_examples, seen.output[0])):
+                smooth = self.trial(self.all_fp32(), RoundedWeights(), backward=False).output
+            self._curvature = Curvature(seen.output[0], smooth and smooth[0], dtype)
         return dataclasses.replace(result, output=seen.output)
 
     def rewind(self) -> None:
@@ -187,6 +199,18 @@ class Backward(Batch):
         if self._present is not None:
             self.snapshot.restore()
             self._present.restore()
+
+    def is_faithful(self, result: PassResult) -> bool:
+        """False if it comes from a replay, in the same dtypes, whose outputs span other ranges."""
+        if result.output is None or result.in_fp32 or self.engine.plan is not self._recorded.plan:
+            return True
+        for index, found in ranges_of(result.output[0], range(len(self._reached))).items():
+            seen = self._recorded.ranges[self._reached[index][0].position]
+            low, high, new_low, new_high = to_host([*seen, *found])
+            size = max(map(abs, (low, high, new_low, new_high)))
+            if max(abs(new_low - low), abs(new_high - high)) > _SAME * size:
+                return False
+        return True
 
     def unscaled(self, result: PassResult) -> list[tuple[Tensor, Tensor]]:
         """Each leaf with its true gradient."""

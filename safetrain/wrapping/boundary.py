@@ -10,9 +10,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from safetrain.compat import autograd
+from safetrain.compat import modules as private
 from safetrain.errors import PrecisionError
 from safetrain.guard.contents import items_of, refill, values_in
 from safetrain.guard.reach import Reach
@@ -150,6 +151,13 @@ class Outputs:
             if items and _has_graph([each for each in values_in(items) if id(each) not in old]):
                 found.append((container, items))
         return found
+
+    def holds_graphs_elsewhere(self, modules: Sequence[nn.Module]) -> bool:
+        """Than in the modules' attributes, parameters and buffers, which a next call replaces."""
+        if not (holders := {id(container) for container, _ in self.with_graphs()}):
+            return False
+        own = (each for m in modules for each in (vars(m), *private.members(vars(m))))
+        return bool(holders - set(map(id, own)))
 
     def _note(self, tensor: Tensor) -> Tensor:
         self.tensors.append(tensor)

@@ -22,7 +22,7 @@ from safetrain.precision.tree import ModelTree
 from safetrain.precision.weights import make_masters
 from safetrain.runtime.tensors import HALF
 from safetrain.scaling.scaler import GradScaler
-from safetrain.wrapping.models import Settings, adopt, is_out_of_reach, stand_in_of
+from safetrain.wrapping.models import Settings, adopt, is_out_of_reach, is_shallow_copy, stand_in_of
 
 
 class Adopted(NamedTuple):
@@ -66,7 +66,7 @@ class Everywhere:
 
     @compiler.never_compile_alone
     def _consider(self, module: nn.Module) -> None:
-        if stand_in_of(module) is not None:
+        if stand_in_of(module) is not None or is_shallow_copy(module):
             return
         if isinstance(module, nn.DataParallel):
             if len(module.device_ids) > 1:

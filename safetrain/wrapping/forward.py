@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from safetrain.compat import autograd
+from safetrain.guard.locate import Watch
 from safetrain.guard.losses import InnerDifferentiation
 from safetrain.guard.parallel import ALONE
-from safetrain.guard.passes import Batch, Objective, PassResult, PassSpec
-from safetrain.guard.reach import Reach
+from safetrain.guard.passes import Batch, Failure, Objective, PassResult, PassSpec
 from safetrain.guard.snapshot import Snapshot
+from safetrain.guard.walks import reach_of
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode
 from safetrain.precision.plan import Plan
 from safetrain.precision.scope import call_place, capturing
-from safetrain.runtime.tensors import Args, Function, Kwargs, floats_in
+from safetrain.runtime.tensors import Args, Function, Kwargs, floats_in, tensors_in
 from safetrain.wrapping.boundary import Inputs, Outputs, refuse_if_unguarded
+from safetrain.wrapping.habits import Range, ranges_of
 from safetrain.wrapping.steps import Steps
 from safetrain.wrapping.units import Collectives
 
@@ -34,7 +37,7 @@ class Call(Observer):
         self.module, self.forward = module, forward
         self.place = engine.tree.names.get(id(module), "")
         arguments = args, tuple(kwargs.items())
-        reach = Reach([module, *args, *kwargs.values()])
+        reach = reach_of(engine.tree, [module], [*args, *kwargs.values()])
         self.inputs = Inputs(reach, engine.tree, arguments)
         self.snapshot = Snapshot(reach, engine.device)
         self.inner = InnerDifferentiation(self.snapshot)
@@ -70,6 +73,15 @@ class Call(Observer):
                     self.snapshot.before_write(leaf)
 
 
+class Latest(NamedTuple):
+    """What a pass has left."""
+
+    outputs: Outputs
+    aliases: list[Tensor]
+    plan: Plan
+    ranges: dict[int, Range]  # Of the floating outputs, by position.
+
+
 class Forward(Batch):
     """The latest pass's graph hangs on ``outputs`` alone, so that a replay frees it."""
 
@@ -79,7 +91,9 @@ class Forward(Batch):
         super().__init__(steps.guard.engine, ALONE, call.snapshot)
         self._steps, self._call = steps, call
         self.observers = [*call.observers, Collectives(self.engine.tree)]
-        self.latest: tuple[Outputs, list[Tensor], Plan] | None = None
+        self._habits = steps.habits[call.place]
+        self.observers += [Watch()] if self._habits.returns_no_floats else []
+        self.latest: Latest | None = None
 
     def compute(self, mode: PrecisionMode) -> Any:
         return self._call.run(mode)
@@ -87,15 +101,20 @@ class Forward(Batch):
     def objective(self, computed: Any, spec: PassSpec) -> Objective:
         value, aliases = computed
         outputs = Outputs(value, self.snapshot, aliases)
-        self.latest = outputs, aliases, spec.plan
-        checks: list[Tensor] = []
-        doubts: list[Tensor] = []
-        for tensor in floats_in([outputs.tensors[index] for index in outputs.own]):
-            # -inf may be a mask. And what is not differentiated, such as a metric, may be NaN.
-            values = tensor.detach()
-            lowest, highest = values.aminmax() if values.ndim else (values, values)
-            (checks if tensor.requires_grad else doubts).append(highest)
-            doubts.append(-lowest)
+        ranges = ranges_of(outputs.tensors, outputs.own)
+        self.latest = Latest(outputs, aliases, spec.plan, ranges)
+        # -inf may be a mask. And what is not differentiated, such as a metric, may be NaN.
+        trained = {key: each for key, each in ranges.items() if outputs.tensors[key].requires_grad}
+        checks = self._habits.checks(trained)
+        doubts = [-lowest for lowest, _ in ranges.values()]
+        doubts += [
+            each[1]
+            for key, each in ranges.items()
+            if key not in trained or key in self._habits.excused
+        ]
+        if not (ranges or self._habits.returns_no_floats):
+            self._habits.returns_no_floats = True
+            doubts.append(torch.tensor(math.inf))  # This once, as nothing has watched it.
         return Objective(None, checks, doubts)
 
     def counts(self, is_due: bool) -> bool:
@@ -103,10 +122,24 @@ class Forward(Batch):
 
     def run(self, spec: PassSpec) -> PassResult:
         result = super().run(spec)
+        if result.failure is Failure.FORWARD and spec.plan.places >= {*self.engine.half_places()}:
+            result = self._excused(spec, result)
         if self.passes == 1 and self._steps.has_dropped and not result.ok:
             # A NaN that an earlier call has handed on is neither looked into nor counted again.
             inputs = floats_in(list(self._call.inputs.leaves.values()))
             self.replays = all(each.detach().isfinite().all() for each in inputs)
+        return result
+
+    def _excused(self, spec: PassSpec, result: PassResult) -> PassResult:
+        """fp32 too may make a NaN or an inf of sound inputs. Backward shows if the loss minds."""
+        assert self.latest is not None
+        outputs, before = self.latest.outputs.tensors, self._habits.excused
+        trained = {k: each for k, each in self.latest.ranges.items() if outputs[k].requires_grad}
+        inputs = [*tensors_in(self._call.inputs.arguments), *self.engine.tree.parameters.values()]
+        if not self._habits.excuse(trained, inputs):
+            return result
+        if not (result := super().run(spec)).ok:
+            self._habits.excused = before
         return result
 
     def rewind(self) -> None:

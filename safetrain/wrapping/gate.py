@@ -16,14 +16,14 @@ from safetrain.errors import PrecisionError
 from safetrain.guard import gradients
 from safetrain.guard.passes import PassSpec
 from safetrain.guard.snapshot import Snapshot
-from safetrain.precision.mode import active_mode
-from safetrain.precision.plan import Plan
+from safetrain.precision.engine import Engine
+from safetrain.precision.mode import PrecisionMode, active_mode
 from safetrain.precision.scope import NOTHING
 from safetrain.runtime.tensors import Args, Function, Kwargs, tensors_in, widen
-from safetrain.wrapping import boundary, outside
+from safetrain.wrapping import boundary, links, outside
 from safetrain.wrapping.backward import Backward, Recorded, Root, power_of_two
 from safetrain.wrapping.boundary import Alias, Outputs
-from safetrain.wrapping.forward import Call, Forward
+from safetrain.wrapping.forward import Call, Forward, Latest
 from safetrain.wrapping.steps import Steps
 
 _FREED = (
@@ -35,13 +35,17 @@ _NO_REPLAY = (
     "edited in place, or another call has replaced the model's state; differentiate before that"
 )
 
+_ANOTHER_RESULT = (
+    "its backward pass needed a replay, which gave other outputs than the call had. Something that "
+    "the model reads has changed since; differentiate before that"
+)
+
 
 def guarded_call(
     steps: Steps, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
 ) -> Any:
     """What ``forward`` returns, in fp32, with a gate between it and the parameters and inputs."""
     engine = steps.guard.engine
-    steps.expire(module)
     call, plan = Call(engine, module, forward, args, kwargs), engine.plan
     # A checkpoint expects each run to save the same tensors. It gets none, and we replay instead.
     checkpointed = autograd.is_checkpointing()
@@ -53,9 +57,9 @@ def guarded_call(
                 _run_as_it_is(batch)
         assert batch.latest is not None
         gate = Gate(steps, call, repaired=engine.plan is not plan, dropped=dropped)
-        value = gate.close(*batch.latest, keeps_graph=not checkpointed)
+        value = gate.close(batch.latest, keeps_graph=not checkpointed)
         if dropped:
-            kept = batch.latest[0].with_graphs()
+            kept = batch.latest.outputs.with_graphs()
             batch.rewind()
             boundary.put_back(kept)
             call.snapshot.buffers.restore()
@@ -99,11 +103,9 @@ class Gate:
         self._versions: list[tuple[Tensor, int]] = []
         self._unused: set[int] = set()  # The roots that no backward pass has freed.
 
-    def close(
-        self, outputs: Outputs, aliases: list[Tensor], plan: Plan, *, keeps_graph: bool
-    ) -> Any:
+    def close(self, latest: Latest, *, keeps_graph: bool) -> Any:
         """Put the gate's outputs in the places of the pass's. Returns the call's result."""
-        call = self._call
+        call, (outputs, aliases, plan, ranges) = self._call, latest
         assert call is not None
         outer = dict(zip(map(id, aliases), call.inputs.originals.values(), strict=True))
         positions = [index for index in outputs.own if not outputs.tensors[index].is_leaf]
@@ -115,13 +117,15 @@ class Gate:
                 for position, each in zip(positions, values, strict=True)
             ]
             shares = call.inner.has_older(graph.nodes, call.first_node)
-            self._recorded = Recorded(call.place, plan, roots, graph.leaves, shares)
+            self._recorded = Recorded(call.place, plan, roots, graph.leaves, shares, ranges)
             self._unused = set(range(len(roots)))
             originals = call.inputs.originals
             if outputs.edited:  # They are about to get another history.
                 originals = {key: Alias.apply(each) for key, each in originals.items()}
             self._inputs = [originals.get(id(leaf), leaf) for leaf in graph.leaves]
             found = _Node.apply(self, values, *self._inputs)
+            if len(values) > 1 and not self._dropped:
+                found = links.linked(values, found, self._parts)
             gated = dict(zip(map(id, values), found, strict=True))
             for each in outputs.edited:
                 _adopt(
@@ -133,7 +137,7 @@ class Gate:
         call.inner.nodes.clear()
         value = outputs.hand_over(outer)
         self._versions = [(t, autograd.version(t)) for t in tensors_in(call.inputs.arguments)]
-        if values and outputs.with_graphs():
+        if values and outputs.holds_graphs_elsewhere(call.snapshot.reach.modules):
             # What a replay would restore now holds the gate: a cycle that Python cannot collect.
             self._steps.before_next_call(call.module, self._forget_replay)
         elif values and not keeps_graph:
@@ -142,14 +146,13 @@ class Gate:
 
     def backward(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         steps, recorded = self._steps, self._recorded
-        reached = {index for index, each in enumerate(cotangents) if each is not None}
-        if not reached:
+        given = {index: each for index, each in enumerate(cotangents) if each is not None}
+        if not (reached := set(given)):
             return self._nothing(poison=False)
         if recorded is None or not reached <= self._unused:
             raise RuntimeError(_FREED)
-        if any(autograd.version(each) != version for each, version in self._versions):
-            self._forget_replay()
-        if self._call is None and (recorded.roots[0].edge is None or torch.is_grad_enabled()):
+        is_special = torch.is_grad_enabled() or any(map(autograd.is_batched, given.values()))
+        if not self._can_replay() and (recorded.roots[0].edge is None or is_special):
             raise PrecisionError(_NO_REPLAY)
         steps.note_backward()
         steps.guard.engine.use(self._dtype)
@@ -159,8 +162,10 @@ class Gate:
         with NOTHING if mode is None else modes.without(mode):
             if self._dropped:
                 found = None
-            elif torch.is_grad_enabled():
-                found = self._differentiably(recorded, cotangents)
+            elif is_special:
+                wanted = [each for each in self._inputs if each.requires_grad]
+                true = dict(zip(map(id, wanted), self._again(given, wanted), strict=True))
+                found = [true.get(id(each)) for each in self._inputs]
             else:
                 batch = Backward(steps, recorded, self._call, cotangents, is_scaled=is_scaled)
                 found = self._settle(batch, recorded.leaves)
@@ -180,37 +185,70 @@ class Gate:
             self._forget_graph()
         if not result.ok:
             return None
+        if not batch.is_faithful(result):
+            self._steps.drop()
+            self._steps.guard.count_drop(_ANOTHER_RESULT)
+            return None
         found = {id(leaf): (leaf, each) for leaf, each in batch.unscaled(result)}
         given = [found.pop(id(leaf), (leaf, None))[1] for leaf in leaves]
         gradients.commit(found, 1.0, include_earlier=False)
         return given
 
-    def _differentiably(
-        self, recorded: Recorded, cotangents: Sequence[Tensor | None]
-    ) -> list[Tensor | None]:
-        """For ``create_graph``: the call and its backward pass are one more guarded call."""
-        call = self._call
-        assert call is not None
-        pairs = zip(recorded.roots, cotangents, strict=True)
-        given = {root.position: each for root, each in pairs if each is not None}
-        # The largest cotangent becomes about 1, whatever the size of the caller's loss.
-        unit = power_of_two(torch.stack([c.detach().abs().amax() for c in given.values()]).amax())
-        reached = tuple((position, each / unit) for position, each in given.items())
+    def _parts(self, index: int, cotangent: Tensor, earlier: list[int]) -> list[Tensor | None]:
+        """What a gradient at one output gives to others."""
+        if self._recorded is None:
+            raise RuntimeError(_FREED)
+        roots = self._recorded.roots
+        edges = [root.edge for root in roots if root.edge is not None]
+        if edges and {edges[i].node for i in earlier}.isdisjoint(
+            gradients.survey([edges[index]])[1]
+        ):
+            return [None] * len(earlier)
+        if not (autograd.is_batched(cotangent) or 0 < cotangent.detach().abs().sum() < math.inf):
+            return [None] * len(earlier)
+        if not self._can_replay():
+            raise PrecisionError(_NO_REPLAY)
+        self._steps.guard.engine.use(self._dtype)
+        with NOTHING if (mode := active_mode()) is None else modes.without(mode):
+            return self._again({index: cotangent}, [roots[each].position for each in earlier])
+
+    def _again(self, given: dict[int, Any], wanted: Sequence[Tensor | int]) -> list[Tensor | None]:
+        """Gradients, of inputs or of outputs by position, from one more call that ends in them.
+
+        It is guarded, and can be differentiated again. A batch of gradients needs fp32.
+        """
+        call, recorded, engine = self._call, self._recorded, self._steps.guard.engine
+        assert call is not None and recorded is not None
+        is_batched, creates_graph = (
+            any(map(autograd.is_batched, given.values())),
+            torch.is_grad_enabled(),
+        )
+        unit: Any = 1.0
+        if not is_batched:  # The largest becomes about 1, whatever the size of the caller's loss.
+            sizes = [each.detach().abs().amax() for each in given.values() if each.numel()]
+            unit = power_of_two(torch.stack(sizes).amax()) if sizes else unit
+        reached = tuple((recorded.roots[i].position, each / unit) for i, each in given.items())
         function = functools.partial(_gradients_of, call.forward, call.snapshot)
         present = call.snapshot.present()
         call.snapshot.restore()
         try:
             originals = dict(zip(map(id, recorded.leaves), self._inputs, strict=True))
-            wanted = tuple(each for each in self._inputs if each.requires_grad)
-            args = call.inputs.substitute(originals), reached, wanted
-            found = guarded_call(self._steps, call.module, function, args, {})
+            args = call.inputs.substitute(originals), reached, tuple(wanted)
+            with torch.enable_grad():
+                if is_batched:
+                    found = _in_fp32(engine, call.snapshot, function, args)
+                else:
+                    found = guarded_call(self._steps, call.module, function, args, {})
         finally:
             call.snapshot.restore()
             present.restore()
-        true = {
-            id(x): each * unit for x, each in zip(wanted, found, strict=True) if each is not None
-        }
-        return [true.get(id(each)) for each in self._inputs]
+        with torch.set_grad_enabled(creates_graph):
+            return [None if each is None else each * unit for each in found]
+
+    def _can_replay(self) -> bool:
+        if any(autograd.version(each) != version for each, version in self._versions):
+            self._forget_replay()
+        return self._call is not None
 
     def _nothing(self, *, poison: bool) -> list[Tensor | None]:
         """No gradient. But a scaler has to see a NaN to skip its step, and ranks reduce zeros."""
@@ -251,14 +289,22 @@ def _gradients_of(
     snapshot: Snapshot,
     arguments: Any,
     reached: Sequence[tuple[int, Tensor]],
-    inputs: Sequence[Tensor],
+    wanted: Sequence[Tensor | int],
 ) -> tuple[Tensor | None, ...]:
+    inputs = [each for each in wanted if isinstance(each, Tensor)]
     edges = list(map(get_gradient_edge, inputs))  # Before the call can edit them.
     tensors = Outputs(forward(*arguments[0], **dict(arguments[1])), snapshot).tensors
+    edges += [get_gradient_edge(tensors[each]) for each in wanted if isinstance(each, int)]
     roots = [tensors[position] for position, _ in reached]
     seeds = [each.to(root.dtype) for root, (_, each) in zip(roots, reached, strict=True)]
     with gradients.hooks_replaced([each for each in inputs if each.is_leaf], gradients.ignore):
         return torch.autograd.grad(roots, edges, seeds, create_graph=True, allow_unused=True)
+
+
+def _in_fp32(engine: Engine, snapshot: Snapshot, function: Function, args: Args) -> Any:
+    mode = PrecisionMode(engine.setup, engine.plan_with(engine.half_places()), [snapshot])
+    with engine.passing(mode), engine.forward(mode):
+        return function(*args)
 
 
 def _same(tensor: Tensor) -> Tensor:

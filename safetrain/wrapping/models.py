@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import inspect
+import types
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -18,7 +23,7 @@ from safetrain.guard.controls import Controls
 from safetrain.precision import plan
 from safetrain.precision.mode import active_mode
 from safetrain.precision.policy import Policy, chosen_policy
-from safetrain.precision.scope import reduced_to_plain
+from safetrain.precision.scope import of_a_shallow_copy, reduced_to_plain
 from safetrain.runtime.tensors import Args, Function, Kwargs
 from safetrain.wrapping.wrapper import Wrapper
 
@@ -78,6 +83,7 @@ def guard_of(model: nn.Module) -> Controls:
 
 def adopt(model: nn.Module, settings: Settings) -> Wrapper:
     """Wrap a model. A part that is wrapped by itself is taken over, with its promotions."""
+    _hide_from_torchscript()
     members = set(model.modules())
     found = [each for each in map(stand_in_of, model.modules()) if each is not None]
     taken = [each for each in found if each.wrapper is None or each.wrapper.root in members]
@@ -104,6 +110,8 @@ class StandIn:
     """Takes the place of a module's ``forward``. A copy's has no wrapper until it is first used."""
 
     def __init__(self, module: nn.Module, settings: Settings, wrapper: Wrapper) -> None:
+        if is_shallow_copy(module):
+            del vars(module)["forward"]
         self.__setstate__((module, vars(module).get("forward"), settings, False))
         self.wrapper: Wrapper | None = wrapper
         self._forward = getattr(module, "forward", None)
@@ -112,6 +120,7 @@ class StandIn:
     def __setstate__(self, state: tuple[nn.Module, Any, Settings, bool]) -> None:
         self.module, self.replaced, self.settings, self._was_promoted = state
         self.wrapper, self._forward, self._removed = None, self.replaced, False
+        self._method = inspect.getattr_static(type(self.module), "forward")
         _stand_ins[self.module] = weakref.ref(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -133,6 +142,10 @@ class StandIn:
         return getattr(self.__wrapped__, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling():
+            if own := of_a_shallow_copy(self.module):
+                return own(*args, **kwargs)
+            self._follow_class()
         mode = active_mode()
         if mode is not None and mode.door is None:
             return self.__wrapped__(*args, **kwargs)
@@ -141,6 +154,14 @@ class StandIn:
                 return self.__wrapped__(*args, **kwargs)
             compiler.break_graph()
         return self._door(mode)(self.module, self.__wrapped__, args, kwargs)
+
+    @compiler.never_compile_alone
+    def _follow_class(self) -> None:
+        """A library may patch the module's class, or give it another."""
+        if type(self._method) is types.FunctionType and self.replaced is None:
+            method = type(self.module).forward
+            if method is not self._method:
+                self._method, self._forward = method, None
 
     @compiler.never_compile_alone
     def _door(self, mode: Any) -> Function:
@@ -181,6 +202,12 @@ def stand_in_of(module: nn.Module) -> StandIn | None:
     return None if reference is None else reference()
 
 
+def is_shallow_copy(module: nn.Module) -> bool:
+    """Whether it has another module's stand-in. It then computes in plain fp32."""
+    found = vars(module).get("forward")
+    return isinstance(found, StandIn) and found.module is not module
+
+
 def is_wrapped(module: nn.Module) -> bool:
     """Whether ``wrap`` has been asked to, of the module or of what it was copied from."""
     stand_in = stand_in_of(module)
@@ -191,6 +218,22 @@ def is_out_of_reach() -> bool:
     """Whether the caller is a tracer, a ``torch.func`` transform or a DataLoader's worker."""
     tracing = torch.jit.is_tracing() or torch.compiler.is_exporting() or compiler.is_fx_tracing()
     return tracing or modes.function_transforms_active() or get_worker_info() is not None
+
+
+@functools.cache
+def _hide_from_torchscript() -> None:
+    compiler.around_scripting(_without_stand_ins)
+
+
+@contextlib.contextmanager
+def _without_stand_ins(model: nn.Module) -> Iterator[None]:
+    found = [each for each in map(stand_in_of, model.modules()) if each and each.replaced is None]
+    lifted = [(vars(each.module), vars(each.module).pop("forward", each)) for each in found]
+    try:
+        yield
+    finally:
+        for attributes, forward in lifted:
+            attributes["forward"] = forward
 
 
 def _plainly(module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:

@@ -19,6 +19,7 @@ from safetrain.guard.guard import Guard
 from safetrain.guard.passes import Tally
 from safetrain.runtime.tensors import floats_in
 from safetrain.wrapping import outside
+from safetrain.wrapping.habits import Habits
 
 _PERIOD = 17  # A prime, so that it meets each step of a cycle.
 
@@ -29,6 +30,7 @@ class Steps:
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
         self.has_dropped = False  # In this step.
+        self.habits: dict[str, Habits] = defaultdict(Habits)  # By place.
         self._has_differentiated, self._plan = False, guard.engine.plan
         self._counts, self._earlier = True, Tally()  # What had been counted before this step.
         self._shields: list[RemovableHandle] = []

@@ -87,6 +87,7 @@ class Wrapper:
 
     def _guarded(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
         if torch.is_grad_enabled():
+            self._steps.expire(module)
             return guarded_call(self._steps, module, forward, args, kwargs)
         batch, tally = evaluation.ModuleCall(self.engine, module, forward, args, kwargs), Tally()
         counting = [] if self.guard.history.batches else [tally]  # Else training is what counts.

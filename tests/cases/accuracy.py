@@ -92,6 +92,49 @@ def value_head_near_300(mixed: PrecisionClass) -> None:
 
 
 @accuracy_case("bf16")
+def sine_network_fits_a_signal(mixed: PrecisionClass) -> None:
+    """The noise that the loss amplifies comes from the first layer, and not from the output."""
+
+    def train(each: PrecisionClass) -> float:
+        layers = {"a": nn.Linear(1, 32), "b": nn.Linear(32, 32), "c": nn.Linear(32, 1)}
+        model = Net(lambda m, x: m.c((30 * m.b((30 * m.a(x)).sin())).sin()), **layers)
+        nn.init.uniform_(model.b.weight, -0.014, 0.014)
+        optimizer = Adam(model.parameters(), 2e-3)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 127)
+        precision = each(model, optimizer)
+
+        def error(x: Tensor) -> Tensor:
+            return F.mse_loss(model(x), (20 * x).sin() + 0.003 * torch.randn_like(x))
+
+        for x in 2 * torch.rand(127, 128, 1) - 1:
+            update(precision, optimizer, lambda: error(x))
+            schedule.step()
+        return error(2 * torch.rand(1024, 1) - 1).item()
+
+    assert_ends_as_well(train, mixed)
+
+
+@accuracy_case("fp16")
+def small_head_beside_a_large_one(mixed: PrecisionClass) -> None:
+    """One loss scale cannot suit both, and Adam trains the small one as fast as the other."""
+
+    def train(each: PrecisionClass) -> float:
+        model = Net(lambda m, x: (m.large(x), m.small(x)), large=mlp(4, 4), small=mlp(4, 4))
+        optimizer = Adam(model.parameters(), 1e-2)
+        precision = each(model, optimizer)
+
+        def loss(x: Tensor) -> Tensor:
+            large, small = model(x)
+            return 1e5 * F.mse_loss(large, x + torch.randn_like(x)) + 1e-5 * F.mse_loss(small, x)
+
+        for x in torch.randn(60, 64, 4):
+            update(precision, optimizer, lambda: loss(x))
+        return F.mse_loss(model(x)[1], x).item()
+
+    assert_ends_as_well(train, mixed)
+
+
+@accuracy_case("bf16")
 def narrow_gaussian_policy(mixed: PrecisionClass) -> None:
     """A policy's sigma is so small beside its mean that the mean's rounding is a sigma or more."""
 

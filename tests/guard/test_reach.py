@@ -52,6 +52,9 @@ KINDS = {
     "counter": (collections.Counter, lambda c: c.update("a"), dict),
     "set": (set, lambda s: s.add(len(s)), set),
     "object": (lambda: types.SimpleNamespace(count=0), bump, lambda o: o.count),
+    "class": (lambda: type("Settings", (), {"count": 0}), bump, lambda o: o.count),
+    "array of a tensor": (lambda: torch.zeros(2), lambda t: t.numpy().__iadd__(1), torch.sum),
+    "many lists": (lambda: [[] for _ in range(1000)], lambda b: b[7].append(1), lambda b: b[7]),
     "slots": (Slotted, bump, lambda o: o.count),
 }
 
@@ -77,3 +80,25 @@ def test_state_moves_once_for_a_repaired_batch_and_not_for_a_bad_one(kind, held,
             edit(expected)
         assert read(state) == read(expected), f"after the batch of size {gain}"
     assert precision.promoted == ["first"] and precision.summary()["dropped_steps"] == 1
+
+
+@pytest.mark.parametrize("door", DOORS)
+def test_state_that_is_added_to_a_settled_model_is_covered(door):
+    settings = types.ModuleType("settings")
+    settings.calls = 0
+
+    def forward(m, x):
+        settings.calls += 1
+        for each in m.boxes[0]:
+            each.append(1)
+        return m.head(m.norm(m.first(x))).square().mean()
+
+    layers = {"first": nn.Linear(4, 8), "norm": nn.LayerNorm(8), "head": nn.Linear(8, 1)}
+    model, x, late = Net(forward, boxes=([],), **layers), torch.randn(8, 4), []
+    precision = DOORS[door](model)
+    for _ in range(4):
+        precision.backward(lambda: model(x))
+    assert settings.calls == 4
+    model.boxes[0].append(late)
+    precision.backward(lambda: model(math.nan * x))
+    assert (late, settings.calls) == ([], 4)

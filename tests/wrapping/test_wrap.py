@@ -309,7 +309,152 @@ def evaluation_leaves_fp32_everywhere(door, gain):
         return model(batch(gain)), torch.stack(features)
 
 
+@loop
+def other_weights_are_swapped_in_before_backward(door, gain):
+    model, x = door(net()), batch(gain)
+    for _ in range(3):
+        model.zero_grad()
+        output = model(x)
+        for sign in (1, -1):
+            model[3].weight.data += sign
+            if sign == 1:
+                with torch.no_grad():
+                    target = model(x)
+        F.mse_loss(output, target + 1).backward()
+    return (flat_gradient(model),)
+
+
+@loop
+def shallow_copy_has_its_own_weights(door, gain):
+    model, x = door(net()), batch(gain)
+    clone = copy.copy(model)
+    clone._modules = {**model._modules, "3": copy.copy(model[3])}
+    clone[3]._parameters = {name: -3 * each for name, each in model[3]._parameters.items()}
+    (output := clone(x)).square().mean().backward()
+    return output, flat_gradient(model)
+
+
+@loop
+def class_is_patched_after_the_first_call(door, gain):
+    class Patched(nn.Linear):
+        pass
+
+    model, x = door(net()), batch(gain)
+    outputs = [model(x)]
+    model[3].__class__ = Patched
+    Patched.forward = lambda self, x: -F.linear(x, self.weight)
+    return *outputs, model(x)
+
+
+def with_features(door, gain):
+    def forward(m, x):
+        first = m.first(gain * x)
+        second = m.second(first)
+        return m.last(second) + first.mean(), second, first
+
+    return door(Net(forward, first=net(4), second=net(4), last=net()))
+
+
+@loop
+def gradients_of_features_are_asked_for(door, gain):
+    model = with_features(door, gain)
+    score, second, first = model(batch())
+    loss = score.square().mean() + second.square().mean()
+    found = torch.autograd.grad(loss, [first, second, model.first[3].weight], create_graph=True)
+    (loss + 100 * found[0].square().sum()).backward()
+    return *found, flat_gradient(model)
+
+
+@loop
+def features_retain_and_change_their_gradients(door, gain):
+    model, kept = with_features(door, gain), []
+    model.last[2].register_forward_hook(lambda m, args, y: kept.append(y) or y.retain_grad())
+    score, second, first = model(batch())
+    first.retain_grad()
+    second.register_hook(lambda gradient: -2 * gradient)
+    del second
+    (score.square().mean() + first.mean()).backward()
+    return first.grad, kept[0].grad, flat_gradient(model)
+
+
+@loop
+def penalty_on_an_earlier_call_of_a_model_that_keeps_a_graph(door, gain):
+    model, real = net(), batch().requires_grad_()
+    nn.utils.spectral_norm(model[3])
+    door(model)
+    scores = model(gain * real), model(batch(gain))
+    (slope,) = torch.autograd.grad(scores[0].sum(), real, create_graph=True)
+    (scores[1].mean() + slope.square().mean()).backward()
+    return flat_gradient(model), model[3].weight_u
+
+
+@loop
+def jacobian_in_one_batched_pass(door, gain):
+    model = door(net(3))
+    return (torch.autograd.functional.jacobian(model, gain * torch.randn(4), vectorize=True),)
+
+
+@loop
+def output_is_complex(door, gain):
+    model = door(Net(lambda m, x: torch.fft.rfft(m.net(x)), net=net(8)))
+    model(batch(gain)).abs().mean().backward()
+    return (flat_gradient(model),)
+
+
+@loop
+def output_is_only_an_index(door, gain):
+    model = door(Net(lambda m, x: m.net(x).argmax(-1), net=net(2)))
+    model(batch())
+    return (1.0 + model(gain * torch.eye(4)),)
+
+
+@loop
+def model_replaces_its_own_nan(door, gain):
+    model = door(Net(lambda m, x: m.net(x).nan_to_num() + m.offset, net=net(), offset=1.0))
+    model(batch(gain)).square().mean().backward()
+    return (flat_gradient(model),)
+
+
+@loop
+def hook_is_removed_before_a_replay(door, gain):
+    model = door(net())
+    with model[2].register_forward_hook(lambda module, args, output: -3 * output):
+        output = model(batch(gain))
+    output[0, 0].backward()  # All of the scale falls on one element, which overflows.
+    assert not model[2]._forward_hooks
+    return (flat_gradient(model),)
+
+
 # ---- Faults
+
+
+@pytest.mark.parametrize("odd", [math.nan, math.inf])
+def test_an_output_that_fp32_leaves_non_finite_costs_no_batch(odd):
+    def forward(m, x):
+        y = m.net(x)
+        return y, y.masked_fill(y > 0, odd)
+
+    torch.manual_seed(0)
+    model = Net(forward, net=net(4))
+    twin, passes = copy.deepcopy(model), passes_of(wrap(model, audit_every=0).net)
+    for gain in (1, 1, 1, BEYOND_HALF, *[1] * 20):
+        x, _ = batch(gain), passes()
+        for each in (model, twin):
+            each.zero_grad()
+            scores, distances = each(x)
+            (scores.mean() + (0 if math.isnan(odd) else (-distances).exp().mean())).backward()
+        assert relative_error(flat_gradient(model), flat_gradient(twin)) < 0.01
+    assert passes() == 1 and guard_of(model).promoted == ["net.0"]
+    model(batch(math.nan))
+    assert guard_of(model).summary()["dropped_steps"] == 1
+
+
+def test_a_replay_that_computes_something_else_is_not_taken_for_the_gradient():
+    gains = itertools.count(1)
+    model = wrap(Net(lambda m, x: next(gains) * m.net(x), net=net()), audit_every=0)
+    model(batch())[0, 0].backward()
+    replays = [each.message for each in guard_of(model).events if each.kind == "dropped"]
+    assert model.net[0].weight.grad is None and "other outputs" in replays[0]
 
 
 def test_a_healthy_step_is_one_pass_with_one_host_read_in_forward():
@@ -501,7 +646,8 @@ def test_wrapping_again_works_or_names_the_remedy():
 def test_tracers_and_transforms_get_the_fp32_model():
     model, x = promoted_net(), batch()
     expected = unwrap(copy.deepcopy(model))(x)
-    for traced in (torch.export.export(model, (x,)).module(), torch.vmap(model)):
+    scripted = torch.jit.script(model)
+    for traced in (torch.export.export(model, (x,)).module(), torch.vmap(model), scripted):
         torch.testing.assert_close(traced(x), expected)
 
 

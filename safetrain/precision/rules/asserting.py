@@ -71,6 +71,15 @@ def suspect(mode: PrecisionMode, value: Any, *, doubted: bool = True) -> None:
     suspects[total.device] = total + suspects[total.device] if total.device in suspects else total
 
 
+def hiding(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Code that tests for NaN, or replaces it, would turn an overflow into a finite result."""
+    if args and can_signal(mode, args[0]):
+        mode.signals.doubts.append(args[0].detach().amax())  # -inf may be a mask.
+    return (
+        wide(mode, func, args, kwargs) if "nan_to_num" in func.__name__ else func(*args, **kwargs)
+    )
+
+
 def binning(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     position = int(func is torch.searchsorted)
     suspect(mode, args[position] if len(args) > position else kwargs.get("input"))
@@ -79,9 +88,9 @@ def binning(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> 
 
 def ordering(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     """``(x >= edges).sum(-1) - 1`` is a bin's index, and -1 for a NaN."""
-    if len(args) == 2 and isinstance(args[1], Tensor) and args[1].is_floating_point():
-        suspect(mode, args[0], doubted=False)
-        suspect(mode, args[1], doubted=False)
+    for each in args[:2]:
+        if isinstance(each, Tensor) and each.ndim:
+            suspect(mode, each, doubted=False)
     return arithmetic(mode, func, args, kwargs)
 
 

@@ -53,7 +53,9 @@ def complex_view(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs
 
 
 def to_numpy(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """NumPy has no bf16."""
+    """NumPy has no bf16. And the array shares the tensor's memory, where no mode sees an edit."""
+    if not is_compiling():
+        mode.note_write(args[0])
     tensor = args[0].float() if args[0].dtype is torch.bfloat16 else args[0]
     return func(tensor, *args[1:], **kwargs)
 

@@ -39,6 +39,7 @@ def _observed(mode: PrecisionMode, engine: Function, roots: Any, *, accumulates:
 
 def differentiating(mode: PrecisionMode, engine: Function) -> Any:
     """Keep the mode on for checkpointing's recomputation and for custom backward functions."""
+    mode.setup.weights.before_backward()
     with mode, table(mode, on=False):
         return engine()
 

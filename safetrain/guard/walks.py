@@ -1,0 +1,47 @@
+"""Keeps the walk of a model from call to call, since checking it costs far less than making it."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import nn
+
+from safetrain.guard.reach import LONGEST, Reach, Variable
+from safetrain.precision.tree import ModelTree
+
+_is_leaf = operator.attrgetter("is_leaf")
+
+
+def reach_of(tree: ModelTree, modules: Sequence[nn.Module], others: Iterable[Any]) -> Reach:
+    """What a call of some of a tree's modules can reach, with its arguments or its function."""
+    key = tuple(map(id, modules))
+    kept = tree.walks.get(key)
+    if isinstance(kept, _Walk) and kept.is_current():
+        return kept.reach.extended(others)
+    reach = Reach(modules)
+    # State that each call replaces is not worth keeping, and would hold on to memory.
+    tensors = list(map(id, reach.leaves))
+    lasts = kept == tensors and not reach.has_graphs
+    tree.walks[key] = _Walk(reach) if lasts else tensors
+    return reach.extended(others)
+
+
+class _Walk:
+    def __init__(self, reach: Reach) -> None:
+        self.reach = reach
+        self._values = self._read()
+
+    def is_current(self) -> bool:
+        reach, values = self.reach, self._read()
+        return (
+            len(values) == len(self._values)
+            and all(map(operator.is_, values, self._values))
+            and all(map(_is_leaf, reach.leaves))
+            and all(len(each) > LONGEST for each in reach.long)
+        )
+
+    def _read(self) -> list[Any]:
+        return list(itertools.chain(*self.reach.views, map(Variable.get, self.reach.variables)))
