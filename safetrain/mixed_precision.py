@@ -72,6 +72,7 @@ class MixedPrecision(Controls):
         for index, optimizer in enumerate(self._optimizers):
             if isinstance(self.policy.adam_eps, int | float):
                 raise_eps(optimizer, self.policy.adam_eps)
+            self._guard.review_optimizer(optimizer)
             # A hook, so that calling optimizer.step() directly counts too.
             optimizer.register_step_post_hook(
                 functools.partial(_after_step, weakref.ref(self._guard), index)

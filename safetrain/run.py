@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import builtins
+import collections
 import dataclasses
 import json
 import os
@@ -28,6 +30,7 @@ def main() -> None:
     parser = _parser()
     options = vars(parser.parse_args())
     is_module, command = options.pop("is_module"), options.pop("command")
+    command = command[1:] if command[:1] == ["--"] else command
     if not command:
         parser.error("name a script, or a module after -m")
     if not (is_module or Path(command[0]).is_file()):
@@ -98,16 +101,20 @@ def _run_script(name: str) -> None:
     if not sys.flags.safe_path:
         sys.path[0] = str(path.resolve().parent)
     module = sys.modules["__main__"] = types.ModuleType("__main__")
-    module.__file__ = str(path)
+    vars(module).update(__file__=str(path), __builtins__=builtins)
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
 
 
 def _report(everywhere: Everywhere) -> None:
-    lines = [
+    models = collections.Counter(
         f"{name}: promoted to fp32: {','.join(promoted) or 'nothing'}; "
         f"replayed {counters.replayed}, dropped {counters.dropped}"
         for name, promoted, counters in everywhere.adopted
-    ] or ["this process called no model, so nothing was wrapped; start other ranks with torchrun"]
+    )
+    lines = [line + f" ({count} such models)" * (count > 1) for line, count in models.items()]
+    lines = lines or [
+        "this process called no model, so nothing was wrapped; start other ranks with torchrun"
+    ]
     lines += [
         f"--fp32-modules has {each!r}, which matched no module" for each in everywhere.unmatched
     ]

@@ -54,6 +54,11 @@ AMP_SCRIPT = """
         x, optimizer = 200 * torch.rand(4, 1, 64, 64), torch.optim.SGD(model.parameters(), 0.02)
         return train(model, lambda: (model(x) - 1).square().mean(), [optimizer])
 
+    def gram_matrix_in_the_script():
+        model, x = nn.Linear(4, 4), 300 * torch.randn(64, 4)
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        return train(model, lambda: (model(x).T @ model(x)).abs().mean().log(), [optimizer])
+
     def adam_in_half():
         model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1)), torch.randn(16, 4)
         model, x = (model.half(), x.half()) if AMP else (model, x)
@@ -81,7 +86,8 @@ AMP_SCRIPT = """
         return losses[0].item(), losses[-1].item()
 
     results = {}
-    for case in (no_inf_checks, simplex, pooling, adam_in_half, cuda_spelling):
+    cases = no_inf_checks, simplex, pooling, gram_matrix_in_the_script, adam_in_half, cuda_spelling
+    for case in cases:
         torch.manual_seed(0)
         try:
             results[case.__name__] = case()
@@ -147,7 +153,7 @@ def test_torch_amp_scripts_train_as_in_fp32(folder):
         for launch, mode in (((), "fp32"), ((), "amp"), (RUN, "amp"))
     )
     failures = [name for name, (_, last) in broken.items() if not last < 1e3]
-    assert failures == ["no_inf_checks", "simplex", "pooling", "adam_in_half"]
+    assert failures == [name for name in expected if name != "cuda_spelling"]
     for name, (first, last) in expected.items():
         assert abs(found[name][1] - last) < 0.02 * (first - last), name
 

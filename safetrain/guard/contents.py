@@ -37,6 +37,9 @@ class Contents:
         self._containers = [(each, items_of(each)) for each in reach.containers]
         self._states = [(each, _state_of(each)) for each in reach.stateful]
 
+    def add(self, container: Any, items: Any) -> None:
+        self._containers.append((container, items))
+
     def restore(self) -> None:
         for module, now, saved in zip(
             self._modules, self._attributes, self._attribute_copies, strict=True

@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from safetrain.compat import compiler
 from safetrain.errors import DivergenceError, PrecisionError
 from safetrain.guard import audit, gradients, messages
@@ -57,6 +59,7 @@ class Guard:
                 repaired |= result.scale * _AUDITED_FALL < start
                 self._follow_scale(history.loss(batch.loss), start, result)
                 due = history.audit_is_due(batch.loss) or (repaired and self.policy.audit_every)
+                history.loss(batch.loss).overdue = bool(due) and not batch.replays
                 if due and batch.replays and self.engine.mixed:
                     result = self._audit(batch, result)
             self._count_compiled(batch, result)
@@ -231,6 +234,14 @@ class Guard:
             history.record("mostly_fp32", f"{text}; {advice}")
         elif not self.policy.fp32_modules and not total.half:
             history.record("mostly_fp32", f"{text}; does the code turn torch.autocast off?")
+
+    def review_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.engine.mixed and optimizer.defaults.get("line_search_fn"):
+            text = (
+                "a line search ends once its gains are below the loss's 16-bit rounding, which may "
+                "be far above where fp32's would; for a fit to many digits, finish in fp32"
+            )
+            self.history.record("inaccurate", text)
 
     def summary(self) -> dict[str, Any]:
         history = self.history

@@ -36,6 +36,7 @@ class Loss:
     batches: int = 0
     faint_in_a_row: int = 0  # Batches whose gradient needed a higher scale.
     incurable: float = 0.0  # The excess error for which the latest search found no cure.
+    overdue: bool = False  # Whether its latest audit fell on a batch that could not be replayed.
     error: float = 0.0  # The relative error that its latest audit had to leave.
 
 
@@ -99,9 +100,10 @@ class History:
 
     def audit_is_due(self, name: str) -> bool:
         """On a loss's batches 1, 2, 4, ... up to ``audit_every``, and on each multiple of that."""
-        number, every = self.loss(name).batches + 1, self.policy.audit_every
+        loss = self.loss(name)
+        number, every = loss.batches + 1, self.policy.audit_every
         early = number <= every and number.bit_count() == 1
-        return self.engine.mixed and bool(every) and (early or number % every == 0)
+        return self.engine.mixed and bool(every) and (early or loss.overdue or number % every == 0)
 
     def probation(self, pattern: str) -> Probation:
         return self.probations.setdefault(pattern, Probation(self.step))

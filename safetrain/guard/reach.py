@@ -37,7 +37,7 @@ _ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch
 _SKIPPED = private.BOOKKEEPING | {"forward"}
 # What runs the training is no part of the batch, and putting it back would break it.
 _MACHINERY = ("torch.", "safetrain.", "lightning.", "pytorch_lightning.", "logging.", "tqdm.")
-_NOT_MACHINERY = ("torch.distributions.", "safetrain.recipes.")
+_NOT_MACHINERY = ("torch.distributions.", "torch.quasirandom.", "safetrain.recipes.")
 # An object that has one of these is shared with another thread, whose work must not be undone.
 _SIGNS_OF_THREADS = (
     *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event),
@@ -180,7 +180,7 @@ class Reach:
             self.leaves.append(tensor)
         else:
             self.has_graphs = True
-        return ()
+        return (vars(tensor),) if type(tensor) is Tensor and vars(tensor) else ()
 
     def _object(self, value: Any) -> Iterable[Any]:
         attributes = getattr(value, "__dict__", {})
@@ -197,7 +197,7 @@ class Reach:
             self.views.append(vars(base).values())
             for name, value in list(vars(base).items()):
                 if type(value) in _FUNCTIONS:
-                    found.append(getattr(value, "__func__", value))
+                    found.append(getattr(value, _FUNCTIONS[type(value)], value))
                 elif not (name.startswith("__") or hasattr(type(value), "__get__")):
                     found.append(self._variable(Variable(base, name), True))
         return found
@@ -206,6 +206,7 @@ class Reach:
         code = function.__code__
         names, assigned = _variables(code)
         found = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        found.append(vars(function) or None)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             found.append(self._variable(Variable(cell, "cell_contents"), name in assigned))
         for name in names:
@@ -236,7 +237,12 @@ class Reach:
 
 
 _CODE = Reach._module, Reach._class, Reach._function, Reach._method, Reach._partial
-_FUNCTIONS = frozenset({types.FunctionType, staticmethod, classmethod})
+_FUNCTIONS = {
+    types.FunctionType: "",
+    staticmethod: "__func__",
+    classmethod: "__func__",
+    property: "fget",
+}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -253,6 +259,7 @@ def _visitor(kind: type) -> Callable[[Reach, Any], Iterable[Any]] | None:
         (types.MethodType, Reach._method),
         (functools.partial, Reach._partial),
         (type, Reach._class),
+        (threading.local, Reach._object),
         ((torch.Generator, random.Random, *arrays), Reach._state),
         ((Iterator, io.IOBase), None),  # What they have given cannot be taken back.
     ]

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from safetrain.compat import modules as private
 from safetrain.guard.buffers import Buffers
@@ -42,6 +43,12 @@ class Snapshot(Observer):
     def before_write(self, target: Tensor) -> None:
         if not (self.buffers.before_write(target) or id(target) in self._unborn):
             self._writes.save(target)
+
+    def on_hook(self, handle: RemovableHandle) -> None:
+        hooks = handle.hooks_dict_ref()
+        if hooks is not None and not any(each is hooks for each in self.reach.containers):
+            self.reach.containers.append(hooks)
+            self.contents.add(hooks, {key: hooks[key] for key in hooks if key != handle.id})
 
     def save_gradients(self, leaves: Iterable[Tensor]) -> None:
         for leaf in leaves:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from safetrain.compat import autograd, compiler, modes
 from safetrain.compat.modes import function_transforms_active as transforms_active
@@ -78,6 +79,9 @@ class Observer:
 
     def before_write(self, target: Tensor) -> None:
         """A tensor is about to be edited in place."""
+
+    def on_hook(self, handle: RemovableHandle) -> None:
+        """A hook has been put on a leaf."""
 
     def before_collective(self) -> None:
         """The code is about to wait for other ranks."""

@@ -147,6 +147,8 @@ SPECIAL: dict[Function, str] = {
     **{getattr(dist, name): "collective" for name in _COLLECTIVES.split() if hasattr(dist, name)},
     Tensor.numpy: "to_numpy",
     Tensor.__array__: "to_numpy",
+    Tensor.register_hook: "hooking",
+    Tensor.register_post_accumulate_grad_hook: "hooking",
     Tensor.unflatten: "method",
     Tensor.backward: "tensor_backward",
     torch.autograd.backward: "backward",

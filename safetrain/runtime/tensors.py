@@ -134,6 +134,7 @@ def is_dense_float(tensor: Tensor) -> bool:
     if not (dense and tensor.is_floating_point() and tensor.numel() > 0):
         return False
     readable = autograd.local_shard(tensor) is tensor and tensor.element_size() > 1
+    readable = readable and not modes.function_transforms_active()
     return readable and tensor.untyped_storage().size() > 0
 
 

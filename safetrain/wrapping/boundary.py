@@ -132,6 +132,8 @@ class Outputs:
             if id(tensor) in known and known[id(tensor)] is None:
                 known[id(tensor)] = widen(tensor)
             found = known.get(id(tensor))
+            if found is not None and found is not tensor and vars(tensor):
+                found.__dict__ = vars(tensor)
             return tensor if found is None else found
 
         return self._convert(outside)

@@ -1,4 +1,4 @@
-"""Wraps each model of a program when it is first called, and hardens its GradScaler."""
+"""Wraps each model of a program when it is first called, and takes over its torch.amp."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from safetrain.precision.tree import ModelTree
 from safetrain.precision.weights import make_masters
 from safetrain.runtime.tensors import HALF
 from safetrain.scaling.scaler import GradScaler
+from safetrain.wrapping import outside
 from safetrain.wrapping.models import Settings, adopt, is_out_of_reach, is_shallow_copy, stand_in_of
 
 
@@ -52,6 +53,7 @@ class Everywhere:
 
         setattr(nn.Module, "__call__", compiler.never_compile_alone(call, callees=False))  # noqa: B010
         register_module_module_registration_hook(self._before_ddp)
+        outside.mute_autocast()
         for owner, kind in {
             torch: GradScaler,
             torch.amp: GradScaler,

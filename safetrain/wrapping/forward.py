@@ -112,7 +112,7 @@ class Forward(Batch):
             for key, each in ranges.items()
             if key not in trained or key in self._habits.excused
         ]
-        if not (ranges or self._habits.returns_no_floats):
+        if not (ranges or self._habits.returns_no_floats or self.engine.device.type == "meta"):
             self._habits.returns_no_floats = True
             doubts.append(torch.tensor(math.inf))  # This once, as nothing has watched it.
         return Objective(None, checks, doubts)

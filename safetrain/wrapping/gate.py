@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -101,6 +102,7 @@ class Gate:
         self._recorded: Recorded | None = None
         self._inputs: list[Tensor] = []  # In the caller's graph: one for each recorded leaf.
         self._versions: list[tuple[Tensor, int]] = []
+        self._is_held = False  # By the state that a replay would restore.
         self._unused: set[int] = set()  # The roots that no backward pass has freed.
 
     def close(self, latest: Latest, *, keeps_graph: bool) -> Any:
@@ -137,7 +139,8 @@ class Gate:
         call.inner.nodes.clear()
         value = outputs.hand_over(outer)
         self._versions = [(t, autograd.version(t)) for t in tensors_in(call.inputs.arguments)]
-        if values and outputs.holds_graphs_elsewhere(call.snapshot.reach.modules):
+        self._is_held = bool(values and outputs.with_graphs())
+        if self._is_held and outputs.holds_graphs_elsewhere(call.snapshot.reach.modules):
             # What a replay would restore now holds the gate: a cycle that Python cannot collect.
             self._steps.before_next_call(call.module, self._forget_replay)
         elif values and not keeps_graph:
@@ -148,7 +151,7 @@ class Gate:
         steps, recorded = self._steps, self._recorded
         given = {index: each for index, each in enumerate(cotangents) if each is not None}
         if not (reached := set(given)):
-            return self._nothing(poison=False)
+            return self._nothing(poison=False) if outside.has_ranks() else []
         if recorded is None or not reached <= self._unused:
             raise RuntimeError(_FREED)
         is_special = torch.is_grad_enabled() or any(map(autograd.is_batched, given.values()))
@@ -251,10 +254,19 @@ class Gate:
         return self._call is not None
 
     def _nothing(self, *, poison: bool) -> list[Tensor | None]:
-        """No gradient. But a scaler has to see a NaN to skip its step, and ranks reduce zeros."""
-        if not (poison or outside.has_ranks()):
-            return []
-        return [torch.full_like(each, math.nan if poison else 0) for each in self._inputs]
+        """No gradient for parameters, so that an optimizer passes them over.
+
+        But a scaler has to see a NaN to skip its step, ranks reduce zeros, and whoever asks for a
+        gradient needs a tensor.
+        """
+        for_all = poison or outside.has_ranks() or not autograd.is_for_all_leaves()
+        value, linked = math.nan if poison else 0, torch.is_grad_enabled()
+        return [
+            torch.full_like(each, value, requires_grad=linked)
+            if for_all or (each.is_leaf and not isinstance(each, nn.Parameter))
+            else None
+            for each in self._inputs
+        ]
 
     def _release(self, reached: set[int]) -> None:
         self._unused -= reached
@@ -262,6 +274,9 @@ class Gate:
             self._steps.before_next_call(self._call.module, self._forget_all)
         else:
             self._forget_all()
+        if self._is_held:  # There may be no next call, and the model could never be freed.
+            self._forget_replay()
+            self._steps, self._is_held = weakref.proxy(self._steps), False
 
     def _forget_graph(self) -> None:
         assert self._recorded is not None

@@ -28,7 +28,7 @@ from safetrain.runtime.tensors import Args, Function, Kwargs
 from safetrain.wrapping.wrapper import Wrapper
 
 Model = TypeVar("Model", bound=nn.Module)
-# What tracers and libraries read from a method. With `__func__`, they would call past us.
+# What tracers and libraries read from a method.
 _DESCRIPTIONS = {"__code__", "__defaults__", "__kwdefaults__", "__name__", "__qualname__"}
 _KEY = "safetrain_promoted"
 
@@ -137,6 +137,8 @@ class StandIn:
         return self._forward
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__func__" and self.replaced is None and inspect.isfunction(self._method):
+            return _unbound(self._method)
         if name not in _DESCRIPTIONS:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
@@ -218,6 +220,18 @@ def is_out_of_reach() -> bool:
     """Whether the caller is a tracer, a ``torch.func`` transform or a DataLoader's worker."""
     tracing = torch.jit.is_tracing() or torch.compiler.is_exporting() or compiler.is_fx_tracing()
     return tracing or modes.function_transforms_active() or get_worker_info() is not None
+
+
+def _unbound(method: Function) -> Function:
+    """For a library that binds a method's function anew, so that it follows copies of a module."""
+
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if (stand_in := stand_in_of(module)) is None:
+            return method(module, *args, **kwargs)
+        return stand_in(*args, **kwargs)
+
+    vars(forward)["__signature__"] = inspect.signature(method)
+    return compiler.never_compile_alone(forward, callees=False)
 
 
 @functools.cache

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
+from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -14,14 +16,20 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from safetrain.precision.engine import Engine
+from safetrain.compat import compiler
+from safetrain.guard.guard import Guard
+from safetrain.precision import compiled
+from safetrain.precision.mode import active_mode
 from safetrain.precision.weights import widen_state
+from safetrain.runtime.tensors import HALF
 from safetrain.scaling.adam import raise_eps
 from safetrain.scaling.scaler import GradScaler
 
 _scaling = threading.Event()
+# By device: for each autocast block that is open, whether it has been kept from switching on.
+_muted: ContextVar[Any] = ContextVar("muted", default=MappingProxyType({}))
 # For each wrapped model, the optimizers that have been looked at.
-_engines: weakref.WeakKeyDictionary[Engine, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
+_guards: weakref.WeakKeyDictionary[Guard, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
 
 def is_scaling() -> bool:
@@ -33,13 +41,43 @@ def forget_scaling() -> None:
     _scaling.clear()
 
 
+def asked_dtype(device: str) -> torch.dtype | None:
+    """That of the 16-bit autocast block around the caller."""
+    blocks = _muted.get().get(device)
+    if torch.is_autocast_enabled(device) or (blocks and blocks[-1]):
+        return dtype if (dtype := torch.get_autocast_dtype(device)) in HALF else None
+    return None
+
+
+def mute_autocast() -> None:
+    """From now on a block outside every pass chooses a dtype, and itself narrows nothing."""
+    enter, leave = torch.autocast.__enter__, torch.autocast.__exit__
+
+    def muted(block: torch.autocast) -> Any:
+        entered, device, blocks = enter(block), block.device, _muted.get()
+        is_outside = active_mode() is None and compiled.running.get() is None
+        mutes = is_outside and torch.is_autocast_enabled(device)
+        _muted.set(blocks | {device: (*blocks.get(device, ()), mutes)})
+        if mutes:
+            torch.set_autocast_enabled(device, False)
+        return entered
+
+    def left(block: torch.autocast, *exception: Any) -> Any:
+        blocks = _muted.get()
+        _muted.set(blocks | {block.device: blocks.get(block.device, ())[:-1]})
+        return leave(block, *exception)
+
+    for name, method in {"__enter__": muted, "__exit__": left}.items():
+        setattr(torch.autocast, name, compiler.never_compile_alone(method))
+
+
 def has_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def watch_for(engine: Engine) -> None:
+def watch_for(guard: Guard) -> None:
     _install()
-    _engines[engine] = weakref.WeakSet()
+    _guards[guard] = weakref.WeakSet()
 
 
 @functools.cache
@@ -64,17 +102,19 @@ def _before_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """DDP fixes its buckets' dtype now, so 16-bit weights cannot wait for the first call."""
     if isinstance(parent, DistributedDataParallel) and child is not None:
         members = set(map(id, child.modules()))
-        for engine in list(_engines):
+        for engine in [guard.engine for guard in _guards]:
             if not members.isdisjoint(engine.tree.names):
                 engine.refresh()
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    for engine, seen in list(_engines.items()):
+    for guard, seen in list(_guards.items()):
         if optimizer not in seen:
+            engine = guard.engine
             seen.add(optimizer)
             listed = (each for group in optimizer.param_groups for each in group["params"])
             if own := [each for each in listed if id(each) in engine.tree.parameters]:
+                guard.review_optimizer(optimizer)
                 widen_state(own, optimizer)  # It may have been loaded for 16-bit weights.
                 if isinstance(engine.policy.adam_eps, int | float):
                     raise_eps(optimizer, engine.policy.adam_eps)

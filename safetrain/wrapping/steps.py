@@ -23,6 +23,11 @@ from safetrain.wrapping.habits import Habits
 
 _PERIOD = 17  # A prime, so that it meets each step of a cycle.
 
+_NEVER_REPLAYED = (
+    "the comparison with fp32 has to replay a call, but by backward an input had been edited or "
+    "the model called again; precision.audit_every=0 turns it off"
+)
+
 
 class Steps:
     """We see no loop, so a step is a run of calls and then of backward passes."""
@@ -33,6 +38,7 @@ class Steps:
         self.habits: dict[str, Habits] = defaultdict(Habits)  # By place.
         self._has_differentiated, self._plan = False, guard.engine.plan
         self._counts, self._earlier = True, Tally()  # What had been counted before this step.
+        self._audits_when_overdue: int | None = None
         self._shields: list[RemovableHandle] = []
         self._awaiting: dict[nn.Module, list[Callable[[], None]]] = defaultdict(list)
 
@@ -48,6 +54,7 @@ class Steps:
         if self._has_differentiated:
             guard = self.guard
             guard.history.updates[0] += 1
+            self._note_missed_audits()
             self._earlier = dataclasses.replace(guard.history.tally)
             if guard.engine.plan is self._plan:
                 guard.review_share()
@@ -78,6 +85,13 @@ class Steps:
     def expire(self, module: nn.Module) -> None:
         for action in self._awaiting.pop(module, ()):
             action()
+
+    def _note_missed_audits(self) -> None:
+        guard = self.guard
+        is_overdue = any(loss.overdue for loss in guard.history.losses.values())
+        if is_overdue and self._audits_when_overdue == guard.audits:
+            guard.history.record("audit_skipped", _NEVER_REPLAYED)
+        self._audits_when_overdue = guard.audits if is_overdue else None
 
     def _check(self, largest: Tensor, gradient: Tensor | None) -> None:
         if gradient is not None and not largest + gradient.abs().amax() < math.inf:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from safetrain.compat import compiler
+from safetrain.compat import autograd, compiler
 from safetrain.guard import evaluation
 from safetrain.guard.controls import Controls
 from safetrain.guard.guard import Guard
@@ -18,7 +18,7 @@ from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode, active_mode
 from safetrain.precision.plan import LOSS, Plan
 from safetrain.precision.policy import DTYPES, Policy
-from safetrain.runtime.tensors import HALF, Args, Function, Kwargs
+from safetrain.runtime.tensors import Args, Function, Kwargs
 from safetrain.wrapping import outside, trainers
 from safetrain.wrapping.boundary import Outputs
 from safetrain.wrapping.gate import guarded_call
@@ -49,7 +49,7 @@ class Wrapper:
         self.controls, self._steps = Controls(self.guard), Steps(self.guard)
         self._met_collectives: set[nn.Module] = set()
         self._survey()
-        outside.watch_for(self.engine)
+        outside.watch_for(self.guard)
 
     def call(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
         """From code that is in no pass."""
@@ -62,9 +62,10 @@ class Wrapper:
         if module not in self._units.with_weights and module is not self.root:
             return resume(forward)(*args, **kwargs)
         if self.follows_autocast:
-            device = engine.setup.device
-            asked = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-            engine.use(_NAMES[asked] if asked in HALF else "fp16")
+            if asked := outside.asked_dtype(engine.setup.device):
+                engine.use(_NAMES[asked])
+            elif autograd.running_backward() is None:  # Else a checkpoint is recomputing.
+                engine.use("fp16")
         engine.refresh(trains=torch.is_grad_enabled())
         modules = engine.tree.all_modules()
         if modules is not self._modules or list(map(type, modules)) != self._kinds:

@@ -100,13 +100,13 @@ def sine_network_fits_a_signal(mixed: PrecisionClass) -> None:
         model = Net(lambda m, x: m.c((30 * m.b((30 * m.a(x)).sin())).sin()), **layers)
         nn.init.uniform_(model.b.weight, -0.014, 0.014)
         optimizer = Adam(model.parameters(), 2e-3)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 127)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 200)
         precision = each(model, optimizer)
 
         def error(x: Tensor) -> Tensor:
             return F.mse_loss(model(x), (20 * x).sin() + 0.003 * torch.randn_like(x))
 
-        for x in 2 * torch.rand(127, 128, 1) - 1:
+        for x in 2 * torch.rand(200, 128, 1) - 1:
             update(precision, optimizer, lambda: error(x))
             schedule.step()
         return error(2 * torch.rand(1024, 1) - 1).item()

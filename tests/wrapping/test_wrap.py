@@ -331,7 +331,7 @@ def shallow_copy_has_its_own_weights(door, gain):
     clone._modules = {**model._modules, "3": copy.copy(model[3])}
     clone[3]._parameters = {name: -3 * each for name, each in model[3]._parameters.items()}
     (output := clone(x)).square().mean().backward()
-    return output, flat_gradient(model)
+    return output, flat_gradient(model), model(x)
 
 
 @loop
@@ -425,7 +425,53 @@ def hook_is_removed_before_a_replay(door, gain):
     return (flat_gradient(model),)
 
 
+@loop
+def hooks_are_registered_by_the_first_call(door, gain):
+    """As transformers does, to collect hidden states."""
+
+    def forward(m, x):
+        if not m.ready:
+            m.net[2].register_forward_hook(lambda module, args, output: m.states.append(output))
+            m.net[3].weight.register_hook(lambda gradient: 2 * gradient)
+        m.ready, m.states = True, []
+        return m.net(gain * x), torch.stack(m.states)
+
+    model = door(Net(forward, net=net(), ready=False))
+    for _ in range(2):
+        output, states = model(batch())
+        output.square().mean().backward()
+    return flat_gradient(model), states
+
+
 # ---- Faults
+
+
+def test_whoever_asks_for_a_bad_batchs_gradient_gets_zeros():
+    model, x = wrap(net()), batch(math.nan).requires_grad_()
+    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    (slope.square().sum() + model(x).sum()).backward()
+    assert not slope.any() and not x.grad.any() and model[0].weight.grad is None
+
+
+def test_a_run_that_can_never_be_audited_is_told_so():
+    model = wrap(Net(lambda m, x: m.net(2 * x), net=net()))
+    for _ in range(3):
+        loss = model(x := batch()).square().mean() / 100
+        x.zero_()
+        loss.backward()
+    assert "audit_skipped" in {event.kind for event in guard_of(model).events}
+
+
+def test_an_audit_that_cannot_replay_its_call_takes_the_next():
+    def forward(m, data):
+        data["y"] = m.head(m.angle(data["time"]).sin())
+
+    torch.manual_seed(0)
+    model = wrap(Net(forward, angle=nn.Linear(1, 8).requires_grad_(False), head=nn.Linear(8, 64)))
+    for longest in (1, 1e4, 1e4):  # Each step's first call is differentiated last.
+        pair = [{"time": longest * torch.rand(16, 1)} for _ in range(2)]
+        sum(model(each) or each["y"].square().mean() for each in pair).backward()
+    assert "angle" in guard_of(model).promoted
 
 
 @pytest.mark.parametrize("odd", [math.nan, math.inf])
@@ -563,6 +609,13 @@ def test_a_tensor_that_slips_out_is_not_differentiated_unchecked():
         slipped.x.float().sum().backward()
 
 
+def test_a_line_search_is_told_of_its_floor():
+    model, x = wrap(net()), batch()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2, line_search_fn="strong_wolfe")
+    optimizer.step(lambda: (loss := model(x).square().mean()).backward() or loss)
+    assert sum("line search" in event.message for event in guard_of(model).events) == 1
+
+
 def test_every_policy_field_applies():
     with pytest.raises(PrecisionError, match=r"0 \(linear\) reached"):
         wrap(net(), on_overflow="raise")(batch(BEYOND_HALF))
@@ -671,6 +724,19 @@ def test_a_call_keeps_nothing_alive(differentiated):
         assert [each() for each in references] == [None, None]
     finally:
         gc.enable()
+
+
+def test_a_model_that_keeps_an_output_can_be_freed():
+    def forward(m, x):
+        m.hidden = m.first(x)
+        return m.last(m.hidden)
+
+    model = wrap(Net(forward, first=net(4), last=net()))
+    model(batch()).mean().backward()
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
 
 
 def test_state_left_on_the_model_does_not_chain_its_calls():

@@ -30,6 +30,14 @@ def grad(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any
     return _observed(mode, functools.partial(_grad, *args, **kwargs), args[0], accumulates=False)
 
 
+def hooking(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    handle = getattr(args[0], func.__name__)(*args[1:], **kwargs)
+    if not torch.compiler.is_dynamo_compiling() and args[0].is_leaf:
+        for hook in mode.hooks["on_hook"]:
+            hook(handle)
+    return handle
+
+
 def _observed(mode: PrecisionMode, engine: Function, roots: Any, *, accumulates: bool) -> Any:
     run = functools.partial(differentiating, mode, engine)
     for hook in mode.hooks["differentiate"]:
