@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -155,7 +156,7 @@ def multiplied(gradients: Gradients, factor: float | Tensor) -> list[tuple[Tenso
     if pairs and (isinstance(factor, Tensor) or factor != 1):
         numbers = all_stored(pairs)
         shared = len(set(map(autograd.storage_id, numbers))) < len(pairs)
-        if shared or not all(map(Tensor.is_contiguous, numbers)):
+        if shared or 0 in itertools.chain.from_iterable(map(Tensor.stride, numbers)):
             pairs = list(_unshared(pairs))
             numbers = all_stored(pairs)
         operators.multiply_(numbers, factor)

@@ -198,7 +198,9 @@ class Reach:
             for name, value in list(vars(base).items()):
                 if type(value) in _FUNCTIONS:
                     found.append(getattr(value, _FUNCTIONS[type(value)], value))
-                elif not (name.startswith("__") or hasattr(type(value), "__get__")):
+                elif not (
+                    name.startswith(("__", "_abc_", "_field")) or hasattr(type(value), "__get__")
+                ):
                     found.append(self._variable(Variable(base, name), True))
         return found
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -32,6 +32,11 @@ def reach_of(tree: ModelTree, modules: Sequence[nn.Module], others: Iterable[Any
 class _Walk:
     def __init__(self, reach: Reach) -> None:
         self.reach = reach
+        named = [each for each in reach.variables if type(each.owner) is dict]
+        distinct = {(id(each.owner), each.name): each for each in named}.values()
+        self._globals = [each.owner for each in distinct], [each.name for each in distinct]
+        # A class's attributes are among the views.
+        self._others = [v for v in reach.variables if not isinstance(v.owner, dict | type)]
         self._values = self._read()
 
     def is_current(self) -> bool:
@@ -44,4 +49,5 @@ class _Walk:
         )
 
     def _read(self) -> list[Any]:
-        return list(itertools.chain(*self.reach.views, map(Variable.get, self.reach.variables)))
+        variables = map(dict.get, *self._globals), map(Variable.get, self._others)
+        return functools.reduce(operator.iadd, (*self.reach.views, *variables), [])

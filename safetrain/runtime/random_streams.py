@@ -1,6 +1,7 @@
 """The global random streams of torch, NumPy and Python: seeding, saving and setting aside."""
 
 import contextlib
+import ctypes
 import hashlib
 import importlib
 import random
@@ -13,6 +14,8 @@ import torch
 
 Item = TypeVar("Item")
 CPU = torch.device("cpu")
+_TWISTER_BYTES = 4 * (624 + 1)  # Its words, and the position among them.
+_latest_numpy: dict[bytes, dict[str, Any]] = {}
 
 
 def seed_plainly(seed: int) -> None:
@@ -42,9 +45,22 @@ def capture(device: torch.device = CPU) -> dict[str, Any]:
     """The streams' states."""
     state = {"torch": torch.get_rng_state(), "python": random.getstate()}
     if numpy := sys.modules.get("numpy.random"):  # Else nothing can have drawn from it.
-        state["numpy"] = numpy.get_state(legacy=False)
+        state["numpy"] = _numpy_state(numpy)
     if device.type not in ("cpu", "meta"):
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def _numpy_state(numpy: Any) -> dict[str, Any]:
+    """NumPy takes 0.2 ms to list it, so the latest is used again if nothing has been drawn."""
+    generator = numpy.get_bit_generator()
+    if type(generator) is not numpy.MT19937:
+        return numpy.get_state(legacy=False)
+    raw = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+    state = _latest_numpy.get(raw)
+    if state is None or state["has_gauss"]:  # A spare normal is drawn without the generator.
+        _latest_numpy.clear()
+        state = _latest_numpy[raw] = numpy.get_state(legacy=False)
     return state
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import types
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -121,6 +120,7 @@ class StandIn:
         self.module, self.replaced, self.settings, self._was_promoted = state
         self.wrapper, self._forward, self._removed = None, self.replaced, False
         self._method = inspect.getattr_static(type(self.module), "forward")
+        self._follows_class = self.replaced is None and inspect.isfunction(self._method)
         _stand_ins[self.module] = weakref.ref(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -137,7 +137,7 @@ class StandIn:
         return self._forward
 
     def __getattr__(self, name: str) -> Any:
-        if name == "__func__" and self.replaced is None and inspect.isfunction(self._method):
+        if name == "__func__" and self._follows_class:
             return _unbound(self._method)
         if name not in _DESCRIPTIONS:
             raise AttributeError(name)
@@ -147,7 +147,8 @@ class StandIn:
         if not is_dynamo_compiling():
             if own := of_a_shallow_copy(self.module):
                 return own(*args, **kwargs)
-            self._follow_class()
+            if self._follows_class and type(self.module).forward is not self._method:
+                self._method, self._forward = type(self.module).forward, None  # It was patched.
         mode = active_mode()
         if mode is not None and mode.door is None:
             return self.__wrapped__(*args, **kwargs)
@@ -156,14 +157,6 @@ class StandIn:
                 return self.__wrapped__(*args, **kwargs)
             compiler.break_graph()
         return self._door(mode)(self.module, self.__wrapped__, args, kwargs)
-
-    @compiler.never_compile_alone
-    def _follow_class(self) -> None:
-        """A library may patch the module's class, or give it another."""
-        if type(self._method) is types.FunctionType and self.replaced is None:
-            method = type(self.module).forward
-            if method is not self._method:
-                self._method, self._forward = method, None
 
     @compiler.never_compile_alone
     def _door(self, mode: Any) -> Function:

@@ -63,7 +63,12 @@ def layer(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> An
         return matmul(mode, func, args, kwargs)
     x = x if x.dtype is mode.dtype else mode.narrow(x)
     args = (x, mode.read(weight), None if bias is None else mode.read(bias), *args[3:])
-    return _counted(mode, func, args, kwargs)
+    if mode.hooks["on_matmul"] or not emulation.has_native(mode.device, mode.dtype):
+        return _counted(mode, func, args, kwargs)
+    result = func(*args)  # Autocast finds nothing left to do.
+    for hook in mode.hooks["on_result"]:
+        hook(result)
+    return result
 
 
 def _traced(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:

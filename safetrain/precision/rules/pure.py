@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ def division(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) ->
 
 def _note_divisor(mode: PrecisionMode, found: Args) -> None:
     if found and can_signal(mode, found[0]) and is_on(mode.device):
-        mode.signals.doubts.append(found[0].detach().abs().amax())
+        mode.signals.doubts.append(torch.linalg.vector_norm(found[0].detach(), math.inf))
 
 
 def _needs_range(mode: PrecisionMode, args: Args, kwargs: Kwargs) -> bool:
