@@ -57,7 +57,22 @@ AMP_SCRIPT = """
     def gram_matrix_in_the_script():
         model, x = nn.Linear(4, 4), 300 * torch.randn(64, 4)
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
-        return train(model, lambda: (model(x).T @ model(x)).abs().mean().log(), [optimizer])
+        stored = torch.eye(4).half() if AMP else torch.eye(4)
+        gram = lambda: model(x).T @ model(x) @ stored
+        return train(model, lambda: gram().abs().mean().log(), [optimizer])
+
+    def head_kept_in_fp32():
+        model, x = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1)), torch.randn(16, 4)
+        nn.init.constant_(model[1].bias, 1000)
+
+        def loss():
+            features = model[0](x)
+            with autocast("cpu", enabled=False):
+                output = model[1](features.float())
+            assert not torch.equal(output, output.half().float())
+            return F.mse_loss(output, 1000 + x[:, :1])
+
+        return train(model, loss, [torch.optim.SGD(model.parameters(), 0.05)])
 
     def adam_in_half():
         model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1)), torch.randn(16, 4)
@@ -87,7 +102,7 @@ AMP_SCRIPT = """
 
     results = {}
     cases = no_inf_checks, simplex, pooling, gram_matrix_in_the_script, adam_in_half, cuda_spelling
-    for case in cases:
+    for case in (*cases, head_kept_in_fp32):
         torch.manual_seed(0)
         try:
             results[case.__name__] = case()
@@ -153,7 +168,9 @@ def test_torch_amp_scripts_train_as_in_fp32(folder):
         for launch, mode in (((), "fp32"), ((), "amp"), (RUN, "amp"))
     )
     failures = [name for name, (_, last) in broken.items() if not last < 1e3]
-    assert failures == [name for name in expected if name != "cuda_spelling"]
+    assert failures == [
+        name for name in expected if name not in ("cuda_spelling", "head_kept_in_fp32")
+    ]
     for name, (first, last) in expected.items():
         assert abs(found[name][1] - last) < 0.02 * (first - last), name
 

@@ -3,7 +3,9 @@
 import contextlib
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -110,6 +112,15 @@ def without_new_version(tensor: Tensor) -> Any:
 def is_batched(tensor: Tensor) -> bool:
     """Whether this gradient stands for several, as under ``is_grads_batched`` or ``vmap``."""
     return any(test(tensor) for test in _batched)
+
+
+def asked_nodes() -> Iterator[Any]:
+    """The nodes of the ``inputs`` of each backward pass that is running, in any thread."""
+    for frame in sys._current_frames().values():
+        for each, _ in traceback.walk_stack(frame):
+            if each.f_code is _engine.__code__:
+                for asked in each.f_locals["args"][3]:
+                    yield asked.grad_fn if isinstance(asked, Tensor) else asked.node
 
 
 def running_backward() -> int | None:

@@ -76,6 +76,9 @@ class Contents:
 
     def widen_new_attributes(self) -> None:
         """State that forward leaves on a module, as a stateful RNN does, must suit fp32 code."""
+        for each, items in self._containers:
+            if isinstance(each, Variable) and (value := each.get()) is not items[0]:
+                refill(each, [map_tuples(widen, value)])
         if not _differ(self._attributes, self._attribute_copies):
             return
         for now, saved in zip(self._attributes, self._attribute_copies, strict=True):

@@ -166,7 +166,7 @@ def reduced_to_plain(module: nn.Module, replaced: Function | None) -> tuple[Any,
 def of_a_shallow_copy(module: nn.Module) -> Function | None:
     """A shallow copy of a module has its stand-in too. If one is calling that, its own method."""
     caller = modules.being_called(sys._getframe(2))
-    if caller is None or caller is module:
+    if caller is module or not isinstance(caller, type(module)):
         return None
     return functools.partial(type(caller).forward, caller)
 

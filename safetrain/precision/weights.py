@@ -29,6 +29,7 @@ class WeightCopy:
         self._cast = Tensor.half if dtype is torch.float16 else lambda each: each.to(dtype)
         self._masters: Mapping[int, Tensor] = {}
         self._latest: dict[int, weakref.ref[Tensor]] = {}
+        self._sources: dict[int, int] = {}  # The address that each was copied from.
         # This pass's, each with its master's version. A frozen weight's is left to its graph.
         self._current: dict[int, tuple[Tensor | None, int]] = {}
         # Memory that an earlier graph has saved and a later read has filled: its masters by offset.
@@ -38,7 +39,7 @@ class WeightCopy:
     def track(self, masters: Mapping[int, Tensor]) -> None:
         """Serve these parameters, keyed by id."""
         if masters is not self._masters:
-            self._masters, self._latest = masters, {}
+            self._masters, self._latest, self._sources = masters, {}, {}
 
     def invalidate(self, master: Tensor | None = None) -> None:
         """Make one copy anew, or all, at the next read: a ``.data`` edit leaves no other trace."""
@@ -58,10 +59,16 @@ class WeightCopy:
                 return latest
         if key not in self._masters or master.layout is not torch.strided or master.is_inference():
             return master.to(self.dtype)
-        if latest is None or latest.is_inference() or _geometry(latest) != _geometry(master):
+        moved = self._sources.get(key) != master.data_ptr()  # Earlier graphs keep the old weights.
+        if (
+            latest is None
+            or moved
+            or latest.is_inference()
+            or _geometry(latest) != _geometry(master)
+        ):
             return self._keep(master, self._cast(master))
         places = self._refilled.setdefault(latest.untyped_storage(), {})
-        places[int(latest.storage_offset())] = master, _geometry(master)
+        places[int(latest.storage_offset())] = master, (_geometry(master), master.data_ptr())
         # `.data` has its own version counter, so graphs that saved the memory stay valid.
         return self._keep(master, latest.data.copy_(master))
 
@@ -74,8 +81,8 @@ class WeightCopy:
             return
         for storage, places in list(self._refilled.items()):
             empty = torch.empty(0, dtype=self.dtype, device=storage.device)
-            for offset, (master, geometry) in list(places.items()):
-                if _geometry(master) == geometry and master.untyped_storage().size():  # Not FSDP's.
+            for offset, (master, source) in list(places.items()):
+                if (_geometry(master), master.data_ptr()) == source:
                     empty.set_(storage, offset, master.shape, master.stride()).copy_(master.data)
                     del places[offset]
             if not places:
@@ -110,7 +117,7 @@ class WeightCopy:
 
     def _keep(self, master: Tensor, copy: Tensor) -> Tensor:
         self._current[id(master)] = copy if master.requires_grad else None, _version(master)
-        self._latest[id(master)] = weakref.ref(copy)
+        self._latest[id(master)], self._sources[id(master)] = weakref.ref(copy), master.data_ptr()
         return copy
 
 

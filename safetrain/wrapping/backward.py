@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, saved_tensors_hooks
 
 from safetrain.compat import autograd
 from safetrain.guard import gradients
@@ -154,6 +154,8 @@ class Backward(Batch):
         if self.passes == 1 and result.failure is Failure.FORWARD and not self._square.isfinite():
             self._is_given_nan, self.replays, self.retries = True, False, False
             self.why_no_replay = "Check the labels, and the loss code outside the model"
+            if self._steps.habits[self._recorded.place].excused:
+                self.why_no_replay += ". An output has held NaN or inf, in fp32 too"
         return result
 
     def counts(self, is_due: bool) -> bool:
@@ -174,7 +176,8 @@ class Backward(Batch):
             dtype, smooth = self.engine.setup.dtype, None
             # A first batch is far from any minimum, and is spared the pass.
             if self._steps.guard.history.batches and any(map(has_examples, seen.output[0])):
-                smooth = self.trial(self.all_fp32(), RoundedWeights(), backward=False).output
+                with saved_tensors_hooks(_discard, _discard):  # It has no backward pass.
+                    smooth = self.trial(self.all_fp32(), RoundedWeights(), backward=False).output
             self._curvature = Curvature(seen.output[0], smooth and smooth[0], dtype)
         return dataclasses.replace(result, output=seen.output)
 
@@ -205,7 +208,7 @@ class Backward(Batch):
         if result.output is None or result.in_fp32 or self.engine.plan is not self._recorded.plan:
             return True
         for index, found in ranges_of(result.output[0], range(len(self._reached))).items():
-            seen = self._recorded.ranges[self._reached[index][0].position]
+            seen = self._recorded.ranges.get(self._reached[index][0].position, found)
             low, high, new_low, new_high = to_host([*seen, *found])
             size = max(map(abs, (low, high, new_low, new_high)))
             if max(abs(new_low - low), abs(new_high - high)) > _SAME * size:
@@ -231,6 +234,10 @@ class Backward(Batch):
 def power_of_two(size: Tensor) -> Tensor:
     """The next above a size, so that dividing by it is exact."""
     return size.float().clamp(2.0**-64, 2.0**64).log2().ceil().exp2()
+
+
+def _discard(saved: Any) -> Any:
+    return None
 
 
 def _product(cotangent: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:

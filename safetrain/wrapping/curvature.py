@@ -50,13 +50,14 @@ class Curvature:
         self, seen: Sequence[Tensor], smooth: Sequence[Tensor] | None, dtype: torch.dtype
     ) -> None:
         """``seen`` are the outputs that the caller got, and ``smooth`` are ``RoundedWeights``'."""
-        self._seen, self._smooth, self._dtype = seen, smooth, dtype
+        self._seen, self._dtype = seen, dtype
+        self._smooth = [each.cpu() for each in smooth or ()]  # The device may be full.
         self._slopes = [0.0] * len(seen)
 
     def fit(self, exact: Sequence[Tensor], cotangents: Sequence[Tensor]) -> None:
         self._slopes = list(map(self._slope, exact, self._seen, cotangents))
         for index, given in enumerate(
-            zip(exact, self._seen, self._smooth or (), cotangents, strict=False)
+            zip(exact, self._seen, self._smooth, cotangents, strict=False)
         ):
             self._slopes[index] = self._slopes[index] or _slope_among_examples(*given)
 
@@ -78,7 +79,7 @@ class Curvature:
             return 0.0
         rows = max(1, _MOST * len(exact) // exact.numel()) if exact.ndim else None
         exact, seen, cotangent = (
-            each[:rows] if rows else each for each in (exact, seen, cotangent)
+            (each[:rows] if rows else each).cpu() for each in (exact, seen, cotangent)
         )
         exact = exact + _offsets((seen - exact).nan_to_num(0, 0, 0))
         shown = seen.isfinite() & exact.to(self._dtype).isfinite() & (cotangent != 0)
@@ -94,7 +95,7 @@ def _slope_among_examples(exact: Tensor, seen: Tensor, smooth: Tensor, cotangent
         return 0.0
     columns = max(1, _MOST // len(seen))
     exact, seen, smooth, cotangent = (
-        each.reshape(len(seen), -1)[:, :columns].double()
+        each.reshape(len(seen), -1)[:, :columns].cpu().double()
         for each in (exact, seen, smooth, cotangent)
     )
     noise, error = (

@@ -22,7 +22,7 @@ from safetrain.precision.tree import ModelTree
 from safetrain.precision.weights import make_masters
 from safetrain.runtime.tensors import HALF
 from safetrain.scaling.scaler import GradScaler
-from safetrain.wrapping import outside
+from safetrain.wrapping import autocasts
 from safetrain.wrapping.models import Settings, adopt, is_out_of_reach, is_shallow_copy, stand_in_of
 
 
@@ -53,7 +53,7 @@ class Everywhere:
 
         setattr(nn.Module, "__call__", compiler.never_compile_alone(call, callees=False))  # noqa: B010
         register_module_module_registration_hook(self._before_ddp)
-        outside.mute_autocast()
+        autocasts.take_over()
         for owner, kind in {
             torch: GradScaler,
             torch.amp: GradScaler,

@@ -119,6 +119,10 @@ class Gate:
                 for position, each in zip(positions, values, strict=True)
             ]
             shares = call.inner.has_older(graph.nodes, call.first_node)
+            # A tensor that is only edited may hold what other calls write.
+            ranges = {
+                k: v for k, v in ranges.items() if k < len(outputs.tensors) - len(outputs.edited)
+            }
             self._recorded = Recorded(call.place, plan, roots, graph.leaves, shares, ranges)
             self._unused = set(range(len(roots)))
             originals = call.inputs.originals

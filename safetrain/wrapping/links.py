@@ -46,7 +46,7 @@ class _Chain:
         """The gradients for the gate and for the previous link."""
         if (running := autograd.running_backward()) != self._backward:
             self._backward, self._handed = running, {}
-            self._asked = [each for each in range(place) if self._is_asked_for(each)]
+            self._asked = self._asked_for()
         if gradient is not None and place in self._handed:
             gradient = gradient - self._handed.pop(place)
         if gradient is not None and (asked := [each for each in self._asked if each < place]):
@@ -57,12 +57,15 @@ class _Chain:
                     self._handed[each] = part + self._handed[each] if each in self._handed else part
         return gradient, self._handed.get(place - 1)
 
-    def _is_asked_for(self, place: int) -> bool:
-        """Which tensors ``autograd.grad`` was given cannot be known, but the caller holds them."""
-        _, reference, hooks = self.links[place]
-        tensor = reference()
-        held = tensor is not None and (tensor.retains_grad or not autograd.is_for_all_leaves())
-        return held or bool(hooks)
+    def _asked_for(self) -> list[int]:
+        """The places of the outputs that retain their gradient, have a hook, or are ``inputs``."""
+        nodes = () if autograd.is_for_all_leaves() else autograd.asked_nodes()
+        named = {node.place for node in nodes if getattr(node, "chain", None) is self}
+        return [
+            place
+            for place, (_, tensor, hooks) in enumerate(self.links)
+            if place in named or hooks or getattr(tensor(), "retains_grad", False)
+        ]
 
 
 class _Link(torch.autograd.Function):

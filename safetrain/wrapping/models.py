@@ -24,6 +24,7 @@ from safetrain.precision.mode import active_mode
 from safetrain.precision.policy import Policy, chosen_policy
 from safetrain.precision.scope import of_a_shallow_copy, reduced_to_plain
 from safetrain.runtime.tensors import Args, Function, Kwargs
+from safetrain.wrapping import autocasts
 from safetrain.wrapping.wrapper import Wrapper
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -199,8 +200,9 @@ def stand_in_of(module: nn.Module) -> StandIn | None:
 
 def is_shallow_copy(module: nn.Module) -> bool:
     """Whether it has another module's stand-in. It then computes in plain fp32."""
-    found = vars(module).get("forward")
-    return isinstance(found, StandIn) and found.module is not module
+    found: Any = vars(module).get("forward")
+    is_foreign = isinstance(found, StandIn) and found.module is not module
+    return is_foreign and isinstance(module, type(found.module))
 
 
 def is_wrapped(module: nn.Module) -> bool:
@@ -210,9 +212,10 @@ def is_wrapped(module: nn.Module) -> bool:
 
 
 def is_out_of_reach() -> bool:
-    """Whether the caller is a tracer, a ``torch.func`` transform or a DataLoader's worker."""
+    """Whether the caller is a tracer, a transform, a DataLoader's worker or an fp32 block."""
     tracing = torch.jit.is_tracing() or torch.compiler.is_exporting() or compiler.is_fx_tracing()
-    return tracing or modes.function_transforms_active() or get_worker_info() is not None
+    elsewhere = modes.function_transforms_active() or get_worker_info() is not None
+    return tracing or elsewhere or autocasts.is_kept_in_fp32()
 
 
 def _unbound(method: Function) -> Function:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from contextvars import ContextVar
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -16,18 +14,12 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from safetrain.compat import compiler
 from safetrain.guard.guard import Guard
-from safetrain.precision import compiled
-from safetrain.precision.mode import active_mode
 from safetrain.precision.weights import widen_state
-from safetrain.runtime.tensors import HALF
 from safetrain.scaling.adam import raise_eps
 from safetrain.scaling.scaler import GradScaler
 
 _scaling = threading.Event()
-# By device: for each autocast block that is open, whether it has been kept from switching on.
-_muted: ContextVar[Any] = ContextVar("muted", default=MappingProxyType({}))
 # For each wrapped model, the optimizers that have been looked at.
 _guards: weakref.WeakKeyDictionary[Guard, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
@@ -39,36 +31,6 @@ def is_scaling() -> bool:
 
 def forget_scaling() -> None:
     _scaling.clear()
-
-
-def asked_dtype(device: str) -> torch.dtype | None:
-    """That of the 16-bit autocast block around the caller."""
-    blocks = _muted.get().get(device)
-    if torch.is_autocast_enabled(device) or (blocks and blocks[-1]):
-        return dtype if (dtype := torch.get_autocast_dtype(device)) in HALF else None
-    return None
-
-
-def mute_autocast() -> None:
-    """From now on a block outside every pass chooses a dtype, and itself narrows nothing."""
-    enter, leave = torch.autocast.__enter__, torch.autocast.__exit__
-
-    def muted(block: torch.autocast) -> Any:
-        entered, device, blocks = enter(block), block.device, _muted.get()
-        is_outside = active_mode() is None and compiled.running.get() is None
-        mutes = is_outside and torch.is_autocast_enabled(device)
-        _muted.set(blocks | {device: (*blocks.get(device, ()), mutes)})
-        if mutes:
-            torch.set_autocast_enabled(device, False)
-        return entered
-
-    def left(block: torch.autocast, *exception: Any) -> Any:
-        blocks = _muted.get()
-        _muted.set(blocks | {block.device: blocks.get(block.device, ())[:-1]})
-        return leave(block, *exception)
-
-    for name, method in {"__enter__": muted, "__exit__": left}.items():
-        setattr(torch.autocast, name, compiler.never_compile_alone(method))
 
 
 def has_ranks() -> bool:

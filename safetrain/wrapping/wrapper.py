@@ -19,7 +19,7 @@ from safetrain.precision.mode import PrecisionMode, active_mode
 from safetrain.precision.plan import LOSS, Plan
 from safetrain.precision.policy import DTYPES, Policy
 from safetrain.runtime.tensors import Args, Function, Kwargs
-from safetrain.wrapping import outside, trainers
+from safetrain.wrapping import autocasts, outside, trainers
 from safetrain.wrapping.boundary import Outputs
 from safetrain.wrapping.gate import guarded_call
 from safetrain.wrapping.steps import Steps
@@ -62,7 +62,7 @@ class Wrapper:
         if module not in self._units.with_weights and module is not self.root:
             return resume(forward)(*args, **kwargs)
         if self.follows_autocast:
-            if asked := outside.asked_dtype(engine.setup.device):
+            if asked := autocasts.chosen_dtype(engine.setup.device):
                 engine.use(_NAMES[asked])
             elif autograd.running_backward() is None:  # Else a checkpoint is recomputing.
                 engine.use("fp16")

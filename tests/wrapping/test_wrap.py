@@ -443,7 +443,34 @@ def hooks_are_registered_by_the_first_call(door, gain):
     return flat_gradient(model), states
 
 
+@loop
+def calls_fill_the_callers_buffer(door, gain):
+    model = door(Net(lambda m, x, out, i: out.__setitem__(i, m.net(gain * x)), net=net()))
+    out = torch.zeros(3, 16, 1)
+    for index in range(3):
+        model(batch(), out, index)
+    out[:, 0].sum().backward()
+    return (flat_gradient(model),)
+
+
+@loop
+def forward_is_a_childs(door, gain):
+    child, model = door(net()), nn.Module()
+    model.forward = child.forward
+    return (model(batch(gain)),)
+
+
 # ---- Faults
+
+
+def test_gradients_of_the_weights_alone_take_no_replay_for_other_outputs():
+    model = with_features(lambda each: wrap(each, audit_every=0), 1)
+    passes = passes_of(model.last)
+    for _ in range(2):
+        passes()
+        outputs = model(batch())
+        torch.autograd.grad(outputs[0].square().mean(), list(model.parameters()))
+    assert passes() == 1
 
 
 def test_whoever_asks_for_a_bad_batchs_gradient_gets_zeros():
