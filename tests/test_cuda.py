@@ -10,13 +10,14 @@ import torch
 from torch import nn
 
 from tests.cases.device import is_simulated, waits
+from tests.cases.marks import marked
 from tests.cases.suites import ALL_CASES
 from tests.guard.rigs import BEYOND_HALF, Rig
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-@pytest.mark.parametrize("name", ALL_CASES)
+@pytest.mark.parametrize("name", [marked(name) for name in ALL_CASES])
 def test_a_case_holds(name):
     if "users_own_bad_label" in name and not is_simulated():
         pytest.skip("it leaves a real device unusable; scripts/gpu-check gives it a process")

@@ -162,6 +162,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_torch_amp_scripts_train_as_in_fp32(folder):
     expected, broken, found = (
         json.loads(python(*launch, "code/amp.py", mode, cwd=folder).stdout)
@@ -185,6 +186,7 @@ def test_a_script_sees_what_it_would_and_keeps_its_exit_status(folder):
     assert "Sequential: promoted to fp32: 0;" in run.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_compiled_module_runs_with_options(folder):
     options = "--dtype=bf16", "--fp32-modules", "0,nothing", "--audit_every", "0"
     run = python(*RUN, *options, "-m", "train", "--compile", cwd=folder / "code")
@@ -193,6 +195,7 @@ def test_a_compiled_module_runs_with_options(folder):
     assert "'nothing', which matched no module" in run.stderr
 
 
+@pytest.mark.slow
 def test_each_rank_of_torchrun_is_wrapped(folder):
     run = python(*TORCHRUN, *RUN, "code/train.py", cwd=folder)
     assert run.stderr.count("Sequential: promoted to fp32: 0;") == 2
