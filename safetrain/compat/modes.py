@@ -69,5 +69,16 @@ def opened(original: Callable[..., Any]) -> Callable[..., Any]:
     return twin
 
 
+def decorating_autocast(function: Any) -> torch.dtype | None:
+    """The dtype of an enabled ``torch.autocast`` among a function's decorators."""
+    while (inner := getattr(function, "__wrapped__", None)) is not None:
+        if getattr(getattr(function, "__code__", None), "co_name", "") == "decorate_autocast":
+            for cell in function.__closure__:
+                if isinstance(block := cell.cell_contents, torch.autocast) and block._enabled:
+                    return block.fast_dtype
+        function = inner
+    return None
+
+
 def _never(arguments: object) -> bool:
     return False

@@ -7,19 +7,20 @@ from typing import Any
 
 import torch
 
-from safetrain.compat import autograd, compiler
+from safetrain.compat import autograd, compiler, modes
 from safetrain.precision import compiled
 from safetrain.precision.mode import active_mode
-from safetrain.runtime.tensors import HALF
+from safetrain.runtime.tensors import HALF, Function
 
 # For each open block since `take_over`, the dtype that the script has asked for there, if any.
 _asked: ContextVar[tuple[torch.dtype | None, ...]] = ContextVar("asked", default=(None,))
 
 
-def chosen_dtype(device: str) -> torch.dtype | None:
-    """That of the 16-bit block around the caller."""
+def chosen_dtype(device: str, forward: Function) -> torch.dtype | None:
+    """That of the 16-bit block around the caller, or else around ``forward``, as accelerate's."""
     own = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    return next((each for each in (own, _asked.get()[-1]) if each in HALF), None)
+    found = own, _asked.get()[-1], modes.decorating_autocast(forward)
+    return next((each for each in found if each in HALF), None)
 
 
 def is_kept_in_fp32() -> bool:

@@ -62,7 +62,7 @@ class Wrapper:
         if module not in self._units.with_weights and module is not self.root:
             return resume(forward)(*args, **kwargs)
         if self.follows_autocast:
-            if asked := autocasts.chosen_dtype(engine.setup.device):
+            if asked := autocasts.chosen_dtype(engine.setup.device, forward):
                 engine.use(_NAMES[asked])
             elif autograd.running_backward() is None:  # Else a checkpoint is recomputing.
                 engine.use("fp16")

@@ -675,6 +675,13 @@ def test_an_autocast_block_chooses_only_a_dtype_that_was_not_given(given, outer,
     assert flat_gradient(model).isfinite().all()
 
 
+def test_an_autocast_that_decorates_forward_chooses_the_dtype():
+    model = net()
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    assert wrap(model)(batch()).dtype is torch.float32
+    assert guard_of(model).summary()["dtype"] == "bf16"
+
+
 # ---- It stays an ordinary model
 
 
