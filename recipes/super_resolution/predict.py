@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from safetrain.errors import ConfigError
 
@@ -16,6 +16,7 @@ from .files import writing
 
 # The result is in memory whole, at four bytes a pixel.
 MAX_RESULT_PIXELS = 16 * MAX_PIXELS
+_SOFTWARE = "safetrain"
 
 logger = logging.getLogger("safetrain")
 
@@ -44,14 +45,25 @@ def plan_outputs(inputs: Sequence[Path], output_dir: Path) -> dict[Path, Path]:
     # Beside an input, or beside the file that it links to, any picture may be an original.
     folders = {folder for path in inputs for folder in (path.parent, path.resolve().parent)}
     for output in outputs.values():
-        if output.exists() and any(map(output_dir.samefile, folders)):
+        if output.exists() and (any(map(output_dir.samefile, folders)) or not _is_result(output)):
             raise ConfigError(f"the result would overwrite {output}; choose another output_dir")
     return outputs
 
 
 def save_png(picture: Image.Image, path: Path) -> None:
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Software", _SOFTWARE)
     with writing(path) as partial:
-        picture.save(partial, "PNG")
+        picture.save(partial, "PNG", pnginfo=text)
+
+
+def _is_result(path: Path) -> bool:
+    """Whether ``save_png`` wrote it. Unlike ``Image.open``, this takes a picture of any size."""
+    try:
+        with PngImagePlugin.PngImageFile(path) as picture:
+            return picture.info.get("Software") == _SOFTWARE
+    except (OSError, SyntaxError, ValueError):
+        return False
 
 
 def _result_names(inputs: Sequence[Path]) -> dict[Path, str]:

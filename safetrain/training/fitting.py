@@ -76,7 +76,9 @@ def _resume(session: TrainingSession, path: Path, exits: contextlib.ExitStack) -
         saved = state.read_run(checkpoint, trainer)
         _build(session, initial_weights=None, saved=saved)
         state.restore(session, checkpoint, saved)
-    ranks.on_main(lambda: results.keep_beyond(folder, trainer.step))
+    has_steps = trainer.total_steps is None or trainer.step < trainer.total_steps
+    trains_on = has_steps and session.progress.stopped_by(session.config.trainer) is None
+    ranks.on_main(lambda: results.keep_replaced(folder, trainer.step, trains_on=trains_on))
 
 
 def _build(

@@ -30,15 +30,16 @@ def require_resumable(folder: Path, checkpoints: Sequence[int]) -> None:
     )
 
 
-def keep_beyond(folder: Path, step: int) -> None:
-    """Copy the results aside, if going on from ``step`` would replace those of a later one.
+def keep_replaced(folder: Path, step: int, *, trains_on: bool) -> None:
+    """Copy aside the results that going on from ``step`` replaces: a later step's, or final ones.
 
     The few steps that a killed run took after its newest checkpoint are no result.
     """
     if step and not _has_finished(folder):
         return
-    reached = max(read_run(folder).last_step, run_folder.read_summary(folder).get("steps", 0))
-    if reached <= step:
+    summary = run_folder.read_summary(folder)
+    reached = max(read_run(folder).last_step, summary.get("steps", 0))
+    if reached <= step and not (trains_on and summary.get("status") == "finished"):
         return
     names = (f"step-{reached:08d}" + f"-{n}" * (n > 1) for n in itertools.count(1))
     target = next(path for name in names if not (path := folder / _SUPERSEDED / name).exists())
@@ -50,10 +51,13 @@ def keep_beyond(folder: Path, step: int) -> None:
         if (folder / PICTURES).exists():
             shutil.copytree(folder / PICTURES, target / PICTURES, symlinks=True)
         atomic.sync(target)
-    logger.warning(
-        f"the run had reached step {reached}, and can only go on from step {step}; "
-        f"its results so far are kept in {target}"
-    )
+    if reached > step:
+        logger.warning(
+            f"the run had reached step {reached}, and can only go on from step {step}; "
+            f"its results so far are kept in {target}"
+        )
+    else:
+        logger.info(f"the run had finished at step {step}; those results are kept in {target}")
 
 
 def _has_finished(folder: Path) -> bool:

@@ -76,9 +76,18 @@ def test_starting_again_keeps_the_record_of_an_unfinished_run(finished, tmp_path
 
 
 def test_an_ordinary_resume_sets_nothing_aside(finished, run, tmp_path):
-    for folder in (run, toy.killed_after(finished, 2, tmp_path / "killed")):
-        resume(Painter, folder, "trainer.max_steps=6", "trainer.max_epochs=2")
-        assert not (folder / "superseded").exists()
+    killed = toy.killed_after(finished, 2, tmp_path / "killed")
+    resume(Painter, killed, "trainer.max_steps=6", "trainer.max_epochs=2")
+    resume(Painter, run)
+    assert not list(tmp_path.glob("*/superseded"))
+
+
+def test_a_finished_run_that_is_made_longer_keeps_its_results(run):
+    before = contents(run)
+    resume(Painter, run, "trainer.max_epochs=2")
+    assert contents(run)["model.safetensors"] != before["model.safetensors"]
+    kept = contents(run / "superseded/step-00000005")
+    assert kept == {name: before[name] for name in (*RESULTS, "pictures/shade.png")}
 
 
 @pytest.mark.parametrize("name", RESULTS)
