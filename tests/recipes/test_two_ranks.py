@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -11,9 +12,13 @@ from tests.recipes.super_resolution.samples import photo_folder
 from tests.recipes.world_model.samples import TINY_AGENT, TINY_OFFICIAL
 from tests.training import toy
 
+pytestmark = pytest.mark.slow
+
 EACH_COMMAND = """
-import json, sys
+import json, sys, pytest
 from safetrain.__main__ import main
+from tests.training import toy
+toy.leave_out_charts(pytest.MonkeyPatch())
 sys.exit(any(map(main, json.loads(sys.argv[1]))))
 """
 
@@ -45,8 +50,7 @@ def root(tmp_path_factory):
         [*official, "env.max_frames=28", f"output_dir={folder / 'parts'}"],
         [f"resume={folder / 'parts'}", "env.max_frames=52"],
     ]
-    (folder / "each.py").write_text(EACH_COMMAND)
-    result = toy.torchrun(folder / "each.py", json.dumps(commands))
+    result = toy.torchrun("--no-python", sys.executable, "-c", EACH_COMMAND, json.dumps(commands))
     assert result.returncode == 0, result.stderr
     return folder
 

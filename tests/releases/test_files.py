@@ -13,7 +13,7 @@ from safetrain.__main__ import main
 from safetrain.training.checkpoints import encoding
 from safetrain.training.config.classes import import_class
 from tests.releases import models
-from tests.training.toy import checkpoint, rows, summary, weights
+from tests.training.toy import checkpoint, leave_out_charts, rows, summary, weights
 
 OLD = Path(__file__).parent / "d0405fe"
 PICTURES = (f"data.train={OLD / 'pictures'}", f"data.eval={OLD / 'pictures'}")
@@ -24,6 +24,11 @@ DATA = {
     "dreamer": (CPU,),
     "dreamer_offline": (CPU, f"data.train={OLD / 'episodes'}"),
 }
+
+
+@pytest.fixture(autouse=True)
+def no_charts(monkeypatch):
+    leave_out_charts(monkeypatch)
 
 
 def assert_holds(present, saved, where):

@@ -350,6 +350,8 @@ def test_a_training_command(data, command):
     safetrain_command(f"{command} output_dir=run")
     assert summary("run")["status"] == "finished"
     assert summary("run")["metrics"] and None not in summary("run")["metrics"].values()
+    report = Path("run/report.html").read_text("utf-8")
+    assert "<svg" in report and "<img" in report
 
 
 def test_a_sweep_and_the_tasks_on_its_run(data):

@@ -191,9 +191,15 @@ def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
 
 OWN_TRAINER = """
 import signal
-from tests.training.toy import Toy
+import pytest
+from tests.training.toy import Toy, leave_out_charts
 
 class Mine(Toy):
+    def run(self):
+        with pytest.MonkeyPatch.context() as patch:
+            leave_out_charts(patch)
+            return super().run()
+
     def training_step(self, batch):
         if self.step == 1:
             signal.raise_signal(signal.SIGTERM)

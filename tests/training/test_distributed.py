@@ -14,16 +14,20 @@ DOUBLED = "trainer.batch_size=8"
 
 
 @pytest.fixture(scope="module")
-def root(tmp_path_factory):
+def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     for name, (cls, *settings) in SCENARIOS.items():
         toy.fit(cls, folder / "one" / name, *COMMON, *settings, DOUBLED)
     for strategy in STRATEGIES:
         toy.killed_after(folder / "one/fp32", 3, folder / f"from-one-rank-{strategy}")
     result = torchrun("-m", two_ranks.__name__, folder)
-    assert result.returncode == 0, result.stderr
-    (folder / "log").write_text(result.stderr)
-    return folder
+    assert (folder / "dies/checkpoints").exists(), result.stderr  # Both ranks got to the last run.
+    return folder, result
+
+
+@pytest.fixture
+def root(job):
+    return job[0]
 
 
 def is_loss(key):
@@ -62,12 +66,12 @@ def test_ranks_stop_early_together(root, strategy):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_ranks_whose_data_ends_at_different_steps_end_together(root, strategy):
+def test_ranks_whose_data_ends_at_different_steps_end_together(root, job, strategy):
     run = root / strategy / "uneven"
     assert (toy.summary(run)["status"], toy.summary(run)["steps"]) == ("finished", 3)
     assert [row["lr"] for row in rows(run, "train")] == pytest.approx([0.01, 0.02 / 3, 0.01 / 3])
     toy.assert_same_run(root / strategy / "uneven-stopped", run)
-    assert "rank 1's train_data() ended before the others'" in (root / "log").read_text()
+    assert "rank 1's train_data() ended before the others'" in job[1].stderr
 
 
 def test_a_bad_last_batch_does_not_cost_the_good_ones(root, tmp_path):
@@ -100,10 +104,8 @@ def test_one_ranks_bad_data_stops_both_with_a_summary(root, strategy):
     assert toy.summary(root / strategy / "diverged")["status"] == "diverged"
 
 
-def test_when_a_rank_dies_the_job_fails_and_can_be_resumed(root, tmp_path):
-    settings = [*toy.BASE, *COMMON, "precision=fp32", f"output_dir={tmp_path}"]
-    result = torchrun("-m", "safetrain", "trainer_class=tests.training.two_ranks.Dies", *settings)
-    assert result.returncode != 0
-    assert toy.saved_steps(tmp_path) == [3]
-    toy.resume(Toy, tmp_path, DOUBLED)
-    assert_close_runs(tmp_path, root / "one/fp32")
+def test_when_a_rank_dies_the_job_fails_and_can_be_resumed(root, job):
+    assert job[1].returncode != 0
+    assert toy.saved_steps(root / "dies") == [3]
+    toy.resume(Toy, root / "dies", DOUBLED)
+    assert_close_runs(root / "dies", root / "one/fp32")

@@ -10,6 +10,12 @@ import pytest
 from tests.training import toy
 
 ROOT = Path(__file__).parents[2]
+SCRIPT = """
+import runpy, pytest
+from tests.training import toy
+toy.leave_out_charts(pytest.MonkeyPatch())
+runpy.run_path("scripts/benchmarks/kill_and_resume.py", run_name="__main__")
+"""
 
 
 @pytest.mark.slow
@@ -20,7 +26,7 @@ def test_killed_runs_resume_to_the_same_bits():
         "trainer.checkpoint_every=2",
         "trainer.workers=1",
     ]
-    script = [sys.executable, "scripts/benchmarks/kill_and_resume.py", "--kills", "4"]
+    script = [sys.executable, "-c", SCRIPT, "--kills", "4"]
     result = subprocess.run(
         [*script, "trainer_class=tests.training.toy.Toy", *settings],
         cwd=ROOT,

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
 
@@ -96,6 +97,8 @@ def leave_out_charts(monkeypatch):
     """Drawing them is most of a tiny run's time. The rest of the report is still made."""
     for name in ("lines", "timeline"):
         monkeypatch.setattr(f"safetrain.report.charts.{name}", lambda *_, **__: None)
+    blank = Image.new("RGB", (1, 1))
+    monkeypatch.setattr("safetrain.recipes.world_model.pictures._vector_charts", lambda *_: blank)
 
 
 def torchrun(*arguments):

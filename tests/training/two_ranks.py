@@ -1,6 +1,7 @@
 """Scenarios for ``test_distributed``. Two ranks run them all in one launch, as starting is slow."""
 
 import math
+import runpy
 import signal
 import sys
 from pathlib import Path
@@ -240,3 +241,8 @@ if __name__ == "__main__":
         run_all(folder / each, each)
     with pytest.raises(ConfigError, match="this rank's gradient alone"):
         toy.fit(Unaveraged, folder / "unaveraged")
+    # Last, as it ends the job.
+    dist.barrier()
+    sys.argv[1:] = [*toy.BASE, *COMMON, "precision=fp32", f"output_dir={folder / 'dies'}"]
+    sys.argv.append("trainer_class=tests.training.two_ranks.Dies")
+    runpy.run_module("safetrain", run_name="__main__")

@@ -50,10 +50,11 @@ def run(tmp_path_factory, data):
     return folder
 
 
-@pytest.mark.parametrize("recipe", ["edsr", "rcan", "swinir"])
-def test_each_recipe_learns_in_fp16_to_beat_bicubic(tmp_path, data, recipe):
-    small = ["model.width=16", "model.blocks=1", "data.patch=8", "trainer.max_steps=80"]
-    summary = command(tmp_path, f"recipe={recipe}", *small, *data)
+@pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "steps"), [("edsr", 40), ("rcan", 40), ("swinir", 60)])
+def test_each_recipe_learns_in_fp16_to_beat_bicubic(tmp_path, data, recipe, steps):
+    small = ["model.width=16", "model.blocks=1", "data.patch=8", f"trainer.max_steps={steps}"]
+    summary = command(tmp_path, f"recipe={recipe}", *small, *data, "optimizer.lr=4e-3")
     assert summary["metrics"]["psnr"] > summary["metrics"]["bicubic_psnr"] + 0.2
     assert summary["precision"]["half_fraction"] >= 0.95
     assert summary["precision"]["dropped_steps"] == 0
@@ -145,10 +146,12 @@ def test_the_self_ensemble_changes_the_score_and_predicts_what_it_scores(tmp_pat
     assert psnr(np.array(Image.open(tmp_path / "a.png")), truth, 2) == pytest.approx(eight)
 
 
-@pytest.mark.parametrize(("scale", "patch"), [(1, 32), (8, 7)])
-def test_scales_1_and_8_learn_and_predict(tmp_path, data, scale, patch):
+@pytest.mark.slow
+@pytest.mark.parametrize(("scale", "patch", "batch"), [(1, 16, 8), (8, 7, 3)])
+def test_scales_1_and_8_learn_and_predict(tmp_path, data, scale, patch, batch):
     small = [f"model.scale={scale}", "model.width=12", "model.blocks=1", f"data.patch={patch}"]
-    metrics = command(tmp_path / "run", "recipe=edsr", *small, *data, "trainer.max_steps=100")
+    short = ["trainer.max_steps=50", f"trainer.batch_size={batch}", "optimizer.lr=4e-3"]
+    metrics = command(tmp_path / "run", "recipe=edsr", *small, *short, *data)
     assert metrics["metrics"]["bicubic_psnr"] + 0.2 < metrics["metrics"]["psnr"] < 60
     picture = save(tmp_path / "in" / "a.png", photo(9, 11))
     command(tmp_path, "task=predict", f"checkpoint={tmp_path / 'run'}", f"input={picture}")
@@ -180,6 +183,18 @@ def test_predict_overwrites_no_picture_beside_its_input(tmp_path, run, capsys, n
     assert main(["task=predict", *arguments]) != 0
     assert "would overwrite" in capsys.readouterr().err
     assert (tmp_path / "a.png").read_bytes() == original
+
+
+def test_predict_replaces_its_own_results_and_no_other_picture(tmp_path, run, capsys):
+    arguments = ["task=predict", f"checkpoint={run}", f"input={tmp_path / 'lr'}"]
+    for side in (8, 9):
+        save(tmp_path / "lr" / "a.png", photo(side, side))
+        command(tmp_path / "out", *arguments)
+        assert Image.open(tmp_path / "out" / "a.png").size == (2 * side, 2 * side)
+    original = save(tmp_path / "hr" / "a.png", photo()).read_bytes()
+    assert main([*arguments, f"output_dir={tmp_path / 'hr'}"]) != 0
+    assert "would overwrite" in capsys.readouterr().err
+    assert (tmp_path / "hr" / "a.png").read_bytes() == original
 
 
 def test_predict_names_a_corrupt_picture_before_it_writes_any(tmp_path, run, capsys):

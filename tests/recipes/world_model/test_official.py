@@ -197,9 +197,10 @@ def test_the_fp16_gradient_is_the_fp32_one():
 @pytest.mark.slow
 def test_the_official_agent_learns_in_fp16(tmp_path):
     task = ("env.id=Lamp-v0", "env.prefill=200", "agent.horizon=1", "env.eval_explores=false")
-    sizes = ("model.units=16", "model.recurrent=16", "trainer.batch_size=32")
-    rates = ("optimizer.lr=0.02", "optimizer.betas=[0.9,0.99]", "scheduler.warmup_steps=5")
-    rest = ("agent.discount=0.5", "agent.entropy=0.05", "trainer.max_steps=200")
+    sizes = ("model.units=16", "model.recurrent=16", "trainer.batch_size=64", "replay.length=2")
+    rates = ("optimizer.lr=0.04", "agent.actor_lr=0.02", "optimizer.betas=[0.7,0.99]")
+    rest = ("agent.discount=0.5", "agent.entropy=0.05", "agent.slow_critic_rate=1")
+    rest += ("loss.reward=10", "scheduler.warmup_steps=5", "trainer.max_steps=60")
     summary = run(tmp_path / "run", *TINY_AGENT, *TINY_OFFICIAL, *task, *sizes, *rates, *rest)
     assert summary["metrics"]["eval_return"] == 14  # The best; chance is 2.8.
     assert rows(tmp_path / "run", "train")[-1]["imagined_return"] > 0.8

@@ -16,6 +16,7 @@ from tests.recipes.world_model.samples import (
 )
 
 
+@pytest.mark.slow
 def test_the_agent_learns_in_fp16(tmp_path):
     task = ("env.id=Lamp-v0", "env.action_repeat=1", "env.prefill=200", "agent.horizon=1")
     sizes = ("model.units=16", "model.recurrent=16", "trainer.batch_size=32")
@@ -82,6 +83,7 @@ def test_pixels_give_an_animation_and_task_eval_plays_the_saved_agent(tmp_path):
         assert animation.n_frames > 4
 
 
+@pytest.mark.slow
 def test_offline_training_beats_repeating_the_last_observation(tmp_path):
     data = episode_folder(tmp_path / "data", count=40, convert=as_chunk)
     settings = ("model.recurrent=16", "model.units=32", "model.latents=4", "replay.length=8")

@@ -1,0 +1,11 @@
+import pytest
+
+from tests.training import toy
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_charts():
+    """``tests/releases/test_programs.py`` runs the recipes with theirs."""
+    with pytest.MonkeyPatch.context() as patch:
+        toy.leave_out_charts(patch)
+        yield
