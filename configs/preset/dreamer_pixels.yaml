@@ -1,5 +1,5 @@
 # @package _global_
-# Pendulum-v1 from 32x32 frames alone, for recipe=dreamer. Drawing them needs safetrain[pixels].
+# Pendulum-v1 from 32x32 frames alone, for recipe=dreamer. Drawing them needs pygame-ce.
 env:
   id: Pendulum-v1
   pixels: true
