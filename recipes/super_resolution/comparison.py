@@ -6,7 +6,8 @@ from PIL import Image, ImageDraw
 _CROP = 128
 _ZOOM = 3
 _GAP = 4
-_CAPTION = 24
+# A phone shows the sheet at under a third of its size.
+_FONT, _CAPTION = 38, 52
 
 
 def side_by_side(panels: dict[str, np.ndarray], truth: np.ndarray) -> Image.Image:
@@ -19,7 +20,7 @@ def side_by_side(panels: dict[str, np.ndarray], truth: np.ndarray) -> Image.Imag
     for index, (caption, crop) in enumerate(crops.items()):
         zoomed = crop.repeat(_ZOOM, axis=0).repeat(_ZOOM, axis=1)
         sheet.paste(Image.fromarray(zoomed), (index * step, _CAPTION))
-        ImageDraw.Draw(sheet).text((index * step + _GAP, 2), caption, "black", font_size=16)
+        ImageDraw.Draw(sheet).text((index * step + _GAP, 2), caption, "black", font_size=_FONT)
     return sheet
 
 

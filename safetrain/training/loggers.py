@@ -38,9 +38,8 @@ class TensorBoardLogger(Logger):
     def __init__(self) -> None:
         try:
             from torch.utils.tensorboard import SummaryWriter
-        except ImportError:
-            remedy = "pip install 'safetrain[tensorboard]'"
-            raise ConfigError(f"trainer.loggers names tensorboard, which needs {remedy}") from None
+        except ImportError as error:
+            raise _missing("tensorboard", error) from None
         self._writer_class = SummaryWriter
 
     def open(self, run_dir: Path, step: int) -> None:
@@ -68,9 +67,8 @@ class WandbLogger(Logger):
     def __init__(self, config: Config) -> None:
         try:
             import wandb
-        except ImportError:
-            remedy = "pip install 'safetrain[wandb]'"
-            raise ConfigError(f"trainer.loggers names wandb, which needs {remedy}") from None
+        except ImportError as error:
+            raise _missing("wandb", error) from None
         self._wandb, self._settings = wandb, to_data(config)
 
     def open(self, run_dir: Path, step: int) -> None:
@@ -133,3 +131,8 @@ def build_loggers(config: Config) -> list[Logger]:
         return import_class("trainer.loggers", name, Logger, folders)()
 
     return [build(name) for name in config.trainer.loggers]
+
+
+def _missing(name: str, error: ImportError) -> ConfigError:
+    remedy = f"pip install 'safetrain[{name}]'"
+    return ConfigError(f"trainer.loggers names {name}, which needs {remedy} ({error})")

@@ -1,6 +1,6 @@
 """Writes an fp16 model as ONNX, and checks the file in onnxruntime against fp32."""
 
-import importlib.util
+import importlib
 import logging
 import math
 import tempfile
@@ -18,7 +18,7 @@ from safetrain.inference.half_model import HalfModel
 from safetrain.runtime.tensors import tensors_in
 
 FORMAT_VERSION = 1
-_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+_PACKAGES = ("onnxruntime", "onnx", "onnxscript")
 # Twice to_half's tolerance: another runtime's kernels may add as much again by rounding.
 _TOLERANCE = 0.02
 _DRAWING = ("Random", "Bernoulli", "Multinomial")  # How the names of such operators begin.
@@ -27,12 +27,17 @@ logger = logging.getLogger("safetrain")
 
 
 def require_packages() -> None:
-    if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
-        raise ConfigError(f"export_onnx needs {', '.join(missing)}; install safetrain's onnx extra")
+    for name in _PACKAGES:
+        try:
+            importlib.import_module(name)
+        except ImportError as error:
+            remedy = f"install safetrain's onnx extra ({error})"
+            raise ConfigError(f"export_onnx needs {name}; {remedy}") from None
 
 
 def write(half: HalfModel, model: nn.Module, examples: list[Any], path: Path) -> dict[str, Any]:
     """The file gets its name only if it agrees with ``model``. Returns what was measured."""
+    logger.info("tracing the model for ONNX, which can take minutes")
     program = _traced(half.unguarded(), examples[0])
     program.model.metadata_props["safetrain.format_version"] = str(FORMAT_VERSION)
     draws = any(node.op_type.startswith(_DRAWING) for node in program.model.graph.all_nodes())

@@ -39,7 +39,7 @@ def find(model: nn.Module, name: str | None) -> nn.Module:
     if not _has_forward(part):
         names = ", ".join(_callable_parts(part, f"{name}." if name else ""))
         raise ConfigError(
-            f"{name or 'the model'} is a {type(part).__name__} with no forward(); name one of its "
+            f"{name or 'the model'} ({type(part).__name__}) has no forward(); name one of its "
             f"parts with model_part= ({names})"
         )
     return part

@@ -83,7 +83,7 @@ def test_examples_may_be_the_parts_own(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ([], r"ModuleDict with no forward\(\).*model_part= \(generator, critic\)"),
+        ([], r"\(ModuleDict\) has no forward\(\).*model_part= \(generator, critic\)"),
         (["model_part=generater"], "did you mean generator"),
         (["model_part=generator.spare"], "neither evaluate.* nor training_step.* calls"),
     ],
