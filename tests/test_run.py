@@ -54,6 +54,26 @@ AMP_SCRIPT = """
         x, optimizer = 200 * torch.rand(4, 1, 64, 64), torch.optim.SGD(model.parameters(), 0.02)
         return train(model, lambda: (model(x) - 1).square().mean(), [optimizer])
 
+    def gram_matrix_in_the_script():
+        model, x = nn.Linear(4, 4), 300 * torch.randn(64, 4)
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        stored = torch.eye(4).half() if AMP else torch.eye(4)
+        gram = lambda: model(x).T @ model(x) @ stored
+        return train(model, lambda: gram().abs().mean().log(), [optimizer])
+
+    def head_kept_in_fp32():
+        model, x = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1)), torch.randn(16, 4)
+        nn.init.constant_(model[1].bias, 1000)
+
+        def loss():
+            features = model[0](x)
+            with autocast("cpu", enabled=False):
+                output = model[1](features.float())
+            assert not torch.equal(output, output.half().float())
+            return F.mse_loss(output, 1000 + x[:, :1])
+
+        return train(model, loss, [torch.optim.SGD(model.parameters(), 0.05)])
+
     def adam_in_half():
         model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1)), torch.randn(16, 4)
         model, x = (model.half(), x.half()) if AMP else (model, x)
@@ -81,7 +101,8 @@ AMP_SCRIPT = """
         return losses[0].item(), losses[-1].item()
 
     results = {}
-    for case in (no_inf_checks, simplex, pooling, adam_in_half, cuda_spelling):
+    cases = no_inf_checks, simplex, pooling, gram_matrix_in_the_script, adam_in_half, cuda_spelling
+    for case in (*cases, head_kept_in_fp32):
         torch.manual_seed(0)
         try:
             results[case.__name__] = case()
@@ -147,7 +168,9 @@ def test_torch_amp_scripts_train_as_in_fp32(folder):
         for launch, mode in (((), "fp32"), ((), "amp"), (RUN, "amp"))
     )
     failures = [name for name, (_, last) in broken.items() if not last < 1e3]
-    assert failures == ["no_inf_checks", "simplex", "pooling", "adam_in_half"]
+    assert failures == [
+        name for name in expected if name not in ("cuda_spelling", "head_kept_in_fp32")
+    ]
     for name, (first, last) in expected.items():
         assert abs(found[name][1] - last) < 0.02 * (first - last), name
 

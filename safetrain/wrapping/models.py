@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import types
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -25,10 +24,11 @@ from safetrain.precision.mode import active_mode
 from safetrain.precision.policy import Policy, chosen_policy
 from safetrain.precision.scope import of_a_shallow_copy, reduced_to_plain
 from safetrain.runtime.tensors import Args, Function, Kwargs
+from safetrain.wrapping import autocasts
 from safetrain.wrapping.wrapper import Wrapper
 
 Model = TypeVar("Model", bound=nn.Module)
-# What tracers and libraries read from a method. With `__func__`, they would call past us.
+# What tracers and libraries read from a method.
 _DESCRIPTIONS = {"__code__", "__defaults__", "__kwdefaults__", "__name__", "__qualname__"}
 _KEY = "safetrain_promoted"
 
@@ -121,6 +121,7 @@ class StandIn:
         self.module, self.replaced, self.settings, self._was_promoted = state
         self.wrapper, self._forward, self._removed = None, self.replaced, False
         self._method = inspect.getattr_static(type(self.module), "forward")
+        self._follows_class = self.replaced is None and inspect.isfunction(self._method)
         _stand_ins[self.module] = weakref.ref(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -137,6 +138,8 @@ class StandIn:
         return self._forward
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__func__" and self._follows_class:
+            return _unbound(self._method)
         if name not in _DESCRIPTIONS:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
@@ -145,7 +148,8 @@ class StandIn:
         if not is_dynamo_compiling():
             if own := of_a_shallow_copy(self.module):
                 return own(*args, **kwargs)
-            self._follow_class()
+            if self._follows_class and type(self.module).forward is not self._method:
+                self._method, self._forward = type(self.module).forward, None  # It was patched.
         mode = active_mode()
         if mode is not None and mode.door is None:
             return self.__wrapped__(*args, **kwargs)
@@ -154,14 +158,6 @@ class StandIn:
                 return self.__wrapped__(*args, **kwargs)
             compiler.break_graph()
         return self._door(mode)(self.module, self.__wrapped__, args, kwargs)
-
-    @compiler.never_compile_alone
-    def _follow_class(self) -> None:
-        """A library may patch the module's class, or give it another."""
-        if type(self._method) is types.FunctionType and self.replaced is None:
-            method = type(self.module).forward
-            if method is not self._method:
-                self._method, self._forward = method, None
 
     @compiler.never_compile_alone
     def _door(self, mode: Any) -> Function:
@@ -204,8 +200,9 @@ def stand_in_of(module: nn.Module) -> StandIn | None:
 
 def is_shallow_copy(module: nn.Module) -> bool:
     """Whether it has another module's stand-in. It then computes in plain fp32."""
-    found = vars(module).get("forward")
-    return isinstance(found, StandIn) and found.module is not module
+    found: Any = vars(module).get("forward")
+    is_foreign = isinstance(found, StandIn) and found.module is not module
+    return is_foreign and isinstance(module, type(found.module))
 
 
 def is_wrapped(module: nn.Module) -> bool:
@@ -215,9 +212,22 @@ def is_wrapped(module: nn.Module) -> bool:
 
 
 def is_out_of_reach() -> bool:
-    """Whether the caller is a tracer, a ``torch.func`` transform or a DataLoader's worker."""
+    """Whether the caller is a tracer, a transform, a DataLoader's worker or an fp32 block."""
     tracing = torch.jit.is_tracing() or torch.compiler.is_exporting() or compiler.is_fx_tracing()
-    return tracing or modes.function_transforms_active() or get_worker_info() is not None
+    elsewhere = modes.function_transforms_active() or get_worker_info() is not None
+    return tracing or elsewhere or autocasts.is_kept_in_fp32()
+
+
+def _unbound(method: Function) -> Function:
+    """For a library that binds a method's function anew, so that it follows copies of a module."""
+
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if (stand_in := stand_in_of(module)) is None:
+            return method(module, *args, **kwargs)
+        return stand_in(*args, **kwargs)
+
+    vars(forward)["__signature__"] = inspect.signature(method)
+    return compiler.never_compile_alone(forward, callees=False)
 
 
 @functools.cache

@@ -14,14 +14,14 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from safetrain.precision.engine import Engine
+from safetrain.guard.guard import Guard
 from safetrain.precision.weights import widen_state
 from safetrain.scaling.adam import raise_eps
 from safetrain.scaling.scaler import GradScaler
 
 _scaling = threading.Event()
 # For each wrapped model, the optimizers that have been looked at.
-_engines: weakref.WeakKeyDictionary[Engine, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
+_guards: weakref.WeakKeyDictionary[Guard, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
 
 def is_scaling() -> bool:
@@ -37,9 +37,9 @@ def has_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def watch_for(engine: Engine) -> None:
+def watch_for(guard: Guard) -> None:
     _install()
-    _engines[engine] = weakref.WeakSet()
+    _guards[guard] = weakref.WeakSet()
 
 
 @functools.cache
@@ -64,17 +64,19 @@ def _before_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """DDP fixes its buckets' dtype now, so 16-bit weights cannot wait for the first call."""
     if isinstance(parent, DistributedDataParallel) and child is not None:
         members = set(map(id, child.modules()))
-        for engine in list(_engines):
+        for engine in [guard.engine for guard in _guards]:
             if not members.isdisjoint(engine.tree.names):
                 engine.refresh()
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    for engine, seen in list(_engines.items()):
+    for guard, seen in list(_guards.items()):
         if optimizer not in seen:
+            engine = guard.engine
             seen.add(optimizer)
             listed = (each for group in optimizer.param_groups for each in group["params"])
             if own := [each for each in listed if id(each) in engine.tree.parameters]:
+                guard.review_optimizer(optimizer)
                 widen_state(own, optimizer)  # It may have been loaded for 16-bit weights.
                 if isinstance(engine.policy.adam_eps, int | float):
                     raise_eps(optimizer, engine.policy.adam_eps)
