@@ -1,6 +1,7 @@
 """What a checkpoint holds, taken from a training session and put back into one."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from safetrain.errors import ConfigError
 from safetrain.runtime import random_streams
-from safetrain.runtime.tensors import tensors_in
+from safetrain.runtime.tensors import tensors_in, to_host
 from safetrain.training import run_folder
 from safetrain.training.checkpoints import compatibility, encoding, shards, weights
 from safetrain.training.hooks import Hooks
@@ -90,7 +91,7 @@ def find_non_finite(session: TrainingSession) -> str | None:
     flags = {name: ~_values(tensor).isfinite().all() for name, tensor in trained}
     # An infinite buffer is legitimate: an attention mask, or a running minimum not yet begun.
     flags |= {name: _values(buffer).isnan().any() for name, buffer in trainer.model.named_buffers()}
-    found = next((name for name, flag in flags.items() if flag), None)
+    found = next(itertools.compress(flags, to_host(list(flags.values()))), None)
     return next(filter(None, session.ranks.all_gather(found)), None)
 
 
