@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from safetrain import guard_of
 from safetrain.__main__ import main
 
 ROOT = Path(__file__).parents[1]
@@ -17,19 +18,19 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
 
 
-def test_the_python_snippets_train_a_model_that_overflows(tmp_path, monkeypatch):
+def test_the_python_snippet_trains_a_model_that_overflows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.LayerNorm(8), torch.nn.Linear(8, 1))
     x = torch.randn(16, 4)
     x, y, criterion = 1e6 * x, x[:, :1], torch.nn.MSELoss()
-    names = {"model": model, "criterion": criterion, "loader": [(x, y)] * 30, "examples": [x]}
+    names = {"model": model, "criterion": criterion, "loader": [(x, y)] * 30}
     names["optimizer"] = torch.optim.Adam(model.parameters(), lr=0.02)
     before = criterion(model(x), y)
     for snippet in blocks("python"):
         exec(snippet, names)
-    assert names["precision"].promoted == ["0"]
-    assert criterion(names["half"](x), y) < before / 2
+    assert guard_of(model).promoted == ["0"]
+    assert criterion(model(x), y) < before / 2
 
 
 def commands():

@@ -214,7 +214,7 @@ def test_accelerate_accumulates_and_clips_as_in_fp32(mixed, wrapped_first):
 
     expected, found = train(plain, "no"), train(wrap, mixed)
     assert relative_error(moved(found), moved(expected)) < 0.02
-    assert_guarded(found, "bf16" if mixed == "bf16" and wrapped_first else "fp16")
+    assert_guarded(found, "bf16" if mixed == "bf16" else "fp16")
 
 
 # ---- Lightning
