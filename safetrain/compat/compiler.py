@@ -64,6 +64,12 @@ def set_traced_mode(on: bool) -> bool:
     return on
 
 
+@constant_when_compiled
+def is_exporting() -> bool:
+    """torch 2.11 traces its own function as true under ``torch.compile`` too."""
+    return torch.compiler.is_exporting()
+
+
 def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
     """While tracing, call a function that changes Python state, even inside a checkpoint."""
     permitted = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer

@@ -47,7 +47,7 @@ class Everywhere:
             if active_mode() is None:
                 if not is_dynamo_compiling():
                     consider(module)
-                elif not torch.compiler.is_exporting():
+                elif not compiler.is_exporting():
                     compiler.break_graph()
             return original(module, *args, **kwargs)
 

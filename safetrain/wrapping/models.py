@@ -154,7 +154,7 @@ class StandIn:
         if mode is not None and mode.door is None:
             return self.__wrapped__(*args, **kwargs)
         if is_dynamo_compiling():
-            if self._removed or torch.compiler.is_exporting():
+            if self._removed or compiler.is_exporting():
                 return self.__wrapped__(*args, **kwargs)
             compiler.break_graph()
         return self._door(mode)(self.module, self.__wrapped__, args, kwargs)
