@@ -19,7 +19,7 @@ from safetrain.guard.samples import Key
 from safetrain.runtime.tensors import largest_finite, to_host
 
 CURED = 0.6  # As a share of what is let pass, so that a cure is not a near miss.
-_GAIN = 3  # A cure that leaves more must at least divide the error by this.
+_GAIN = 3  # A cure must divide the error by this. Any other rounding may halve it by chance.
 # Rounding's error grows gradually: by under 2 in a layer even of a chaotic network.
 _LEAP, _RECENT = 3, 8
 _ROUNDS = 3  # One finds a kind of fault, the next that it repeats, the last another kind.
@@ -59,7 +59,7 @@ def find(comparison: Comparison, history: History, faulty: Trial) -> Cure | None
 
     # Each kind of error is judged alone, so that an incurable one does not hide another.
     targets = [
-        max(CURED, 1.5 * after) if before > 1 and after <= max(CURED, before / _GAIN) else math.inf
+        max(CURED, 1.5 * after) if before > 1 and after <= before / _GAIN else math.inf
         for before, after in zip(excesses(faulty.errors), excesses(best.errors), strict=True)
     ]
     if min(targets) == math.inf:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -33,8 +33,9 @@ _DECISIONS = {
     *("gt", "ge", "lt", "le", "max_pool1d", "max_pool2d", "max_pool3d"),
 }
 _KINKS = {"relu", "relu_", "leaky_relu", "leaky_relu_", "prelu", "abs"}
-# Among more elements, single flips average out. In all, at most 256 MB go to the host.
-_MOST_PINNED, _MOST_PINNED_IN_ALL = 2**20, 2**26
+# What goes to the host: the elements of one decision, and the bytes of all. A kink of any size is
+# pinned, at a bit an element: flipping a share p of them changes a gradient by up to sqrt(p).
+_MOST_PINNED, _MOST_PINNED_BYTES = 2**20, 2.0**28
 
 Key = tuple[str, int]  # An operator, and how often it has run before.
 
@@ -162,21 +163,32 @@ class SameMasks(Observer):
         return proceed(func, args, kwargs)
 
 
+class Decided(NamedTuple):
+    """The fp32 operand of a decision, on the host."""
+
+    sample: Tensor
+    whole: Tensor  # Of a kink, only which elements are positive, eight to a byte.
+
+
 class Decisions(Observer):
     """Records what the fp32 pass's samples, selections and ReLUs were decided on."""
 
     def on_start(self) -> None:
-        self.operands: dict[tuple[str, torch.Size], list[Tensor]] = defaultdict(list)
-        self._room = _MOST_PINNED_IN_ALL
+        self.operands: dict[tuple[str, torch.Size], list[Decided]] = defaultdict(list)
+        self._room = _MOST_PINNED_BYTES
 
     def call(
         self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
     ) -> Any:
         name = operator_name(func)
-        if _decides(name, args) and args[0].numel() <= self._room and not mode.in_backward():
-            self._room -= args[0].numel()
-            operand = args[0].detach().to("cpu", torch.float32, copy=True)
-            self.operands[name, args[0].shape].append(operand)
+        if _decides(name, args) and not mode.in_backward():
+            operand, is_kink = args[0].detach(), name in _KINKS
+            size = operand.numel() / 8 if is_kink else operand.numel() * 4
+            if size <= self._room:
+                self._room -= size
+                whole = _packed(operand > 0) if is_kink else operand.float()
+                decided = Decided(sample(operand).cpu(), whole.to("cpu", copy=True))
+                self.operands[name, operand.shape].append(decided)
         return proceed(func, args, kwargs)
 
 
@@ -189,7 +201,7 @@ class SameDecisions(Observer):
     def __init__(self, decisions: Decisions, tolerance: float) -> None:
         self._operands, self._tolerance = decisions.operands, tolerance
         self._samples = {
-            key: torch.stack([sample(each, 32) for each in operands]).nan_to_num(0, 0, 0)
+            key: torch.stack([each.sample for each in operands]).nan_to_num(0, 0, 0)
             for key, operands in self._operands.items()
         }
 
@@ -206,8 +218,9 @@ class SameDecisions(Observer):
             pinned = operand if in_place else operand.clone()
             if in_place:
                 mode.note_write(operand)
-            tiny = torch.finfo(operand.dtype).tiny * expected.sign()
-            pinned.data.copy_(torch.where((operand > 0) == (expected > 0), operand.data, tiny))
+            values, positive = pinned.data, _unpacked(expected, operand.shape)
+            flipped, tiny = (values > 0) != positive, torch.finfo(operand.dtype).tiny
+            values.masked_fill_(flipped, -tiny).masked_fill_(flipped & positive, tiny)
             return proceed(func, (pinned, *args[1:]), kwargs)
         pinned = widen(operand).clone()
         pinned.data.copy_(expected)
@@ -224,19 +237,35 @@ class SameDecisions(Observer):
         key = name, operand.shape
         if key not in self._samples:
             return None
-        distances = (self._samples[key] - sample(operand, 32).cpu().nan_to_num(0, 0, 0)).norm(dim=1)
-        expected = self._operands[key][int(distances.argmin())].to(operand.device)
+        sampled = sample(operand).cpu()
+        distances = (self._samples[key] - sampled.nan_to_num(0, 0, 0)).norm(dim=1)
+        twin = self._operands[key][int(distances.argmin())]
+        whole = twin.whole.to(operand.device)
+        expected, found = (twin.sample, sampled) if name in _KINKS else (whole, operand.detach())
         shown = expected.abs() < torch.finfo(torch.float16).max  # Not masked.
-        values, found = expected[shown], operand.detach()[shown]
+        values, found = expected[shown], found[shown]
         spread = values if name in _KINKS or len(values) < 2 else values - values.mean()
-        return expected if (found - values).norm() <= self._tolerance * spread.norm() else None
+        return whole if (found - values).norm() <= self._tolerance * spread.norm() else None
+
+
+def _packed(flags: Tensor) -> Tensor:
+    rows = F.pad(flags.flatten(), (0, -flags.numel() % 8)).view(torch.uint8).view(-1, 8)
+    return (rows * _bits(flags)).sum(1, dtype=torch.uint8)
+
+
+def _unpacked(packed: Tensor, shape: torch.Size) -> Tensor:
+    return (packed[:, None] & _bits(packed)).bool().flatten()[: shape.numel()].view(shape)
+
+
+def _bits(like: Tensor) -> Tensor:
+    return 1 << torch.arange(8, dtype=torch.uint8, device=like.device)
 
 
 def _decides(name: str, args: Args) -> bool:
     if not ((name in _DECISIONS or name in _KINKS) and args and floats_in(args[0])):
         return False
-    small = isinstance(args[0], Tensor) and args[0].numel() <= _MOST_PINNED
-    return small and args[0].dtype is not torch.float64 and _is_models()
+    fits = isinstance(args[0], Tensor) and (name in _KINKS or args[0].numel() <= _MOST_PINNED)
+    return fits and args[0].dtype is not torch.float64 and _is_models()
 
 
 def _is_models() -> bool:

@@ -49,6 +49,24 @@ def test_a_chaotic_network_stays_in_16_bits_and_its_error_is_reported(dtype, see
     assert error / 2 < precision.summary()["uncured_error"] < 2 * error
 
 
+@pytest.mark.parametrize("rows", [1001, 20_001])
+def test_relus_that_rounding_flips_are_no_error_in_a_batch_of_any_size(rows):
+    def forward(m, x, y):
+        return (m.second((m.first(x) + 1).relu()) * y).mean()
+
+    torch.manual_seed(0)
+    model = Net(forward, first=nn.Linear(4, 63), second=nn.Linear(63, 1))
+    # A tenth of the rows lie on the kink, far closer than fp16 can tell.
+    nn.init.constant_(model.first.bias, -1)
+    x, y = torch.randn(rows, 4), torch.randn(rows, 1)
+    x[::10] *= 1e-4
+    twin, precision = copy.deepcopy(model), MixedPrecision(model)
+    precision.backward(lambda: model(x, y))
+    twin(x, y).backward()
+    assert relative_error(model.first.bias.grad, twin.first.bias.grad) > 0.1
+    assert kinds(precision) == set()
+
+
 @pytest.mark.parametrize(("dtype", "seed"), SETTINGS)
 @pytest.mark.parametrize("name", EXACT)
 def test_a_fit_that_is_finer_than_16_bits_gets_fp32s_gradient(name, dtype, seed):
