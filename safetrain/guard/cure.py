@@ -120,8 +120,10 @@ def _affordable(comparison: Comparison, faulty: Trial, leaps: dict[Key, float]) 
 
     share = max(_SPARE_SHARE, errors.gradient**2, errors.outputs**2, 2 * misled * bool(owners))
     suspects = dict.fromkeys([*_suspects(faulty, leaps), *owners])
-    likely = within(max(share * total, _SMALL), sorted(suspects, key=lambda p: costs[p] > 0))
-    cheap = within(_SPARE_SHARE * total, sorted(costs, key=costs.__getitem__))
+    budget, spare = max(share * total, _SMALL), _SPARE_SHARE * total
+    likely = list(within(budget, sorted(suspects, key=lambda p: costs[p] > 0)))
+    sharing = likely if budget <= spare else []  # A slight error may not spend the spare twice.
+    cheap = within(spare, dict.fromkeys([*sharing, *sorted(costs, key=costs.__getitem__)]))
     return list(dict.fromkeys([*likely, *cheap]))
 
 

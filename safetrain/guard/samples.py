@@ -146,7 +146,8 @@ class SameMasks(Observer):
     def call(
         self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
     ) -> Any:
-        if operators.classes().get(func) == "dropout" and args and args[0].dtype is mode.dtype:
+        is_dropout = operators.classes().get(func) == "dropout" and mode.device != "cpu"
+        if is_dropout and args and args[0].dtype is mode.dtype:
             in_place = kwargs.get("inplace")
             wide = proceed(func, (args[0].float(), *args[1:]), kwargs)
             return proceed(Tensor.copy_, (args[0], wide), {}) if in_place else wide.to(mode.dtype)
@@ -214,14 +215,15 @@ class SameDecisions(Observer):
             return proceed(func, args, kwargs)
         operand = args[0]
         if name in _KINKS:
+            pinned, positive = operand.clone(), _unpacked(expected, operand.shape)
+            flipped, tiny = (pinned > 0) != positive, torch.finfo(operand.dtype).tiny
+            pinned.data.masked_fill_(flipped, -tiny).masked_fill_(flipped & positive, tiny)
+            result = proceed(func, (pinned, *args[1:]), kwargs).clone()
+            # Only the slope is pinned. Other values would be rounded otherwise from here on, and
+            # an error that depends on luck might not be the one that the batch has had.
+            result.data.copy_(proceed(func, (operand.detach().clone(), *args[1:]), kwargs).data)
             in_place = name.endswith("_") or kwargs.get("inplace")
-            pinned = operand if in_place else operand.clone()
-            if in_place:
-                mode.note_write(operand)
-            values, positive = pinned.data, _unpacked(expected, operand.shape)
-            flipped, tiny = (values > 0) != positive, torch.finfo(operand.dtype).tiny
-            values.masked_fill_(flipped, -tiny).masked_fill_(flipped & positive, tiny)
-            return proceed(func, (pinned, *args[1:]), kwargs)
+            return proceed(Tensor.copy_, (operand, result), {}) if in_place else result
         pinned = widen(operand).clone()
         pinned.data.copy_(expected)
         result = proceed(func, (pinned, *args[1:]), kwargs)
