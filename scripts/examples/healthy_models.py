@@ -10,6 +10,7 @@ first gradient is far from fp32's.
 import argparse
 import copy
 import functools
+import itertools
 import logging
 import re
 import sys
@@ -29,8 +30,9 @@ from torch import Tensor, nn
 import safetrain
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-LEAST_HALF_FRACTION, LEAST_DETR_COSINE = 0.95, 0.99
+LEAST_HALF_FRACTION, MOST_FIRST_PASSES, LEAST_DETR_COSINE = 0.95, 5, 0.99
 TOLERANCES = {"fp16": 0.01, "bf16": 0.08}  # As a share of the first loss. bf16 has 3 bits fewer.
+PHOTOS = ("astronaut", "chelsea", "coffee", "rocket")
 TEXT = " ".join(topics["execmodel"].split())  # English that comes with Python.
 # From timm's names for a ResNet's weights to those of transformers.
 RESNET_NAMES = {
@@ -46,14 +48,20 @@ RESNET_NAMES = {
 Task = tuple[nn.Module, Callable[[], dict[str, Any]]]  # A model, and what draws a batch for it.
 
 
-def photos(side: int = 224) -> dict[str, Any]:
-    """Crops of two photographs, with labels that the models have yet to learn."""
+@functools.cache
+def photograph(name: str) -> Tensor:
+    pixels = torch.from_numpy(getattr(skimage.data, name)()) / 255
+    return ((pixels - torch.tensor([0.485, 0.456, 0.406])) / 0.226).permute(2, 0, 1)
+
+
+def photos(side: int = 224, count: int = 2) -> dict[str, Any]:
+    """Crops of photographs, with labels that the models have yet to learn."""
     crops = []
-    for array in (skimage.data.astronaut(), skimage.data.chelsea()):
-        top, left = (int(torch.randint(size - 256, ())) for size in array.shape[:2])
-        crops.append(torch.from_numpy(array[top : top + 256, left : left + 256]).permute(2, 0, 1))
-    pixels = F.interpolate(torch.stack(crops) / 127.5 - 1, side, mode="area")
-    return {"pixel_values": pixels, "labels": torch.tensor([1, 2])}
+    for whole in map(photograph, itertools.islice(itertools.cycle(PHOTOS), count)):
+        top, left = (int(torch.randint(size - 256, ())) for size in whole.shape[1:])
+        crops.append(whole[:, top : top + 256, left : left + 256])
+    pixels = F.interpolate(torch.stack(crops), side, mode="area")
+    return {"pixel_values": pixels, "labels": torch.arange(count) % len(PHOTOS)}
 
 
 def passages(name: str) -> Callable[[], Tensor]:
@@ -78,11 +86,19 @@ def resnet18() -> Task:
     config.hidden_sizes, config.num_labels = [64, 128, 256, 512], 1000
     model = transformers.ResNetForImageClassification(config)
     model.load_state_dict(renamed(downloaded("timm/resnet18.a1_in1k")))
-    return model, photos
+    return model, functools.partial(photos, 96, 8)
 
 
-def classifier(name: str) -> Task:
-    return transformers.AutoModelForImageClassification.from_pretrained(name), photos
+def resnet50(name: str = "microsoft/resnet-50") -> Task:
+    """Eight small pictures, since BatchNorm's statistics over only two are ill-conditioned."""
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    return model, functools.partial(photos, 96, 8)
+
+
+def vit(name: str = "google/vit-base-patch16-224") -> Task:
+    """At half its usual side, which is a quarter of the work."""
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    return model, lambda: photos(112) | {"interpolate_pos_encoding": True}
 
 
 def language_model(name: str) -> Task:
@@ -109,9 +125,13 @@ def whisper(name: str = "openai/whisper-tiny") -> Task:
         pitches = (100 + 900 * torch.rand(32)).repeat_interleave(2000)
         sound = 0.1 * (2 * torch.pi * pitches / 16000).cumsum(0).sin() + 0.01 * torch.randn(64000)
         heard = features(sound.numpy(), sampling_rate=16000, return_tensors="pt")
-        return {"input_features": heard.input_features, "labels": draw()[:1]}
+        return {"input_features": heard.input_features[..., :400], "labels": draw()[:1]}
 
-    return transformers.WhisperForConditionalGeneration.from_pretrained(name), batch
+    # The encoder is cut to those seconds, or it would spend most of its time on padding.
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(name)
+    encoder, model.config.max_source_positions = model.model.encoder, 200
+    encoder.embed_positions = nn.Embedding.from_pretrained(encoder.embed_positions.weight[:200])
+    return model, batch
 
 
 def detr(name: str = "facebook/detr-resnet-50") -> Task:
@@ -136,8 +156,8 @@ def detr(name: str = "facebook/detr-resnet-50") -> Task:
 TASKS: dict[str, Callable[[], Task]] = {
     "gpt2": functools.partial(language_model, "openai-community/gpt2"),
     "bert": bert,
-    "vit": functools.partial(classifier, "google/vit-base-patch16-224"),
-    "resnet50": functools.partial(classifier, "microsoft/resnet-50"),
+    "vit": vit,
+    "resnet50": resnet50,
     "whisper": whisper,
     "smollm2": functools.partial(language_model, "HuggingFaceTB/SmolLM2-135M-Instruct"),
     "detr": detr,
@@ -150,19 +170,28 @@ TASKS: dict[str, Callable[[], Task]] = {
 class Run:
     losses: Tensor
     first_gradient: Tensor
+    first_passes: int
     summaries: list[dict[str, Any]]  # After each step.
 
 
-def train(task: Task, dtype: str, options: argparse.Namespace) -> Run:
+def train(task: Task, dtype: str, options: argparse.Namespace, *, rounded: bool = False) -> Run:
     """On the CPU, every run draws the same batches and dropout masks."""
     model = copy.deepcopy(task[0]).to(DEVICE).train()
+    for parameter in model.parameters() if rounded else ():
+        parameter.data = parameter.data.half().float()
     optimizer = torch.optim.AdamW(model.parameters(), 2e-5, fused=True)
     guard: Any = None
     if dtype != "fp32" and options.wrap:
         guard = safetrain.guard_of(safetrain.wrap(model, dtype=dtype))
     elif dtype != "fp32":
         guard = safetrain.MixedPrecision(model, optimizer, dtype=dtype)
-    losses, summaries = [], []
+    losses, summaries, passes = [], [], itertools.count()
+
+    def count_pass(*_: Any) -> None:
+        next(passes)
+
+    last_layer = [each for each in model.modules() if isinstance(each, nn.Linear)][-1]
+    last_layer.register_forward_pre_hook(count_pass)
     for step in range(options.steps):
         torch.manual_seed(step)
         batch = {k: v.to(DEVICE) if torch.is_tensor(v) else v for k, v in task[1]().items()}
@@ -173,10 +202,30 @@ def train(task: Task, dtype: str, options: argparse.Namespace) -> Run:
             (loss := model(**batch).loss).backward()
         if step == 0:
             first = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+            first_passes = next(passes)
         optimizer.step()
         losses.append(loss.item())
         summaries += [guard.summary()] if guard else []
-    return Run(torch.tensor(losses), first, summaries)
+    return Run(torch.tensor(losses), first, first_passes, summaries)
+
+
+def cosine_of(first: Tensor, second: Tensor) -> float:
+    pieces = zip(first.split(2**20), second.split(2**20), strict=True)
+    pairs = (torch.stack(each).double() for each in pieces)
+    products = torch.stack([pair @ pair.T for pair in pairs]).sum(0)
+    return float(products[0, 1] / products.diagonal().prod().sqrt())
+
+
+def gap_of(run: Run, plain: Run) -> float:
+    return float((run.losses - plain.losses).abs().max() / plain.losses[0])
+
+
+def gap_by_chance(name: str, task: Task, plain: Run, options: argparse.Namespace) -> float:
+    """How far fp32 itself strays when its first weights are rounded to fp16."""
+    run = train(task, "fp32", options, rounded=True)
+    gap, cosine = gap_of(run, plain), cosine_of(run.first_gradient, plain.first_gradient)
+    print(f"| {name} | fp32, from rounded weights | | | {cosine:.4f} | {gap:.2%} | | |")
+    return gap
 
 
 def follows_fp32(name: str, options: argparse.Namespace) -> bool:
@@ -184,16 +233,17 @@ def follows_fp32(name: str, options: argparse.Namespace) -> bool:
     plain, held = train(task, "fp32", options), True
     for dtype in options.dtypes:
         run = train(task, dtype, options)
-        gap = float((run.losses - plain.losses).abs().max() / plain.losses[0])
-        cosine = float(F.cosine_similarity(run.first_gradient.double(), plain.first_gradient, 0))
+        gap = gap_of(run, plain)
+        cosine = cosine_of(run.first_gradient, plain.first_gradient)
         share, last = min(each["half_fraction"] for each in run.summaries), run.summaries[-1]
-        cells = [name, dtype, f"{share:.1%}", f"{cosine:.4f}", f"{gap:.2%}"]
+        cells = [name, dtype, f"{share:.1%}", run.first_passes, f"{cosine:.4f}", f"{gap:.2%}"]
         cells += [last["uncured_error"] or "", ", ".join(last["promoted"])]
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
         if name == "detr":  # It is not healthy: its first attention needs fp32.
             held &= cosine >= LEAST_DETR_COSINE
         else:
-            held &= share >= LEAST_HALF_FRACTION and gap <= TOLERANCES[dtype]
+            held &= share >= LEAST_HALF_FRACTION and run.first_passes <= MOST_FIRST_PASSES
+            held &= gap <= TOLERANCES[dtype] or gap <= 3 * gap_by_chance(name, task, plain, options)
     return held
 
 
@@ -211,8 +261,8 @@ def main() -> None:
         parser.error("--steps must be at least 1")
     logging.getLogger("transformers").setLevel(logging.ERROR)
     print(
-        "| model | dtype | least share in 16 bits | first gradient's cosine | largest gap in loss "
-        "| uncured error | promoted |\n" + "|---" * 7 + "|"
+        "| model | dtype | least share in 16 bits | first batch's passes | first gradient's cosine "
+        "| largest gap in loss | uncured error | promoted |\n" + "|---" * 8 + "|"
     )
     if failed := [name for name in options.models or usual if not follows_fp32(name, options)]:
         sys.exit(f"did not follow fp32 in 16 bits: {', '.join(failed)}")
