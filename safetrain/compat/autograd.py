@@ -3,7 +3,9 @@
 import contextlib
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +28,11 @@ LeafNode: Any = function("torch._C._functions.AccumulateGrad", "replays")
 retains_graph: Callable[[], bool] = function(
     "torch._C._autograd._get_current_graph_task_keep_graph", "wrap()"
 )
+# Whether it is for all leaves, unlike `autograd.grad` and `backward(inputs=...)`.
+is_for_all_leaves: Callable[[], bool] = function("torch.autograd._is_checkpoint_valid", "wrap()")
+_batched = [
+    function(f"torch._C._functorch.is_{kind}batchedtensor", "wrap()") for kind in ("", "legacy_")
+]
 # The same number for two dense tensors if they share their memory.
 storage_id: Callable[[Tensor], int] = function("torch._C._storage_address", "replays")
 ordinary_version: Callable[[Tensor], int] = operator.attrgetter("_version")
@@ -100,6 +107,20 @@ def capture(
 def without_new_version(tensor: Tensor) -> Any:
     """A context manager in which an edit does not invalidate the graphs that saved a tensor."""
     return _preserve_version(tensor)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether this gradient stands for several, as under ``is_grads_batched`` or ``vmap``."""
+    return any(test(tensor) for test in _batched)
+
+
+def asked_nodes() -> Iterator[Any]:
+    """The nodes of the ``inputs`` of each backward pass that is running, in any thread."""
+    for frame in sys._current_frames().values():
+        for each, _ in traceback.walk_stack(frame):
+            if each.f_code is _engine.__code__:
+                for asked in each.f_locals["args"][3]:
+                    yield asked.grad_fn if isinstance(asked, Tensor) else asked.node
 
 
 def running_backward() -> int | None:

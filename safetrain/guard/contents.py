@@ -29,8 +29,16 @@ class Contents:
         self._attribute_copies = list(map(dict.copy, self._attributes))
         self._members = list(_flat(map(private.members, self._attributes)))
         self._member_copies = list(map(dict, self._members))
+        hooked = map(any, map(private.forward_hooks, self._attributes))
+        self._hooks = {
+            id(each): list(map(dict, private.hook_settings(each)))
+            for each in itertools.compress(self._attributes, hooked)
+        }
         self._containers = [(each, items_of(each)) for each in reach.containers]
         self._states = [(each, _state_of(each)) for each in reach.stateful]
+
+    def add(self, container: Any, items: Any) -> None:
+        self._containers.append((container, items))
 
     def restore(self) -> None:
         for module, now, saved in zip(
@@ -41,6 +49,10 @@ class Contents:
                 for name in now.keys() - saved.keys() - {"forward"}:
                     del now[name]
                 now.update(item for item in saved.items() if item[0] != "forward")
+                if id(now) in self._hooks or any(private.forward_hooks(now)):
+                    hooks: Any = self._hooks.get(id(now), itertools.repeat({}))
+                    for container, items in zip(private.hook_settings(now), hooks, strict=False):
+                        refill(container, items)
             elif not private.is_lazy(now):  # It stays initialised, but has seen no data.
                 getattr(module, "reset_running_stats", lambda: None)()
         for container, items in (
@@ -64,6 +76,9 @@ class Contents:
 
     def widen_new_attributes(self) -> None:
         """State that forward leaves on a module, as a stateful RNN does, must suit fp32 code."""
+        for each, items in self._containers:
+            if isinstance(each, Variable) and (value := each.get()) is not items[0]:
+                refill(each, [map_tuples(widen, value)])
         if not _differ(self._attributes, self._attribute_copies):
             return
         for now, saved in zip(self._attributes, self._attribute_copies, strict=True):

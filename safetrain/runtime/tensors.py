@@ -134,6 +134,7 @@ def is_dense_float(tensor: Tensor) -> bool:
     if not (dense and tensor.is_floating_point() and tensor.numel() > 0):
         return False
     readable = autograd.local_shard(tensor) is tensor and tensor.element_size() > 1
+    readable = readable and not modes.function_transforms_active()
     return readable and tensor.untyped_storage().size() > 0
 
 
@@ -144,6 +145,12 @@ def is_mask(tensor: Tensor) -> Tensor:
 
 def floats_in(value: Any) -> list[Tensor]:
     return [tensor for tensor in tensors_in(value) if is_dense_float(tensor)]
+
+
+def reals_in(value: Any) -> list[Tensor]:
+    """Detached, and with the two parts of each complex tensor."""
+    found = (each.detach() for each in tensors_in(value))
+    return floats_in([torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in found])
 
 
 def largest_finite(value: Any) -> float:

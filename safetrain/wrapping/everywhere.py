@@ -1,4 +1,4 @@
-"""Wraps each model of a program when it is first called, and hardens its GradScaler."""
+"""Wraps each model of a program when it is first called, and takes over its torch.amp."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ from safetrain.precision.tree import ModelTree
 from safetrain.precision.weights import make_masters
 from safetrain.runtime.tensors import HALF
 from safetrain.scaling.scaler import GradScaler
-from safetrain.wrapping.models import Settings, adopt, is_out_of_reach, stand_in_of
+from safetrain.wrapping import autocasts
+from safetrain.wrapping.models import Settings, adopt, is_out_of_reach, is_shallow_copy, stand_in_of
 
 
 class Adopted(NamedTuple):
@@ -52,6 +53,7 @@ class Everywhere:
 
         setattr(nn.Module, "__call__", compiler.never_compile_alone(call, callees=False))  # noqa: B010
         register_module_module_registration_hook(self._before_ddp)
+        autocasts.take_over()
         for owner, kind in {
             torch: GradScaler,
             torch.amp: GradScaler,
@@ -66,7 +68,7 @@ class Everywhere:
 
     @compiler.never_compile_alone
     def _consider(self, module: nn.Module) -> None:
-        if stand_in_of(module) is not None:
+        if stand_in_of(module) is not None or is_shallow_copy(module):
             return
         if isinstance(module, nn.DataParallel):
             if len(module.device_ids) > 1:
