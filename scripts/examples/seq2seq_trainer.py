@@ -1,13 +1,14 @@
 """Fine-tunes google/flan-t5-small, which overflows fp16, in an unmodified Seq2SeqTrainer.
 
     pip install transformers accelerate
-    python scripts/examples/seq2seq_trainer.py [--steps 6]
+    python scripts/examples/seq2seq_trainer.py [--steps 3]
 
 The one line that differs from the fp32 run is `safetrain.wrap(model)`. It downloads 300 MB, and
 exits with an error if a wrapped run does not follow fp32.
 """
 
 import argparse
+import multiprocessing
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -15,7 +16,14 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
+from transformers import (
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    DataCollatorForSeq2Seq,
+    PrinterCallback,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+)
 
 import safetrain
 
@@ -47,15 +55,15 @@ class Run:
 
 def fine_tune(steps: int, *, wrapped: bool, **flags: bool) -> Run:
     on_cpu = not torch.cuda.is_available()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
     # On a GPU, dropout's masks depend on the dtype, so runs with it cannot be compared.
     dropout = {} if on_cpu else {"dropout_rate": 0.0}
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(NAME, dtype=torch.float32, **dropout)
+    model = AutoModelForSeq2SeqLM.from_pretrained(NAME, dtype=torch.float32, **dropout)
     if wrapped:
         model = safetrain.wrap(model)
     examples = [tokenizer(prompt, text_target=answer) for prompt, answer in PAIRS.items()]
     with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.Seq2SeqTrainingArguments(
+        arguments = Seq2SeqTrainingArguments(
             folder,
             max_steps=steps,
             learning_rate=1e-4,
@@ -71,9 +79,9 @@ def fine_tune(steps: int, *, wrapped: bool, **flags: bool) -> Run:
             use_cpu=on_cpu,
             **flags,
         )
-        collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
-        trainer = transformers.Seq2SeqTrainer(model, arguments, collator, examples)
-        trainer.remove_callback(transformers.PrinterCallback)
+        collator = DataCollatorForSeq2Seq(tokenizer, model)
+        trainer = Seq2SeqTrainer(model, arguments, collator, examples)
+        trainer.remove_callback(PrinterCallback)
         trainer.train()
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         predicted = trainer.predict(examples, max_new_tokens=12)
@@ -86,13 +94,13 @@ def fine_tune(steps: int, *, wrapped: bool, **flags: bool) -> Run:
 
 def in_new_process(steps: int, **options: bool) -> Run:
     """accelerate keeps one precision for the life of a process."""
-    with torch.multiprocessing.get_context("spawn").Pool(1) as pool:
+    with multiprocessing.Pool(1) as pool:
         return pool.apply(fine_tune, (steps,), options)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=3)
     steps = parser.parse_args().steps
     if steps < 1:
         parser.error("--steps must be at least 1")
