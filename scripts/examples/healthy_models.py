@@ -3,18 +3,19 @@
     pip install transformers
     python scripts/examples/healthy_models.py [MODEL ...] [--dtypes fp16] [--steps 20] [--wrap]
 
-All the models are 2.2 GB to download. It exits with an error if one does otherwise, or if DETR's
-first gradient is far from fp32's.
+All the models are 2.2 GB to download. It exits with an error if one gives up 16 bits, or strays
+from fp32 much further than the rounding of its weights explains and is not told so.
 """
 
 import argparse
+import contextlib
 import copy
 import functools
 import itertools
 import logging
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 from typing import Any
@@ -30,7 +31,8 @@ from torch import Tensor, nn
 import safetrain
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-LEAST_HALF_FRACTION, MOST_FIRST_PASSES, LEAST_DETR_COSINE = 0.95, 5, 0.99
+LEAST_HALF_FRACTION, MOST_FIRST_PASSES = 0.95, 5
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 TOLERANCES = {"fp16": 0.01, "bf16": 0.08}  # As a share of the first loss. bf16 has 3 bits fewer.
 PHOTOS = ("astronaut", "chelsea", "coffee", "rocket")
 TEXT = " ".join(topics["execmodel"].split())  # English that comes with Python.
@@ -147,7 +149,8 @@ def detr(name: str = "facebook/detr-resnet-50") -> Task:
     }
     weights = {k.removeprefix("resnet."): v for k, v in renamed(weights).items()}
     model.model.backbone.model.load_state_dict(weights)
-    box = torch.tensor([[0.5, 0.5, 0.8, 0.9]], device=DEVICE)
+    # Off the centre, which DETR predicts to four digits: on L1's kink, any rounding turns the sign.
+    box = torch.tensor([[0.42, 0.57, 0.7, 0.8]], device=DEVICE)
     person_and_cat = torch.tensor([[1], [17]], device=DEVICE)
     labels = [{"class_labels": each, "boxes": box} for each in person_and_cat]
     return model, lambda: photos() | {"labels": labels}
@@ -174,11 +177,19 @@ class Run:
     summaries: list[dict[str, Any]]  # After each step.
 
 
-def train(task: Task, dtype: str, options: argparse.Namespace, *, rounded: bool = False) -> Run:
+@contextlib.contextmanager
+def matrices_rounded(model: nn.Module, dtype: str) -> Iterator[None]:
+    masters = [(each, each.data) for each in model.parameters() if each.ndim > 1]
+    for parameter, master in masters:
+        parameter.data = master.to(DTYPES[dtype]).float()
+    yield
+    for parameter, master in masters:
+        parameter.data = master
+
+
+def train(task: Task, dtype: str, options: argparse.Namespace, *, rounded: str = "fp32") -> Run:
     """On the CPU, every run draws the same batches and dropout masks."""
     model = copy.deepcopy(task[0]).to(DEVICE).train()
-    for parameter in model.parameters() if rounded else ():
-        parameter.data = parameter.data.half().float()
     optimizer = torch.optim.AdamW(model.parameters(), 2e-5, fused=True)
     guard: Any = None
     if dtype != "fp32" and options.wrap:
@@ -199,7 +210,8 @@ def train(task: Task, dtype: str, options: argparse.Namespace, *, rounded: bool 
         if isinstance(guard, safetrain.MixedPrecision):
             loss = guard.backward(lambda: model(**batch).loss)
         else:
-            (loss := model(**batch).loss).backward()
+            with matrices_rounded(model, rounded):
+                (loss := model(**batch).loss).backward()
         if step == 0:
             first = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
             first_passes = next(passes)
@@ -220,30 +232,22 @@ def gap_of(run: Run, plain: Run) -> float:
     return float((run.losses - plain.losses).abs().max() / plain.losses[0])
 
 
-def gap_by_chance(name: str, task: Task, plain: Run, options: argparse.Namespace) -> float:
-    """How far fp32 itself strays when its first weights are rounded to fp16."""
-    run = train(task, "fp32", options, rounded=True)
-    gap, cosine = gap_of(run, plain), cosine_of(run.first_gradient, plain.first_gradient)
-    print(f"| {name} | fp32, from rounded weights | | | {cosine:.4f} | {gap:.2%} | | |")
-    return gap
-
-
 def follows_fp32(name: str, options: argparse.Namespace) -> bool:
+    """It is held to a control: fp32 arithmetic on weights that are rounded to the same dtype."""
     task = TASKS[name]()
     plain, held = train(task, "fp32", options), True
     for dtype in options.dtypes:
-        run = train(task, dtype, options)
-        gap = gap_of(run, plain)
-        cosine = cosine_of(run.first_gradient, plain.first_gradient)
+        run, control = train(task, dtype, options), train(task, "fp32", options, rounded=dtype)
+        gaps = [gap_of(each, plain) for each in (run, control)]
+        cosines = [cosine_of(each.first_gradient, plain.first_gradient) for each in (run, control)]
         share, last = min(each["half_fraction"] for each in run.summaries), run.summaries[-1]
-        cells = [name, dtype, f"{share:.1%}", run.first_passes, f"{cosine:.4f}", f"{gap:.2%}"]
-        cells += [last["uncured_error"] or "", ", ".join(last["promoted"])]
-        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-        if name == "detr":  # It is not healthy: its first attention needs fp32.
-            held &= cosine >= LEAST_DETR_COSINE
-        else:
-            held &= share >= LEAST_HALF_FRACTION and run.first_passes <= MOST_FIRST_PASSES
-            held &= gap <= TOLERANCES[dtype] or gap <= 3 * gap_by_chance(name, task, plain, options)
+        uncured = max(each["uncured_error"] or 0 for each in run.summaries)
+        cells = [name, dtype, f"{share:.1%}", run.first_passes, "{:.4f} ({:.4f})".format(*cosines)]
+        cells += ["{:.2%} ({:.2%})".format(*gaps), f"{uncured:.0%}" if uncured else ""]
+        print("| " + " | ".join(map(str, [*cells, len(last["promoted"]) or ""])) + " |", flush=True)
+        held &= share >= LEAST_HALF_FRACTION
+        held &= run.first_passes <= MOST_FIRST_PASSES or bool(run.summaries[0]["promoted"])
+        held &= gaps[0] <= max(TOLERANCES[dtype], 3 * gaps[1]) or uncured > 0
     return held
 
 
@@ -261,8 +265,9 @@ def main() -> None:
         parser.error("--steps must be at least 1")
     logging.getLogger("transformers").setLevel(logging.ERROR)
     print(
-        "| model | dtype | least share in 16 bits | first batch's passes | first gradient's cosine "
-        "| largest gap in loss | uncured error | promoted |\n" + "|---" * 8 + "|"
+        "| model | dtype | least share in 16 bits | first batch's passes "
+        "| first gradient's cosine (control) | largest gap in loss (control) "
+        "| largest error reported | places promoted |\n" + "|---" * 8 + "|"
     )
     if failed := [name for name in options.models or usual if not follows_fp32(name, options)]:
         sys.exit(f"did not follow fp32 in 16 bits: {', '.join(failed)}")
