@@ -1,4 +1,4 @@
-"""These fail if torch changes the compiler's private parts that ``torch_private`` uses."""
+"""These fail if torch changes the compiler's private parts that ``compat.compiler`` uses."""
 
 import copy
 import functools
@@ -9,6 +9,7 @@ import torch
 from functorch.compile import make_boxed_func
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from safetrain import MixedPrecision, emulation
@@ -28,12 +29,8 @@ def compiled(module):
 
 
 def test_a_compiled_model_is_repaired_at_one_recompilation():
-    graphs = []
-
-    def counting(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
+    # A replay would rewind a list: Lightning, once imported, leaves the backend on the module.
+    counting = CompileCounterWithBackend("aot_eager")
     attention = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0)
     rig = Rig(nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), attention, nn.Linear(8, 1)))
     compiled = torch.compile(rig.model, fullgraph=True, backend=counting)
@@ -42,7 +39,7 @@ def test_a_compiled_model_is_repaired_at_one_recompilation():
         rig.optimizer.zero_grad()
         precision.backward(lambda gain=gain: rig.loss(gain, model=compiled))
         assert rig.gradient_error(gain) < 0.01 and precision.step()
-        counts.append(len(graphs))
+        counts.append(counting.frame_count)
     assert counts == [1, 1, 2, 2] and precision.promoted == ["0"]
     assert 0.9 < precision.summary()["half_fraction"] < 1
 
