@@ -16,10 +16,10 @@ from safetrain.runtime.tensors import HALF, Function
 _asked: ContextVar[tuple[torch.dtype | None, ...]] = ContextVar("asked", default=(None,))
 
 
-def chosen_dtype(device: str, forward: Function) -> torch.dtype | None:
-    """That of the 16-bit block around the caller, or else around ``forward``, as accelerate's."""
+def chosen_dtype(device: str, forwards: list[Function]) -> torch.dtype | None:
+    """That of the 16-bit block around the caller, or else around a forward, as accelerate's."""
     own = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    found = own, _asked.get()[-1], modes.decorating_autocast(forward)
+    found = own, _asked.get()[-1], *map(modes.decorating_autocast, forwards)
     return next((each for each in found if each in HALF), None)
 
 

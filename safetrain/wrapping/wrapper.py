@@ -45,6 +45,7 @@ class Wrapper:
     ) -> None:
         self.root, self.follows_autocast, self._cover = root, follows_autocast, cover
         self.engine = Engine(root, policy, trains=False)  # Its weights may yet be frozen.
+        self._trained_in = self.engine.dtype
         self.guard = Guard(self.engine, optimizers=1)
         self.controls, self._steps = Controls(self.guard), Steps(self.guard)
         self._met_collectives: set[nn.Module] = set()
@@ -62,10 +63,7 @@ class Wrapper:
         if module not in self._units.with_weights and module is not self.root:
             return resume(forward)(*args, **kwargs)
         if self.follows_autocast:
-            if asked := autocasts.chosen_dtype(engine.setup.device, forward):
-                engine.use(_NAMES[asked])
-            elif autograd.running_backward() is None:  # Else a checkpoint is recomputing.
-                engine.use("fp16")
+            self._choose_dtype(module, forward)
         engine.refresh(trains=torch.is_grad_enabled())
         modules = engine.tree.all_modules()
         if modules is not self._modules or list(map(type, modules)) != self._kinds:
@@ -73,6 +71,16 @@ class Wrapper:
         self._steps.note_call()
         trainers.join(self.controls)
         return self._enter(resume, module, forward, args, kwargs)
+
+    def _choose_dtype(self, module: nn.Module, forward: Function) -> None:
+        """A call outside any block, as those of ``generate()`` often are, follows training."""
+        forwards = [forward] if module is self.root else [forward, self.root.forward]
+        if asked := autocasts.chosen_dtype(self.engine.setup.device, forwards):
+            self.engine.use(_NAMES[asked])
+            if torch.is_grad_enabled():
+                self._trained_in = self.engine.dtype
+        elif autograd.running_backward() is None:  # Else a checkpoint is recomputing.
+            self.engine.use(self._trained_in)
 
     def _enter(
         self, resume: Function, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs

@@ -246,7 +246,8 @@ def follows_fp32(name: str, options: argparse.Namespace) -> bool:
         cells += ["{:.2%} ({:.2%})".format(*gaps), f"{uncured:.0%}" if uncured else ""]
         print("| " + " | ".join(map(str, [*cells, len(last["promoted"]) or ""])) + " |", flush=True)
         held &= share >= LEAST_HALF_FRACTION
-        held &= run.first_passes <= MOST_FIRST_PASSES or bool(run.summaries[0]["promoted"])
+        is_faulty = run.summaries[0]["promoted"] or run.summaries[0]["uncured_error"]
+        held &= run.first_passes <= MOST_FIRST_PASSES or bool(is_faulty)
         held &= gaps[0] <= max(TOLERANCES[dtype], 3 * gaps[1]) or uncured > 0
     return held
 

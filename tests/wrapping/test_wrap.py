@@ -682,6 +682,31 @@ def test_an_autocast_that_decorates_forward_chooses_the_dtype():
     assert guard_of(model).summary()["dtype"] == "bf16"
 
 
+def dtypes_in(model):
+    seen = []
+    model[0].register_forward_hook(lambda module, args, output: seen.append(output.dtype))
+    return seen
+
+
+def test_a_call_outside_any_block_has_the_dtype_of_training():
+    model = wrap(net())
+    seen = dtypes_in(model)
+    for trains, expected in (False, torch.float16), (True, torch.bfloat16):
+        with torch.set_grad_enabled(trains), torch.autocast("cpu", torch.bfloat16):
+            model(batch())
+        with torch.no_grad():
+            model(batch())
+        assert seen[-2:] == [torch.bfloat16, expected]
+
+
+def test_a_part_follows_the_autocast_that_decorates_the_whole():
+    model = wrap(nn.Sequential(net()))
+    model.forward, seen = torch.autocast("cpu", torch.bfloat16)(model.forward), dtypes_in(model[0])
+    with torch.no_grad():
+        model[0](batch(BEYOND_HALF))
+    assert seen == [torch.bfloat16] and not guard_of(model).promoted
+
+
 # ---- It stays an ordinary model
 
 
