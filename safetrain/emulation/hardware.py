@@ -8,9 +8,10 @@ import torch
 from safetrain.runtime.tensors import HALF
 
 # Instructions that oneDNN's kernels need. Its own test is of no use here: that also accepts
-# plain AVX-512, on which it emulates bf16 at a fraction of fp32's speed.
+# plain AVX-512, on which it emulates bf16 at a fraction of fp32's speed, and AVX512-FP16, on which
+# a convolution's weight gradient takes a reference kernel and 100 times fp32's time.
 _CPU_FEATURES = {
-    torch.float16: ("amx_fp16", "avx512_fp16"),
+    torch.float16: ("amx_fp16",),
     torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"),
 }
 

@@ -29,6 +29,7 @@ def test_either_kernel_can_be_forced_for_a_while(native):
     [
         (["avx512_f", "f16c"], False, False),
         (["avx512_bf16"], False, True),
+        (["avx512_fp16", "avx512_bf16", "amx_bf16"], False, True),
         (["amx_fp16"], True, False),
     ],
 )
