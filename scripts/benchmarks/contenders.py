@@ -90,14 +90,19 @@ class TorchAmp(Plain):
 
 
 class Safetrain(Plain):
-    """MixedPrecision in fp16."""
+    """MixedPrecision."""
 
     def __init__(
-        self, workload: Workload, compiled: bool, audit_every: int, **options: Any
+        self,
+        workload: Workload,
+        compiled: bool,
+        audit_every: int,
+        dtype: str = "fp16",
+        **options: Any,
     ) -> None:
         super().__init__(workload, compiled, **options)
         self.precision = safetrain.MixedPrecision(
-            self.model, self.optimizer, audit_every=audit_every
+            self.model, self.optimizer, dtype=dtype, audit_every=audit_every
         )
 
     def backward(self) -> None:
@@ -146,6 +151,7 @@ class Unguarded(Safetrain):
 CONTENDERS: dict[str, Callable[..., Plain]] = {
     "fp32": Plain,
     "safetrain": functools.partial(Safetrain, audit_every=0),
+    "safetrain-bf16": functools.partial(Safetrain, audit_every=0, dtype="bf16"),
     "wrap": functools.partial(Wrapped, audit_every=0),
     "unguarded": functools.partial(Unguarded, audit_every=0),
     "audited": functools.partial(Safetrain, audit_every=1),
