@@ -4,8 +4,6 @@ None of them validates its arguments, since each check waits for the device. A N
 parameters comes out as a NaN in their results, and never reaches a kernel that asserts.
 """
 
-import functools
-
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
@@ -35,7 +33,7 @@ class OneHot:
     def __init__(self, probs: Tensor) -> None:
         self.probs = probs / probs.sum(-1, keepdim=True)
 
-    @functools.cached_property
+    @property
     def logits(self) -> Tensor:
         return self.probs.log()
 

@@ -50,6 +50,16 @@ def test_traffic_is_what_each_operator_reads_and_writes(script, two_layers):
     assert script("traffic").bytes_moved(two_layers("safetrain"))["addmm"] == 2 * elements
 
 
+@pytest.mark.parametrize("name", ["edsr", "transformer", "resnet", "rssm"])
+def test_a_workload_compiles_as_one_graph(script, name):
+    workload = script("workloads").build(name, "tiny")
+    losses = []
+    for model in (workload.model, torch.compile(workload.model, fullgraph=True, backend="eager")):
+        torch.manual_seed(0)
+        losses.append(model(*workload.batch))
+    torch.testing.assert_close(*losses)
+
+
 def test_torchs_header_gives_cudas_rules(script):
     rules = script("traffic").CudaAmp(script("workloads").build("edsr", "tiny")).rules
     x = torch.ones(2, dtype=torch.float16)
