@@ -3,15 +3,18 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from safetrain.inference import conversion, measurement
 from safetrain.precision import plan
 from safetrain.precision.tree import ModelTree
+from safetrain.runtime.tensors import tensors_in
 from safetrain.training import onnx_file, parts
+from safetrain.training.data.loaders import to_device
 from safetrain.training.data.training import TrainingData
 from safetrain.training.session import Session
 
@@ -61,12 +64,24 @@ def _subject(session: Session, own_examples: bool) -> tuple[nn.Module, list[Any]
     """The module that the task is about, and examples of its inputs."""
     trainer = session.trainer
     part = parts.find(trainer.model, session.config.model_part)
+    if part is not trainer.model and not own_examples:
+        with contextlib.closing(_training_batches(session)) as batches:
+            return part, _placed(parts.inputs_from_steps(trainer, part, batches), trainer.device)
+    examples = _placed(trainer.example_inputs(), trainer.device)
     if part is trainer.model:
-        return part, list(trainer.example_inputs())
-    if own_examples:
-        return part, parts.inputs_from_examples(trainer.model, part, list(trainer.example_inputs()))
-    with contextlib.closing(_training_batches(session)) as batches:
-        return part, parts.inputs_from_steps(trainer, part, batches)
+        return part, examples
+    return part, parts.inputs_from_examples(trainer.model, part, examples)
+
+
+def _placed(examples: Iterable[Any], device: torch.device) -> list[Any]:
+    """Each example on ``device``, as a batch would be.
+
+    One that is partly there is left alone: the lengths of packed sequences must stay on the host.
+    """
+    return [
+        each if any(t.device == device for t in tensors_in(each)) else to_device(each, device)
+        for each in examples
+    ]
 
 
 def _training_batches(session: Session) -> Generator[Any, None, None]:

@@ -108,5 +108,5 @@ def test_a_task_in_a_runs_folder_changes_none_of_its_files(run):
 
 def test_a_task_takes_the_final_weights_over_an_earlier_checkpoint(run, tmp_path):
     shutil.rmtree(checkpoint(run, 5))
-    assert main(["task=eval", f"checkpoint={run}", f"output_dir={tmp_path / 'out'}"]) == 0
+    assert main(["task=eval", f"checkpoint={run}", f"output_dir={tmp_path / 'out'}", toy.CPU]) == 0
     assert toy.summary(tmp_path / "out")["metrics"] == toy.summary(run)["metrics"]

@@ -375,7 +375,7 @@ def test_the_version_1_run_folder_resumes(tmp_path):
     """Never regenerate the fixture: it stands for the runs that users have on their disks."""
     fixture = Path(__file__).parent / "fixtures"
     shutil.copytree(fixture / "run-version-1", tmp_path / "run")
-    resume(Toy, tmp_path / "run")
+    resume(Toy, tmp_path / "run", toy.CPU)  # Where it was saved. A GPU draws other dropout masks.
     assert [row["step"] for row in rows(tmp_path / "run", "train")] == list(range(1, 9))
     expected = json.loads((fixture / "run-version-1-final-weights.json").read_text())
     expected = {name: torch.tensor(values) for name, values in expected.items()}

@@ -61,7 +61,8 @@ def test_a_gans_generator_is_diagnosed_and_exported_on_its_noise(tmp_path):
         keys = f"task={task}", f"checkpoint={run}", "model_part=generator", f"output_dir={run}"
         trainer = Gan(safetrain.load_config(*keys))
         trainer.run()
-        torch.testing.assert_close(dict(trainer.model.state_dict()), before, rtol=0, atol=0)
+        after = dict(trainer.model.cpu().state_dict())
+        torch.testing.assert_close(after, before, rtol=0, atol=0)
     diagnosis = json.loads((run / "diagnosis-generator.json").read_text())
     assert diagnosis["first_overflow"]["module"] == "loud"
     half = safetrain.load_half(Loud(), run / "model-generator-fp16.safetensors")

@@ -74,7 +74,9 @@ class Toy(safetrain.Trainer):
 
 
 # On the CPU even where there is a GPU, since the tests compare with plain loops there.
-BASE = ("trainer.batch_size=4", "trainer.progress=false", "optimizer.lr=0.01", "trainer.device=cpu")
+# A task that is compared with such a run needs it too: `checkpoint=` takes this machine's device.
+CPU = "trainer.device=cpu"
+BASE = ("trainer.batch_size=4", "trainer.progress=false", "optimizer.lr=0.01", CPU)
 
 
 def make(cls, folder, *overrides):

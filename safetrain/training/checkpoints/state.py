@@ -160,6 +160,11 @@ def _restore_own(session: TrainingSession, saved: list[dict[str, Any]]) -> None:
             "rank, so change it or trainer.accumulate to keep the size of an update"
         )
     own = saved[ranks.rank % len(saved)]
+    if ("cuda" in own["random"]) != (trainer.device.type == "cuda"):
+        logger.warning(
+            f"the run was saved on another kind of device than {trainer.device}, so its random "
+            "numbers and rounding differ from here on; trainer.device chooses the device"
+        )
     session.data.position = own.get("position", session.data.position)
     session.data.load_own_state(own["train_data"])
     trainer.load_extra_state(own["extra_state"])

@@ -14,7 +14,7 @@ from tests.recipes.world_model.samples import TINY_AGENT, TINY_OFFICIAL
 @pytest.mark.parametrize(
     ("settings", "waits"), [((), 1), (("env.id=Pendulum-v1",), 1), (TINY_OFFICIAL, 2)]
 )
-def test_the_recipe_waits_only_for_actions_and_kept_states(settings, waits):
+def test_the_recipe_waits_only_for_actions_and_kept_states_on_cuda(settings, waits):
     config = safetrain.load_config(*TINY_AGENT, *settings, "env.steps_per_update=2")
     trainer = DreamerTrainer(config)
     trainer.model = trainer.build_model().cuda()
@@ -37,4 +37,5 @@ def test_the_recipe_waits_only_for_actions_and_kept_states(settings, waits):
             step()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(each.message) for each in caught) == waits
+    found = [each for each in caught if "called a synchronizing" in str(each.message)]
+    assert len(found) == waits, [f"{each.filename}:{each.lineno}" for each in found]
