@@ -1,7 +1,7 @@
 """Gives the CPU build of torch two simulated CUDA devices. Import it before torch.
 
 As a pytest plugin: ``pytest -p tests.simulated_cuda``. It needs g++, once, and builds on 2.13.
-The devices count launches, waits and bytes, run out of memory, and assert as CUDA's kernels do.
+The devices count launches, waits and bytes, run out of memory, assert, and replay graphs.
 Their kernels are the CPU's: there is no cuDNN, fused attention, Triton, NCCL or sparse tensor, and
 they say nothing about time. Launches are modelled, so compare counts and do not quote totals.
 """
@@ -11,11 +11,12 @@ import pytest
 from tests.simulated_cuda import library
 
 # isort: split
-from tests.simulated_cuda import cells, runtime
+from tests.simulated_cuda import cells, graphs, runtime
 
 counting = library.counting
 runtime.install()
 cells.install()
+graphs.install()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -28,3 +29,4 @@ def pytest_runtest_call():
         pytest.skip("the simulated device has no sparse tensors")
     finally:
         library.reset()
+        graphs.reset()

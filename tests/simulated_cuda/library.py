@@ -39,13 +39,25 @@ capacity, peak, _asserted = (
     ctypes.c_int64.in_dll(_library, f"sim_{name}") for name in ("capacity", "peak", "asserted")
 )
 _Observer = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64)
-_observers = []  # The library holds bare pointers to these.
+_observers = [None]  # That of `observe`, and then the open counters.
+
+
+def report(kind, operator, count=1):
+    for observer in filter(None, _observers):
+        observer(kind, operator, count)
+
+
+_report = _Observer(lambda kind, operator, count: report(kind.decode(), operator.decode(), count))
 
 
 def observe(function):
     """Has ``function(kind, operator, count)`` called for all that the devices do, or None."""
-    _observers.append(_Observer(function) if function else None)
-    pointer = ctypes.cast(_observers[-1], ctypes.c_void_p).value
+    _observers[0] = function
+    _connect()
+
+
+def _connect():
+    pointer = ctypes.cast(_report, ctypes.c_void_p).value if any(_observers) else None
     ctypes.c_void_p.in_dll(_library, "sim_observer").value = pointer
 
 
@@ -53,11 +65,24 @@ def observe(function):
 def counting():
     """Counters of "launch", "sync", "h2d" and "d2h", each by operator."""
     counts = collections.defaultdict(collections.Counter)
-    observe(lambda kind, operator, n: counts[kind.decode()].update({operator.decode(): n}))
+    _observers.append(lambda kind, operator, count: counts[kind].update({operator: count}))
+    _connect()
     try:
         yield counts
     finally:
-        observe(None)
+        _observers.pop()
+        _connect()
+
+
+@contextlib.contextmanager
+def unobserved():
+    observers, _observers[:] = list(_observers), [None]
+    _connect()
+    try:
+        yield
+    finally:
+        _observers[:] = observers
+        _connect()
 
 
 def reset():

@@ -22,7 +22,6 @@ def install():
     # The compiler wants each of these to be a function of its own.
     cuda.is_available = lambda: True
     cuda.is_bf16_supported = lambda including_emulation=True: True
-    cuda.is_current_stream_capturing = cuda.graphs.is_current_stream_capturing = lambda: False
     cuda.device_count = cuda.random.device_count = lambda: 2
     cuda.current_device = lambda: torch.accelerator.current_device_index()
     cuda.random.current_device = cuda.current_device
@@ -54,7 +53,7 @@ def _exchange_device(index):
 
 def _set_sync_debug_mode(mode):
     def warn(kind, operator, count):
-        if kind == b"sync":
+        if kind == "sync":
             for _ in range(count):
                 warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
 
