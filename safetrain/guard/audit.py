@@ -37,7 +37,7 @@ def audit(batch: Batch, history: History, result: PassResult) -> list[Finding]:
 
 def _audit(batch: Batch, history: History, result: PassResult) -> list[Finding]:
     result = batch.with_outputs(result)
-    loss, values = history.loss(batch.loss or ""), values_of(batch, result)
+    loss, values = history.record_of(batch), values_of(batch, result)
     comparison = Comparison(batch)
     if not comparison.reference.ok:
         error = comparison.reference.error
@@ -92,7 +92,7 @@ def _examine_error(
 
 def _curing_scale(comparison: Comparison, history: History, trial: Trial) -> float | None:
     limits, batch = history.policy.loss_scale, comparison.batch
-    if not (history.scales and limits.dynamic and trial.result.ok):
+    if not (history.scales and limits.dynamic and batch.differentiates and trial.result.ok):
         return None
     higher = min(limits.max, batch.highest_scale(trial.result) / 2)  # The next may be larger.
     if higher <= trial.result.scale:
@@ -106,6 +106,8 @@ def _with_headroom(
 ) -> list[Finding]:
     """The promoted places that have served their probation, and that this batch can do without."""
     batch, engine = comparison.batch, comparison.batch.engine
+    if not batch.differentiates:  # It cannot show that a gradient has room.
+        return []
     ran = {step.place for step in comparison.sampler.steps.values()}
     ran = set().union(*batch.ranks.all_gather(ran))
     configured = engine.plan_of(()).places

@@ -57,7 +57,8 @@ class Comparison:
         self.plan, noise = batch.all_fp32(), Noise()
         for _ in range(_KERNEL_SEARCHES):
             observers = self.sampler, SameMasks(), self._decisions, noise
-            result = batch.trial(self.plan, *observers, scale=1.0, reference=True)
+            options = {"backward": batch.differentiates, "reference": True}
+            result = batch.trial(self.plan, *observers, scale=1.0, **options)
             refusing = self._refusing(result)
             if not refusing & self.plan.places:
                 break
@@ -83,7 +84,8 @@ class Comparison:
     def trial(self, plan: Plan, scale: float, watched: frozenset[str] = frozenset()) -> Trial:
         sampler = Sampler(self.batch.engine.tree, watched)
         observers = sampler, SameMasks(), self._same_decisions
-        result = self.batch.trial(plan, *observers, scale=scale, probe=True)
+        backward = self.batch.differentiates
+        result = self.batch.trial(plan, *observers, scale=scale, backward=backward, probe=True)
         errors = self.errors(result, values_of(self.batch, result))
         return Trial(_without_gradients(result), errors, sampler)
 

@@ -85,7 +85,7 @@ def _at_best_scale(
     batch, limits = comparison.batch, history.policy.loss_scale
     plan = batch.engine.plan_with(pool)
     trial = comparison.fitting_trial(plan, scale)
-    if history.scales and limits.dynamic and trial.result.ok:
+    if history.scales and limits.dynamic and batch.differentiates and trial.result.ok:
         higher = min(limits.init, batch.highest_scale(trial.result) / 2)
         return comparison.trial(plan, higher) if higher > scale else trial
     return trial

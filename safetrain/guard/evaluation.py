@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from safetrain.guard.guard import Dropped, Guard
 from safetrain.guard.locate import Finder, Site, Watch
 from safetrain.guard.parallel import ALONE
 from safetrain.guard.passes import Batch, Objective, PassResult, PassSpec
@@ -42,6 +43,7 @@ class ModuleCall(Batch):
         reach = reach_of(engine.tree, [module], [args, kwargs])
         super().__init__(engine, ALONE, Snapshot(reach, engine.device))
         self.place, self.call = engine.tree.names.get(id(module), ""), (forward, args, kwargs)
+        self.loss = self.place
 
     def compute(self, mode: PrecisionMode) -> Any:
         return call_place(mode, self.place, *self.call)
@@ -69,7 +71,7 @@ def evaluate(
 
 
 def settle(owner: Owner, batch: ModuleCall, observers: Sequence[Observer]) -> Any:
-    engine = owner.engine
+    engine, plan_before = owner.engine, owner.engine.plan
 
     def run(plan: Plan, *watching: Observer, shielded: bool = True) -> PassResult:
         # Only a first pass may be compiled. There, an overflow has to show in an output.
@@ -95,6 +97,11 @@ def settle(owner: Owner, batch: ModuleCall, observers: Sequence[Observer]) -> An
             if result.error is not None:
                 raise batch.explained(result.error)
             owner.redone_in_fp32(cured=result.ok)
+        elif isinstance(owner, Guard):  # A converted model has no fp32 weights to compare with.
+            try:
+                result = owner.audit_if_due(batch, result, repaired=engine.plan is not plan_before)
+            except Dropped:
+                result = run(batch.all_fp32(), shielded=False)
         batch.accept(result)
         return result.output
     finally:

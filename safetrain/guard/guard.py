@@ -12,7 +12,7 @@ import torch
 from safetrain.compat import compiler
 from safetrain.errors import DivergenceError, PrecisionError
 from safetrain.guard import audit, gradients, messages
-from safetrain.guard.history import History, Loss
+from safetrain.guard.history import PROBATION, History, Loss
 from safetrain.guard.locate import Site, quoted
 from safetrain.guard.passes import Batch, Failure, PassResult, PassSpec, Tally
 from safetrain.guard.verdict import Finding, Verdict, examine
@@ -53,15 +53,12 @@ class Guard:
         repairs = self._repairs()
         try:
             result = self._repair(batch, self._run(batch, None))
-            if batch.loss is not None and not result.in_fp32:
+            repaired |= self.engine.plan is not plan_before
+            if batch.loss is not None and batch.differentiates and not result.in_fp32:
                 start = history.scale_of(batch.loss)
-                repaired |= self.engine.plan is not plan_before
                 repaired |= result.scale * _AUDITED_FALL < start
                 self._follow_scale(history.loss(batch.loss), start, result)
-                due = history.audit_is_due(batch.loss) or (repaired and self.policy.audit_every)
-                history.loss(batch.loss).overdue = bool(due) and not batch.replays
-                if due and batch.replays and self.engine.mixed:
-                    result = self._audit(batch, result)
+            result = self.audit_if_due(batch, result, repaired=repaired)
             self._count_compiled(batch, result)
             batch.accept(result)
         except Dropped as dropped:
@@ -78,7 +75,7 @@ class Guard:
         watches = engine.promoted and history.scales and self.policy.audit_every
         spec = PassSpec(
             engine.plan,
-            scale if batch.loss else None,
+            scale if batch.differentiates else None,
             backward=batch.differentiates,
             observers=[batch.tally] if batch.counts(history.tallies) else (),
             watched=engine.plan.places if watches else frozenset(),
@@ -95,17 +92,43 @@ class Guard:
             result = RESPONSES[finding.verdict](self, batch, finding, result)
         return self._run_in_fp32(batch, Finding(Verdict.UNEXPLAINED), result)
 
+    def audit_if_due(self, batch: Batch, result: PassResult, *, repaired: bool) -> PassResult:
+        """Compare a finite result with fp32, and return it or the result of its cure."""
+        if batch.loss is None or result.in_fp32 or not getattr(batch, "audits", True):
+            return result
+        history, record = self.history, self.history.record_of(batch)
+        due = history.audit_is_due(record, repaired=repaired)
+        record.overdue = due and not batch.replays
+        if due and batch.replays:
+            result = self._audit(batch, result)
+        record.batches += not batch.differentiates
+        return result
+
+    def audit_ahead(self, batch: Batch) -> bool:
+        """Repair and audit a stand-in for a batch, and undo it. False if it is not finite."""
+        try:
+            result = self._repair(batch, self._run(batch, None))
+            if not result.in_fp32:
+                self._audit(batch, result)
+        except Dropped:
+            return False
+        finally:
+            batch.rewind()
+        return True
+
     def _audit(self, batch: Batch, result: PassResult) -> PassResult:
         with batch.aside(result), gradients.on_host(result.gradients):
             findings = audit.audit(batch, self.history, result)
-        self.audits += all(finding.verdict is not Verdict.UNAUDITED for finding in findings)
+        self.audits += batch.differentiates and all(
+            finding.verdict is not Verdict.UNAUDITED for finding in findings
+        )
         for finding in findings:
             latest, result = result, RESPONSES[finding.verdict](self, batch, finding, result)
             if result is not latest:
                 result = result if result.ok else self._repair(batch, result)
-                loss = self.history.loss(batch.loss or "")
-                if self.history.scales and result.scale != latest.scale and not result.in_fp32:
-                    self._rescale(loss, result.scale)
+                rescaled = batch.differentiates and result.scale != latest.scale
+                if self.history.scales and rescaled and not result.in_fp32:
+                    self._rescale(self.history.record_of(batch), result.scale)
         return result
 
     # ---- Responses. Each returns the result with which the batch goes on.
@@ -114,7 +137,7 @@ class Guard:
         return self._run(batch, finding.scale)
 
     def _promote_and_replay(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
-        if not self.promote(finding.sites):
+        if not self.promote(finding.sites, trains=batch.differentiates or batch.loss is None):
             cause = f"{messages.name(finding.sites[0])} overflowed, and on_overflow is skip"
             self._drop(batch, dataclasses.replace(finding, cause=cause), result)
         if result.error is not None:
@@ -125,7 +148,8 @@ class Guard:
         dtype, size = self.engine.dtype, f"{finding.size:.0%}"
         text = f"the {dtype} {finding.cause} differs from fp32's by {size}"
         self.history.record("audit", text, Site("", magnitude=finding.size))
-        if not self.promote(finding.sites, f"made the {finding.cause} {size} wrong in {dtype}"):
+        what = f"made the {finding.cause} {size} wrong in {dtype}"
+        if not self.promote(finding.sites, what):
             return result
         return self._run(batch, finding.scale)
 
@@ -137,7 +161,8 @@ class Guard:
         if result.ok:
             fault = "" if failed.error is None else f" for {quoted(failed.error)}"
             text = f"no one place could be blamed{fault}, so this batch ran in fp32"
-            self.history.record("fp32_replay", text)
+            if getattr(batch, "runs_hooks", True):
+                self.history.record("fp32_replay", text)
             return dataclasses.replace(result, in_fp32=True)
         if failed.error is not None:
             raise batch.explained(failed.error)
@@ -165,7 +190,7 @@ class Guard:
             pattern = plan.pattern_for(engine.tree, site.place)
             probation = history.probation(pattern)
             engine.promote(each for each in engine.promoted if each != pattern)
-            steps, probation.wait = history.step - probation.since, 2 * probation.wait
+            steps, probation.wait = history.step - probation.since, 2 * probation.wait or PROBATION
             text = f"has not needed fp32 for {steps:,} steps; it runs in {engine.dtype} again"
             history.record("demoted", f"{messages.name(site)} {text}", site)
         history.tally = batch.tally = Tally()
@@ -173,7 +198,9 @@ class Guard:
 
     # ---- What outlasts a batch
 
-    def promote(self, sites: Sequence[Site], what: str | None = None) -> bool:
+    def promote(
+        self, sites: Sequence[Site], what: str | None = None, *, trains: bool = True
+    ) -> bool:
         """Respond as ``on_overflow`` says to places that fail. True if they are promoted."""
         engine, history = self.engine, self.history
         faults = [f"{messages.name(site)} {what or messages.fault(engine, site)}" for site in sites]
@@ -191,13 +218,15 @@ class Guard:
         history.tally = Tally()
         for site, fault, pattern in zip(sites, faults, patterns, strict=True):
             history.probation(pattern).since = history.step
+            if not (trains or history.batches):  # As by a FLOP counter's uninitialised input.
+                history.probation(pattern).wait = 0
             remedy = f". To start that way: {override}" if site is sites[-1] else ""
             history.record("promoted", f"{fault}; it now runs in fp32{remedy}", site)
         return True
 
     def plan_after(self, sites: Sequence[Site]) -> Plan | None:
         """The plan in which to replay an evaluation whose ``sites`` have failed."""
-        return self.engine.plan if self.promote(sites) else None
+        return self.engine.plan if self.promote(sites, trains=False) else None
 
     def redone_in_fp32(self, *, cured: bool) -> None:
         if cured:
@@ -236,12 +265,16 @@ class Guard:
             history.record("mostly_fp32", f"{text}; does the code turn torch.autocast off?")
 
     def review_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        if self.engine.mixed and optimizer.defaults.get("line_search_fn"):
-            text = (
-                "a line search ends once its gains are below the loss's 16-bit rounding, which may "
-                "be far above where fp32's would; for a fit to many digits, finish in fp32"
-            )
-            self.history.record("inaccurate", text)
+        if isinstance(optimizer, torch.optim.LBFGS) or optimizer.defaults.get("line_search_fn"):
+            name = type(optimizer).__name__
+            self.use_fp32(f"{name} compares losses more finely than 16 bits can")
+
+    def use_fp32(self, reason: str) -> None:
+        """Run the whole model as plain PyTorch in fp32 from now on."""
+        if self.engine.mixed:
+            self.engine.give_up_16_bits()
+            self.history.tally = Tally()
+            self.history.record("fp32_model", f"{reason}, so the model now runs in fp32")
 
     def summary(self) -> dict[str, Any]:
         history = self.history
@@ -286,7 +319,7 @@ class Guard:
         """Compiled code is not counted, so an eager pass is, at first and after a promotion."""
         history = self.history
         is_due = batch.passes > 1 or not (history.batches and batch.is_whole)
-        if not (self.engine.mixed and batch.replays and is_due):
+        if not (self.engine.mixed and is_due and getattr(batch, "audits", True) and batch.replays):
             return
         uncounted = not (history.tally.total or batch.tally.total) and compiler.is_loaded()
         if batch.ranks.any(uncounted):
@@ -300,7 +333,7 @@ class Guard:
             self.review_share()
         for place in result.crowded:
             history.probation(plan.pattern_for(self.engine.tree, place)).since = history.step
-        if batch.loss is not None:
+        if batch.loss is not None and batch.differentiates:
             loss = history.loss(batch.loss)
             loss.batches += 1
             history.counters.dropped_in_a_row = 0

@@ -12,13 +12,15 @@ from safetrain.errors import ConfigError
 from safetrain.guard.backoff import Backoff
 from safetrain.guard.events import Event, EventLog
 from safetrain.guard.locate import Site
-from safetrain.guard.passes import Tally
+from safetrain.guard.passes import Batch, Tally
 from safetrain.precision import plan
 from safetrain.precision.engine import Engine
 from safetrain.scaling.loss_scale import LossScale
 
 # Keys are only ever added, each with a default, so every release reads every other's state.
 FORMAT_VERSION = 1
+# In steps. A relapse costs about 5 passes, so even the first adds under 2%. Each doubles the wait.
+PROBATION = 256
 
 
 @dataclasses.dataclass
@@ -30,7 +32,7 @@ class Counters:
 
 @dataclasses.dataclass
 class Loss:
-    """One of the losses that a run computes."""
+    """One of the losses that a run computes, or a module that it calls without gradients."""
 
     scale: LossScale
     batches: int = 0
@@ -45,8 +47,7 @@ class Probation:
     """A promoted place may return to 16 bits ``wait`` steps after it last needed fp32."""
 
     since: int
-    # A relapse costs about 5 passes, so even the first adds under 2%. Each doubles the wait.
-    wait: int = 256
+    wait: int = PROBATION
 
 
 class History:
@@ -54,6 +55,7 @@ class History:
         self.engine, self.policy = engine, engine.policy
         self.log, self.counters = EventLog(), Counters()
         self.losses: dict[str, Loss] = {}  # The latest last.
+        self.evaluations: dict[str, Loss] = {}  # By place.
         self.probations: dict[str, Probation] = {}
         # Of the searches for a higher scale, and for a hidden overflow.
         self.backoffs = {"faint": Backoff(), "hidden": Backoff()}
@@ -98,12 +100,17 @@ class History:
         value = self.loss(name).scale.value
         return value if self.scales else 1.0
 
-    def audit_is_due(self, name: str) -> bool:
+    def record_of(self, batch: Batch) -> Loss:
+        if batch.differentiates:
+            return self.loss(batch.loss or "")
+        return self.evaluations.setdefault(batch.loss or "", Loss(self._first_scale))
+
+    def audit_is_due(self, loss: Loss, *, repaired: bool = False, ahead: int = 0) -> bool:
         """On a loss's batches 1, 2, 4, ... up to ``audit_every``, and on each multiple of that."""
-        loss = self.loss(name)
-        number, every = loss.batches + 1, self.policy.audit_every
+        number, every = loss.batches + ahead + 1, self.policy.audit_every
         early = number <= every and number.bit_count() == 1
-        return self.engine.mixed and bool(every) and (early or loss.overdue or number % every == 0)
+        due = early or repaired or loss.overdue
+        return self.engine.mixed and bool(every) and (due or number % every == 0)
 
     def probation(self, pattern: str) -> Probation:
         return self.probations.setdefault(pattern, Probation(self.step))
@@ -123,6 +130,7 @@ class History:
                 {**vars(loss), "name": name, "scale": loss.scale.state_dict()}
                 for name, loss in self.losses.items()
             ],
+            "evaluations": {name: each.batches for name, each in self.evaluations.items()},
             "promoted": list(self.engine.promoted),
             "probations": {name: dict(vars(each)) for name, each in self.probations.items()},
             "counters": dict(vars(self.counters)),
@@ -156,6 +164,8 @@ class History:
         for fields in map(dict, saved):
             name, scale = fields.pop("name"), self._scale(fields.pop("scale"))
             self.losses[name] = Loss(scale, **fields if same_dtype else {})  # A new one is audited.
+        calls = state.get("evaluations", {}) if same_dtype else {}
+        self.evaluations = {name: Loss(self._first_scale, n) for name, n in calls.items()}
         probations = state.get("probations", {}).items()
         self.probations = {name: Probation(**each) for name, each in probations}
         self.counters = Counters(**{name: state["counters"][name] for name in vars(self.counters)})

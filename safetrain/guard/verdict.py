@@ -87,15 +87,16 @@ def _examine_finite(
     if result.in_fp32 or not batch.engine.mixed:
         return Finding(Verdict.GOOD)
     # A division, or the user's own test for NaN, may have hidden an overflow.
-    suspect = result.doubtful or (batch.loss is not None and not result.norm)
+    trains = batch.differentiates and batch.loss is not None
+    suspect = result.doubtful or (trains and not result.norm)
     hidden = history.backoffs["hidden"]
-    if suspect and batch.replays and Verdict.SCALE_TOO_LOW not in tried and not hidden.waits():
+    if suspect and Verdict.SCALE_TOO_LOW not in tried and not hidden.waits() and batch.replays:
         with batch.aside(result):
             sites, _ = overflows(batch)
         hidden.searched(found=bool(sites))  # If not, fp32 has that inf or zero too.
         if sites:
             return Finding(Verdict.OVERFLOW, sites=sites)
-    may_rise = batch.loss is not None and batch.retries and Verdict.SCALE_TOO_HIGH not in tried
+    may_rise = trains and batch.retries and Verdict.SCALE_TOO_HIGH not in tried
     faint = may_rise and is_faint(history, result)
     if faint and (Verdict.SCALE_TOO_LOW in tried or not history.backoffs["faint"].waits()):
         exponent = math.floor(math.log2(_COMFORTABLE / result.norm)) if result.norm else None

@@ -44,7 +44,8 @@ class Engine:
         self.refresh(trains=trains)
 
     def use(self, dtype: str) -> None:
-        """Run the next passes in this dtype."""
+        """Run the next passes in this dtype, unless 16 bits have been given up."""
+        dtype = dtype if self.mixed else "fp32"
         if dtype not in self._setups:
             self._setups[dtype] = Setup(
                 self.scopes,
@@ -55,6 +56,12 @@ class Engine:
                 self.mixed and self.policy.fp32_distributions,
             )
         self.dtype, self.setup = dtype, self._setups[dtype]
+
+    def give_up_16_bits(self) -> None:
+        """Convert nothing from now on, whatever the policy or an autocast block asks for."""
+        self.mixed = False
+        self.use("fp32")
+        self.refresh()
 
     def refresh(self, *, trains: bool = True) -> None:
         """See what the user has done to the model since the last pass. Training needs masters."""
@@ -105,7 +112,7 @@ class Engine:
         outer = compiled.running.get()
         compiled.running.set(mode)
         try:
-            with table(mode, on=True) if self.mixed else NOTHING, mode:
+            with NOTHING if self.policy.dtype == "fp32" else table(mode, on=self.mixed), mode:
                 yield
         finally:
             compiled.running.set(outer)

@@ -7,6 +7,7 @@ from torch import nn
 
 from safetrain import MixedPrecision
 from safetrain.errors import PrecisionError
+from tests.cases.doors import DOORS
 from tests.cases.more_models import Net
 from tests.guard.rigs import BEYOND_HALF, HostReads, Rig, relative_error
 
@@ -157,3 +158,28 @@ def test_a_loss_from_a_block_does_not_underflow():
     for _ in range(2):
         backward_of_loss(rig, weight=1e-12)
         assert rig.gradient_error(weight=1e-12) < 0.01
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("door", DOORS)
+def test_a_call_without_gradients_is_audited_before_it_returns(door, dtype):
+    def forward(m, time):
+        m.calls += 1
+        return m.head(m.angles(time).sin())
+
+    torch.manual_seed(0)
+    model = Net(forward, angles=nn.Linear(1, 16), head=nn.Linear(16, 64), calls=0)
+    time = torch.arange(4096.0)[:, None]
+    expected, precision = model(time).detach(), DOORS[door](model, dtype=dtype)
+    with torch.no_grad(), precision.autocast():
+        assert relative_error(model(time), expected) < 0.02
+    assert precision.promoted == ["angles"] and model.calls == 2
+
+
+def test_a_probe_before_training_does_not_decide_the_run():
+    rig = Rig()
+    with torch.no_grad(), rig.precision.autocast():
+        rig.model(BEYOND_HALF * rig.x)
+    assert rig.precision.promoted == ["0"]
+    rig.step()
+    assert not rig.precision.promoted

@@ -67,6 +67,6 @@ class Chaotic(Toy):
 def test_an_uncured_error_reaches_the_log_the_summary_and_the_report(tmp_path, caplog):
     fit(Chaotic, tmp_path, "precision=bf16", "trainer.max_steps=1")
     size = toy.summary(tmp_path)["precision"]["uncured_error"]
-    assert size > 0.2 and steps(tmp_path, "inaccurate") == [1]
+    assert size > 0.2 and steps(tmp_path, "inaccurate")[0] == 1
     assert f"relative error of {size:.1%} against fp32" in caplog.text
     assert f"relative error of {100 * size:.3g}% against fp32" in Page(tmp_path).source

@@ -640,7 +640,7 @@ def test_a_line_search_is_told_of_its_floor():
     model, x = wrap(net()), batch()
     optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2, line_search_fn="strong_wolfe")
     optimizer.step(lambda: (loss := model(x).square().mean()).backward() or loss)
-    assert sum("line search" in event.message for event in guard_of(model).events) == 1
+    assert sum("LBFGS" in event.message for event in guard_of(model).events) == 1
 
 
 def test_every_policy_field_applies():
