@@ -1,42 +1,49 @@
 """The backward half of a wrapped call, as a batch for the guard.
 
-Its loss is the sum of the outputs times the gradients that have reached them. Its first pass uses
-the graph that forward has recorded, and only a further one replays the call.
+Its loss is the sum of the outputs times the gradients that have reached them. It runs on the graph
+that forward has recorded. Only when that has been freed, or other dtypes are to be tried, is the
+call replayed.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+import math
+import traceback
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, saved_tensors_hooks
+from torch.autograd.graph import GradientEdge
 
 from safetrain.compat import autograd
+from safetrain.errors import SafetrainError
 from safetrain.guard import gradients
 from safetrain.guard.buffers import Buffers
 from safetrain.guard.gradients import EarlierGradients, Gradients, Graph, Peak
 from safetrain.guard.losses import InnerDifferentiation
 from safetrain.guard.parallel import ALONE
-from safetrain.guard.passes import Batch, Failure, Objective, PassResult, PassSpec
+from safetrain.guard.passes import MARGIN, Batch, Failure, Objective, PassResult, PassSpec
 from safetrain.guard.reach import Reach
 from safetrain.guard.snapshot import Snapshot
+from safetrain.guard.verdict import is_faint
 from safetrain.precision.mode import PrecisionMode
-from safetrain.precision.plan import Plan
 from safetrain.precision.rules.differentiation import differentiating
 from safetrain.precision.scope import capturing
-from safetrain.runtime.tensors import to_host
-from safetrain.wrapping.boundary import Outputs
-from safetrain.wrapping.curvature import Curvature, RoundedWeights, has_examples
-from safetrain.wrapping.forward import Call
-from safetrain.wrapping.habits import Range, ranges_of
+from safetrain.wrapping.call import Call
+from safetrain.wrapping.replay import Replay, checksums_of
 from safetrain.wrapping.steps import Steps
 from safetrain.wrapping.units import NoCollectives
 
-_SAME = 0.1  # Kernels that sum in no fixed order move a 16-bit output by a few percent at most.
+# The square of a larger gradient is not finite, and an optimizer's state would not be either.
+_LARGEST = 2.0**64
+_NOT_REPEATED = (
+    "its backward pass needed a replay, and the call cannot be repeated: something that the model "
+    "reads has changed since, or it gave other outputs"
+)
 
 
 class Root(NamedTuple):
@@ -44,97 +51,54 @@ class Root(NamedTuple):
 
     position: int  # Among ``Outputs.tensors``.
     dtype: torch.dtype
-    edge: GradientEdge | None
+    edge: GradientEdge
 
 
 class Recorded(NamedTuple):
     """What forward has left for backward."""
 
-    place: str
-    plan: Plan
+    name: str  # The call's, in ``Steps.records``.
     roots: list[Root]
     leaves: list[Tensor]
-    shares_graph: bool  # Whether part of it is older than the call, and so not ours to free.
-    ranges: dict[int, Range]  # Of the outputs that the caller got, by position.
+    replay: Replay | None
+    is_shared: bool  # Whether part of the graph is also another's, and so not ours to free.
+    is_reusable: bool  # Whether it can be differentiated twice, although the caller does not ask.
+    changes_state: bool  # Whether the call has left something, which a replay would find.
 
 
-class Backward(Batch):
+class Differentiated(Batch):
+    """A batch whose gradients are handed to its owner, and reach no ``.grad``."""
+
     is_whole = False
 
-    def __init__(
-        self,
-        steps: Steps,
-        recorded: Recorded,
-        call: Call | None,
-        cotangents: Sequence[Tensor | None],
-        *,
-        is_scaled: bool,
-    ) -> None:
-        """``is_scaled`` says that the cotangents carry a loss scale, whose owner checks them."""
-        engine = steps.guard.engine
-        super().__init__(
-            engine, ALONE, call.snapshot if call else Snapshot(Reach(()), engine.device)
-        )
-        self._steps, self._recorded, self._call = steps, recorded, call
-        pairs = zip(recorded.roots, cotangents, strict=True)
-        self._reached = [(root, each) for root, each in pairs if each is not None]
-        self._inner = call.inner if call else InnerDifferentiation(self.snapshot)
-        self.observers = [*(call.observers if call else [self._inner]), NoCollectives()]
-        self.loss, self.replays = f"@{recorded.place}", call is not None
-        self.why_no_replay = "The call cannot be replayed: its inputs or state have changed since"
-        self._retains = autograd.retains_graph() or recorded.shares_graph or call is None
-        self._has_graph = self._reached[0][0].edge is not None
-        self._dirty = not self._has_graph
-        self._present: Snapshot | None = None  # The caller's state, while the call's is in place.
-        self._curvature: Curvature | None = None
-        self._is_scaled, self._is_given_nan = is_scaled, False
-        # With an L1 norm of 1, as a mean's gradient has, one scale suits losses of any size.
-        sizes = [torch.linalg.vector_norm(gradients.stored(each), 1) for _, each in self._reached]
-        size = functools.reduce(lambda a, b: a + b.to(a.device), sizes)
-        self._square = size * size  # It has to be finite, or an optimizer's state would not be.
-        self._unit = power_of_two(size) if steps.guard.history.scales else None
-
-    def compute(self, mode: PrecisionMode) -> Any:
-        return self._call.run(mode) if self._call and self._is_replaying else None
-
-    def objective(self, computed: Any, spec: PassSpec) -> Objective:
-        checks = [self._square]
-        if computed is None:
-            edges = [root.edge for root, _ in self._reached]
-            seeds = functools.partial(self._seeds, [(r.dtype, c) for r, c in self._reached])
-            graph = None if spec.probe else Graph([], [])
-            return Objective(None, checks, roots=edges, seeds=seeds, graph=graph)
-        tensors = Outputs(computed[0], self.snapshot, computed[1]).tensors
-        roots = [tensors[r.position] for r, _ in self._reached if r.position < len(tensors)]
-        cotangents = [each for _, each in self._reached]
-        if [each.shape for each in roots] != [each.shape for each in cotangents]:
-            raise RuntimeError("the call's outputs have other shapes than in its first run")
-        outputs = [each.detach() for each in roots]
-        ranges = ranges_of(tensors, [root.position for root, _ in self._reached])
-        checks += self._steps.habits[self._recorded.place].checks(ranges)
-        share = torch.ones(())
-        if self._curvature is not None:
-            if spec.reference:
-                self._curvature.fit(outputs, cotangents)
-            cotangents, share = self._curvature.at(outputs, cotangents)
-        pairs = [pair for pair in zip(roots, cotangents, strict=True) if pair[0].requires_grad]
-        seeds = functools.partial(self._seeds, [(root.dtype, each) for root, each in pairs])
-        return Objective((outputs, share), checks, roots=[root for root, _ in pairs], seeds=seeds)
+    def __init__(self, steps: Steps, name: str, snapshot: Snapshot) -> None:
+        super().__init__(steps.guard.engine, ALONE, snapshot)
+        self.history, self.record, self.loss = steps.guard.history, steps.records[name], f"@{name}"
 
     def scale_for(self, graph: Graph) -> float:
-        return self._steps.guard.history.scale_of(self.loss or "")
+        return self.history.scale_of(self.loss or "")
 
-    def gradients(
-        self, mode: PrecisionMode, objective: Objective, graph: Graph, spec: PassSpec, peak: Peak
+    def highest_scale(self, probe: PassResult) -> float:
+        """With room to spare, since a scale that fails later may cost a batch."""
+        return super().highest_scale(probe) / MARGIN
+
+    def capture(
+        self,
+        mode: PrecisionMode,
+        objective: Objective,
+        spec: PassSpec,
+        leaves: Iterable[Tensor],
+        inner: InnerDifferentiation,
+        peak: Peak,
+        *,
+        retain: bool,
     ) -> Gradients:
-        leaves = [leaf for leaf in self._recorded.leaves if leaf.requires_grad]
+        leaves = [leaf for leaf in leaves if leaf.requires_grad]
         seeds = objective.seeds(spec.scale or 1.0)
-        run = functools.partial(
-            autograd.capture, objective.roots, seeds, leaves, retain=self._retains
-        )
+        run = functools.partial(autograd.capture, objective.roots, seeds, leaves, retain=retain)
         # A checkpoint of a library's own may call backward() itself, which writes to `.grad`.
         earlier = EarlierGradients(None, may_be_overwritten=False)
-        self._inner.running = earlier, peak if spec.probe else None
+        inner.running = earlier, peak if spec.probe else None
         outer = capturing.set(True)
         try:
             # The leaves' hooks run later, on the true gradients.
@@ -142,102 +106,186 @@ class Backward(Batch):
                 captured = differentiating(mode, run) if objective.roots else ()
         finally:
             capturing.reset(outer)
-            self._inner.running = None
+            inner.running = None
             found = earlier.release()
         for leaf, each in zip(leaves, captured, strict=False):
             if each is not None:
                 found[id(leaf)] = leaf, each + found[id(leaf)][1] if id(leaf) in found else each
         return found
 
+
+class Backward(Differentiated):
+    """``is_scaled`` says that the cotangents carry a loss scale, whose owner looks for NaN."""
+
+    audits = False
+
+    def __init__(
+        self, steps: Steps, recorded: Recorded, given: Mapping[int, Tensor], *, is_scaled: bool
+    ) -> None:
+        super().__init__(steps, recorded.name, Snapshot(Reach(()), steps.guard.engine.device))
+        self._steps, self._recorded, self.is_scaled = steps, recorded, is_scaled
+        self._reached = [(recorded.roots[index], each) for index, each in given.items()]
+        self._inner = InnerDifferentiation(self.snapshot)
+        self.observers += [self._inner, NoCollectives()]
+        replay = recorded.replay
+        self._replay = replay if replay is not None and replay.has_its_inputs() else None
+        self._plan, self.why_no_replay = self.engine.plan, "The call cannot be replayed"
+        self._must_retain = autograd.retains_graph() or recorded.is_shared
+        self._retains = self._must_retain or (recorded.is_reusable and self._may_need_its_graph())
+        self.replays = self._replay is not None
+        self.retries = self.replays or self._retains
+        self._has_graph, self._uses_graph, self._is_given_nan = True, True, False
+        self._call: Call | None = None  # The replay's, from the first pass that has needed one.
+        self._replaying = contextlib.ExitStack()
+        self._first: PassResult | None = None
+        self._measure([each for _, each in self._reached])
+
+    def settle(self) -> dict[int, tuple[Tensor, Tensor]] | None:
+        """Each leaf with its true gradient, by its id, unless the batch is dropped."""
+        guard, result = self._steps.guard, None
+        with self._replaying:
+            try:
+                result = guard.settle(self)
+            except Exception as error:  # A replay may raise what the call itself did not.
+                if self._first is None or self._call is None or isinstance(error, SafetrainError):
+                    raise
+        if result is not None and not result.ok:
+            return None
+        if result is None or not self._is_faithful(result):
+            self.record.replays, result = False, self._first
+            if result is None or not (result.ok and result.gradients):
+                self._give_up(lowers_scale=result is None or not result.ok)
+                guard.count_drop(_NOT_REPEATED)
+                return None
+        self.record.proven_scale, self.record.gradient_sizes = result.scale, self._sizes
+        factor = 1 / result.scale if self._unit is None else self._unit / result.scale
+        return {id(pair[0]): pair for pair in gradients.multiplied(result.gradients, factor)}
+
     def run(self, spec: PassSpec) -> PassResult:
-        result = super().run(spec)
-        if self.passes == 1 and result.failure is Failure.FORWARD and not self._square.isfinite():
-            self._is_given_nan, self.replays, self.retries = True, False, False
-            self.why_no_replay = "Check the labels, and the loss code outside the model"
-            if self._steps.habits[self._recorded.place].excused:
-                self.why_no_replay += ". An output has held NaN or inf, in fp32 too"
+        self._uses_graph = self._has_graph and spec.backward and spec.plan is self._plan
+        if not (self._uses_graph or self._call):
+            assert self._replay is not None
+            self.rewind()
+            self._call = self._replaying.enter_context(self._replay.call(self.engine))
+            self.snapshot, self._inner = self._call.snapshot, self._call.inner
+            self.observers = [*self._call.observers, NoCollectives()]
+        try:
+            result = super().run(spec)
+        except torch.OutOfMemoryError as error:
+            if self._must_retain or not (self._uses_graph and self._retains):
+                raise
+            traceback.clear_frames(error.__traceback__)
+            self._retains, self.retries = False, self.replays  # It fits if it is freed on the way.
+            result = super().run(spec)
+        self._has_graph &= self._retains
+        if self.passes == 1 and result.failure is Failure.FORWARD:
+            return self._after_bad_cotangents(spec, result)
+        if self._first is None and result.error is None:
+            is_kept = not result.ok or is_faint(self.history, result)  # Or memory would be held.
+            self._first = result if is_kept else PassResult(None, result.scale)
         return result
 
+    def compute(self, mode: PrecisionMode) -> Any:
+        if self._uses_graph:
+            return None
+        assert self._replay is not None and self._call is not None
+        return self._replay.run(self._call, self.engine, mode)
+
+    def objective(self, computed: Any, spec: PassSpec) -> Objective:
+        roots: list[Any] = [root.edge for root, _ in self._reached]
+        dtypes = [root.dtype for root, _ in self._reached]
+        graph, checksums = None if spec.probe else Graph([], []), None
+        if computed is not None and self._call is not None:
+            found = self._call.outputs(computed).roots
+            roots = [found[root.position] for root, _ in self._reached]
+            dtypes, graph, checksums = [each.dtype for each in roots], None, checksums_of(found)
+        seeds = functools.partial(self._seeds, dtypes)
+        return Objective(checksums, [self._square], roots=roots, seeds=seeds, graph=graph)
+
+    def gradients(
+        self, mode: PrecisionMode, objective: Objective, graph: Graph, spec: PassSpec, peak: Peak
+    ) -> Gradients:
+        retain = self._retains if self._uses_graph else self._recorded.is_shared
+        leaves = self._recorded.leaves
+        return self.capture(mode, objective, spec, leaves, self._inner, peak, retain=retain)
+
     def counts(self, is_due: bool) -> bool:
-        """Forward has, unless a promotion has started the count afresh."""
-        return not self._steps.guard.history.tally.total
+        return False  # Forward has.
 
     def buffers(self) -> Buffers:
-        return super().buffers() if self._is_replaying else Buffers(())
-
-    def unit(self) -> float:
-        return 1.0 if self._unit is None else float(self._unit)
-
-    def with_outputs(self, result: PassResult) -> PassResult:
-        seen = result
-        if result.output is None or self.engine.plan is not self._recorded.plan:
-            seen = self.run(PassSpec(self._recorded.plan, backward=False))
-        if seen.ok:
-            dtype, smooth = self.engine.setup.dtype, None
-            # A first batch is far from any minimum, and is spared the pass.
-            if self._steps.guard.history.batches and any(map(has_examples, seen.output[0])):
-                with saved_tensors_hooks(_discard, _discard):  # It has no backward pass.
-                    smooth = self.trial(self.all_fp32(), RoundedWeights(), backward=False).output
-            self._curvature = Curvature(seen.output[0], smooth and smooth[0], dtype)
-        return dataclasses.replace(result, output=seen.output)
-
-    def rewind(self) -> None:
-        if self._call is None:
-            return
-        if self._dirty and self._present is None:
-            self._present = self.snapshot.present()
-        super().rewind()
+        return Buffers(())  # Forward has checked them, and a replay's writes are undone.
 
     def accept(self, result: PassResult) -> None:
         self._dirty = False
 
     def discard(self) -> bool:
-        if self._is_given_nan and (self._is_scaled or self._steps.has_dropped):
+        if self._is_given_nan and (self.is_scaled or self._steps.has_dropped):
             return False
-        self._steps.drop()
+        self._give_up(lowers_scale=not (self._is_given_nan or self.retries))
         return True
 
-    def close(self) -> None:
-        """Return to the caller's state."""
-        if self._present is not None:
-            self.snapshot.restore()
-            self._present.restore()
+    def _may_need_its_graph(self) -> bool:
+        """Whether the scale may well turn out wrong, or a replay would not serve if it did."""
+        if not self.history.scales:
+            return False
+        is_new = self.history.scale_of(self.loss or "") != self.record.proven_scale
+        return is_new or self._replay is None or self._recorded.changes_state
 
-    def is_faithful(self, result: PassResult) -> bool:
-        """False if it comes from a replay, in the same dtypes, whose outputs span other ranges."""
-        if result.output is None or result.in_fp32 or self.engine.plan is not self._recorded.plan:
+    def _measure(self, cotangents: Sequence[Tensor]) -> None:
+        """With an L1 norm of 1, as a mean's gradient has, one scale suits losses of any size."""
+        sizes = [torch.linalg.vector_norm(gradients.stored(each), 1) for each in cotangents]
+        self._sizes = {root.position: x for (root, _), x in zip(self._reached, sizes, strict=True)}
+        size = functools.reduce(lambda a, b: a + b.to(a.device), sizes)
+        self._square = size * size
+        self._unit = power_of_two(size) if self.history.scales else None
+
+    def _after_bad_cotangents(self, spec: PassSpec, result: PassResult) -> PassResult:
+        """An infinite slope does no harm if the model stops it, as a ReLU does a square root's."""
+        self._is_given_nan, self.replays = True, False
+        self.why_no_replay = "Check the labels, and the loss code outside the model"
+        if self.record.non_finite:
+            self.why_no_replay += ". An output has held NaN or inf, in fp32 too"
+        self.is_scaled |= self.record.has_scaled_gradients()
+        square = self._square
+        self._measure([gradients.stored(each).nan_to_num(0, 0, 0) for _, each in self._reached])
+        if square.isfinite() or not self._square.isfinite() or self.is_scaled:
+            self.retries = False
+        elif self._unit is None and math.isfinite(result.norm):
+            return dataclasses.replace(result, failure=None)
+        elif self.retries:
+            self._first = result
+            return self.run(spec)
+        return result
+
+    def _is_faithful(self, result: PassResult) -> bool:
+        """A replay in other dtypes can only be near the call, so one in its own has to prove it."""
+        if result.output is None or self._replay is None:
             return True
-        for index, found in ranges_of(result.output[0], range(len(self._reached))).items():
-            seen = self._recorded.ranges.get(self._reached[index][0].position, found)
-            low, high, new_low, new_high = to_host([*seen, *found])
-            size = max(map(abs, (low, high, new_low, new_high)))
-            if max(abs(new_low - low), abs(new_high - high)) > _SAME * size:
-                return False
-        return True
+        if self.engine.plan == self._replay.plan and not result.in_fp32:
+            return self._replay.is_repeated_by(result.output)
+        is_near = self._replay.is_repeated_by(result.output, exactly=False)
+        return is_near and self._replay.is_faithful(self.engine)
 
-    def unscaled(self, result: PassResult) -> list[tuple[Tensor, Tensor]]:
-        """Each leaf with its true gradient."""
-        factor = 1 / result.scale if self._unit is None else self._unit / result.scale
-        return gradients.multiplied(result.gradients, factor)
+    def _give_up(self, *, lowers_scale: bool) -> None:
+        """As torch.amp would. The next call is audited, which finds any place that is to blame."""
+        self._steps.drop()
+        loss = self.history.loss(self.loss or "")
+        loss.overdue |= not self._is_given_nan
+        if lowers_scale and self._first is not None and loss.scale.value >= self._first.scale:
+            loss.scale.overflowed()
 
-    @property
-    def _is_replaying(self) -> bool:
-        return self._call is not None and (self.passes > 1 or not self._has_graph)
-
-    def _seeds(self, pairs: list[tuple[torch.dtype, Tensor]], scale: float) -> list[Tensor]:
+    def _seeds(self, dtypes: list[torch.dtype], scale: float) -> list[Tensor]:
+        cotangents = [each for _, each in self._reached]
         if self._unit is None:
-            return [each for _, each in pairs]
+            return cotangents
         factor = scale / self._unit
-        return [_product(each, factor.to(each.device), dtype) for dtype, each in pairs]
+        pairs = zip(cotangents, dtypes, strict=True)
+        return [_product(each, factor.to(each.device), dtype) for each, dtype in pairs]
 
 
 def power_of_two(size: Tensor) -> Tensor:
     """The next above a size, so that dividing by it is exact."""
-    return size.float().clamp(2.0**-64, 2.0**64).log2().ceil().exp2()
-
-
-def _discard(saved: Any) -> Any:
-    return None
+    return size.float().clamp(1 / _LARGEST, _LARGEST).log2().ceil().exp2()
 
 
 def _product(cotangent: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:

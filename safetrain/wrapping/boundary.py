@@ -6,21 +6,21 @@ A call's graph must begin and end at tensors that we know, so that it can be dif
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from safetrain.compat import autograd
-from safetrain.compat import modules as private
 from safetrain.errors import PrecisionError
 from safetrain.guard.contents import items_of, refill, values_in
 from safetrain.guard.reach import Reach
 from safetrain.guard.snapshot import Snapshot
 from safetrain.precision.mode import active_mode
 from safetrain.precision.tree import ModelTree
-from safetrain.runtime.tensors import widen
+from safetrain.runtime.tensors import is_dense_float, widen
 
 Convert = Callable[[Tensor], Tensor]
 _UNSEEN = (
@@ -54,7 +54,10 @@ class Alias(torch.autograd.Function):
 class Inputs:
     """Puts a leaf in the place of each tensor that brings the caller's graph into a call."""
 
-    def __init__(self, reach: Reach, tree: ModelTree, arguments: Any) -> None:
+    def __init__(
+        self, reach: Reach, tree: ModelTree, arguments: Any, known: Mapping[int, Tensor]
+    ) -> None:
+        self._known = known  # Leaves to use again.
         self.leaves: dict[int, Tensor] = {}  # By the id of the original.
         self.originals: dict[int, Tensor] = {}  # By the id of the leaf.
         self.arguments = converted(self._cut, arguments)
@@ -88,9 +91,10 @@ class Inputs:
         if tensor.is_leaf:
             return tensor
         if id(tensor) not in self.leaves:
-            leaf = self.leaves[id(tensor)] = tensor.detach().requires_grad_()
-            self.originals[id(leaf)] = tensor
-            leaf.register_hook(refuse)
+            if (leaf := self._known.get(id(tensor))) is None:
+                leaf = tensor.detach().requires_grad_()
+                leaf.register_hook(refuse)
+            self.leaves[id(tensor)], self.originals[id(leaf)] = leaf, tensor
         return self.leaves[id(tensor)]
 
 
@@ -98,7 +102,7 @@ class Outputs:
     """What a pass has returned, or has left in an attribute, an argument or a hook's container."""
 
     def __init__(self, value: Any, snapshot: Snapshot, aliases: Sequence[Tensor] = ()) -> None:
-        self._box = [value]
+        self._box, self.aliases = [value], aliases
         self.changed = [
             (container, set(map(id, values_in(before))))
             for container, before in snapshot.contents.changed()
@@ -123,14 +127,25 @@ class Outputs:
         # Where each first is, without the inputs that are only handed on.
         first = {id(each): index for index, each in reversed(list(enumerate(self.tensors)))}
         self.own = sorted(index for key, index in first.items() if key not in untouched)
+        # Outputs that share their memory are gated and widened as one, by the id of each.
+        self._wholes = _wholes([self.tensors[index] for index in self.own], older, aliases)
+        # Those that are part of the graph, by position.
+        roots = {i: self.tensors[i] for i in self.own if not self.tensors[i].is_leaf}
+        wholes = ((i, self._wholes.get(id(each), each)) for i, each in reversed(roots.items()))
+        self.roots = dict(sorted({id(each): (i, each) for i, each in wholes}.values()))
 
     def hand_over(self, replacements: dict[int, Tensor]) -> Any:
         """Replace the tensors with these ids, and widen the others. Returns the pass's result."""
-        known = {id(each): replacements.get(id(each)) for each in self.tensors}
+        known = dict(replacements)
+        for each in self.tensors:
+            whole = self._wholes.get(id(each), each)
+            if id(whole) not in known:
+                known[id(whole)] = widen(whole)
+            if id(each) not in known:
+                wide = known[id(whole)] if each.requires_grad else known[id(whole)].detach()
+                known[id(each)] = wide.as_strided(each.shape, each.stride(), each.storage_offset())
 
         def outside(tensor: Tensor) -> Tensor:
-            if id(tensor) in known and known[id(tensor)] is None:
-                known[id(tensor)] = widen(tensor)
             found = known.get(id(tensor))
             if found is not None and found is not tensor and vars(tensor):
                 found.__dict__ = vars(tensor)
@@ -154,16 +169,31 @@ class Outputs:
                 found.append((container, items))
         return found
 
-    def holds_graphs_elsewhere(self, modules: Sequence[nn.Module]) -> bool:
-        """Than in the modules' attributes, parameters and buffers, which a next call replaces."""
-        if not (holders := {id(container) for container, _ in self.with_graphs()}):
-            return False
-        own = (each for m in modules for each in (vars(m), *private.members(vars(m))))
-        return bool(holders - set(map(id, own)))
-
     def _note(self, tensor: Tensor) -> Tensor:
         self.tensors.append(tensor)
         return tensor
+
+
+def _wholes(
+    outputs: Sequence[Tensor], older: Sequence[Tensor | None], aliases: Sequence[Tensor]
+) -> dict[int, Tensor]:
+    """For each output that shares new memory with another, a tensor that covers all of it."""
+    groups: dict[int, list[Tensor]] = defaultdict(list)
+    for each in filter(is_dense_float, outputs if len(outputs) > 1 else ()):
+        groups[autograd.storage_id(each)].append(each)
+    shared = {key: group for key, group in groups.items() if len(group) > 1}
+    for tensor in (*older, *aliases) if shared else ():
+        if tensor is not None and is_dense_float(tensor):
+            shared.pop(autograd.storage_id(tensor), None)
+    found: dict[int, Tensor] = {}
+    for group in shared.values():
+        bases = {id(base): base for base in map(autograd.base, group) if base.requires_grad}
+        storage = group[0].untyped_storage()
+        whole = next(iter(bases.values())) if bases else group[0].new_empty(0).set_(storage)
+        is_alike = len(bases) < 2 and all(each.dtype is whole.dtype for each in group)
+        if is_alike and whole.nbytes == storage.size() and not (bases and whole.is_leaf):
+            found |= dict.fromkeys(map(id, group), whole)
+    return found
 
 
 def put_back(found: list[tuple[Any, Any]]) -> None:

@@ -5,257 +5,263 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
-from safetrain.compat import autograd, compiler, distributions, modes
-from safetrain.errors import PrecisionError
+from safetrain.compat import autograd, compiler, dispatch, distributions, modes
 from safetrain.guard import gradients
-from safetrain.guard.passes import PassSpec
-from safetrain.guard.snapshot import Snapshot
-from safetrain.precision.engine import Engine
-from safetrain.precision.mode import PrecisionMode, active_mode
+from safetrain.guard.passes import PassSpec, Tally
+from safetrain.precision.mode import active_mode
 from safetrain.precision.scope import NOTHING
-from safetrain.runtime.tensors import Args, Function, Kwargs, tensors_in, widen
+from safetrain.runtime import random_streams
+from safetrain.runtime.tensors import widen
 from safetrain.wrapping import boundary, links, outside
+from safetrain.wrapping.audit import audit, find_small_heads
 from safetrain.wrapping.backward import Backward, Recorded, Root, power_of_two
-from safetrain.wrapping.boundary import Alias, Outputs
-from safetrain.wrapping.forward import Call, Forward, Latest
+from safetrain.wrapping.boundary import Alias
+from safetrain.wrapping.call import Call
+from safetrain.wrapping.derivatives import Derivative
+from safetrain.wrapping.forward import Forward, ForwardPass
+from safetrain.wrapping.replay import Replay
 from safetrain.wrapping.steps import Steps
 
 _FREED = (
     "Trying to backward through a wrapped model's call a second time; pass retain_graph=True to "
     "the first backward()"
 )
-_NO_REPLAY = (
-    "this backward pass has to replay a wrapped model's call, but since then an input has been "
-    "edited in place, or another call has replaced the model's state; differentiate before that"
-)
-
-_ANOTHER_RESULT = (
-    "its backward pass needed a replay, which gave other outputs than the call had. Something that "
-    "the model reads has changed since; differentiate before that"
-)
+_NO_MEMORY = "the comparison with fp32 ran out of memory; precision.audit_every=0 turns it off"
 
 
 def guarded_call(
-    steps: Steps, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
+    steps: Steps,
+    call: Call,
+    name: str,
+    can_be_audited: Callable[[], bool],
+    older: Mapping[int, Tensor] | None = None,
 ) -> Any:
-    """What ``forward`` returns, in fp32, with a gate between it and the parameters and inputs."""
-    engine = steps.guard.engine
-    call, plan = Call(engine, module, forward, args, kwargs), engine.plan
-    # A checkpoint expects each run to save the same tensors. It gets none, and we replay instead.
-    checkpointed = autograd.is_checkpointing()
-    try:
-        with saved_tensors_hooks(Tensor.detach, _same) if checkpointed else NOTHING:
-            batch = Forward(steps, call)
-            dropped = not steps.guard.settle(batch).ok
-            if dropped:
-                _run_as_it_is(batch)
+    """What the call returns, in fp32, with a gate between it and the parameters and inputs.
+
+    If it builds on an earlier call's graph, ``older`` are that one's inputs, by its leaves' ids.
+    """
+    random = random_streams.capture(steps.guard.engine.device)
+    # A checkpoint expects each run to save the same tensors, so it is only given the gate's one.
+    hooks = saved_tensors_hooks(Tensor.detach, _same) if autograd.is_checkpointing() else NOTHING
+    with call:
+        with hooks:
+            batch, is_good = _settled(steps, call, name, can_be_audited)
         assert batch.latest is not None
-        gate = Gate(steps, call, repaired=engine.plan is not plan, dropped=dropped)
-        value = gate.close(batch.latest, keeps_graph=not checkpointed)
-        if dropped:
+        value = Gate(steps, dropped=not is_good).close(call, name, batch.latest, random, older)
+        if not is_good:
             kept = batch.latest.outputs.with_graphs()
             batch.rewind()
             boundary.put_back(kept)
             call.snapshot.buffers.restore()
         return value
-    finally:
-        call.inputs.substitute(call.inputs.originals)
-        call.inputs.originals = {}
 
 
-def _run_as_it_is(batch: Forward) -> None:
-    """The caller of a dropped call still needs its outputs, and a graph to differentiate."""
-    with distributions.unvalidated():
-        error = batch.run(PassSpec(batch.engine.plan, backward=False)).error
-    if error is not None:
-        batch.rewind()
-        raise error
+def _settled(
+    steps: Steps, call: Call, name: str, can_be_audited: Callable[[], bool]
+) -> tuple[Forward, bool]:
+    """The real pass comes after any audit, so that nothing disturbs what it leaves."""
+    guard, record = steps.guard, steps.records[name]
+    if record.is_new and guard.engine.mixed and guard.policy.audit_every and can_be_audited():
+        record.is_new = False
+        find_small_heads(steps, call, name)
+    history, plan, fits = guard.history, guard.engine.plan, True
+    loss, ahead = history.loss(f"@{name}"), record.calls_since_backward
+    record.calls_since_backward += autograd.running_backward() is None
+    if is_audited := history.audit_is_due(loss, repaired=False, ahead=ahead) and can_be_audited():
+        loss.overdue, fits = False, audit(steps, call, name)
+        history.counters.replayed += guard.engine.plan is not plan
+    batch = Forward(steps, call, record)
+    is_good = guard.settle(batch).ok
+    is_repaired = is_good and not is_audited and guard.engine.plan is not plan
+    if is_repaired and history.audit_is_due(loss, repaired=True) and can_be_audited():
+        batch.undo()
+        history.tally = Tally()  # It is about to be counted again.
+        fits = audit(steps, call, name)
+        is_good = guard.settle(batch).ok
+    if not fits:
+        history.record("audit_skipped", _NO_MEMORY)
+    if not is_good:  # The caller still needs its outputs, and a graph to differentiate.
+        with distributions.unvalidated():
+            error = batch.run(PassSpec(guard.engine.plan, backward=False)).error
+        if error is not None:
+            batch.rewind()
+            raise error
+    return batch, is_good
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Gate, values: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, gate: Gate, values: list[Tensor], token: Tensor | None, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.gate, ctx.count = gate, len(inputs)
+        if token is not None:
+            ctx.save_for_backward(token)
+            gate.checkpointed = weakref.ref(ctx)
         return tuple(widen(each.detach()) for each in values)
 
     @staticmethod
     @compiler.never_compile_alone
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *(ctx.gate.backward(cotangents) or [None] * ctx.count)
+        return None, None, None, *(ctx.gate.backward(cotangents) or [None] * ctx.count)
 
 
 class Gate:
-    """Gives the caller's graph the true gradients of a call, once the guard has settled them."""
+    """Gives the caller's graph the true gradients of a call, once the guard has settled them.
 
-    def __init__(self, steps: Steps, call: Call, *, repaired: bool, dropped: bool) -> None:
-        self._steps, self._dtype = steps, steps.guard.engine.dtype
-        self._repaired, self._dropped = repaired, dropped
-        self._call: Call | None = call
+    Inside a checkpoint, the recorded graph hangs on a saved tensor, the token. The checkpoint
+    discards that, and in backward hands over the token of the call that it has made again.
+    """
+
+    def __init__(self, steps: Steps, *, dropped: bool) -> None:
+        self._steps, self._dtype, self._dropped = steps, steps.guard.engine.dtype, dropped
         self._recorded: Recorded | None = None
+        self.checkpointed: weakref.ref[Any] | None = None  # The node that has saved the token.
         self._inputs: list[Tensor] = []  # In the caller's graph: one for each recorded leaf.
-        self._versions: list[tuple[Tensor, int]] = []
-        self._is_held = False  # By the state that a replay would restore.
+        self._is_held = False  # By the model or an argument: a cycle that Python cannot see.
         self._unused: set[int] = set()  # The roots that no backward pass has freed.
 
-    def close(self, latest: Latest, *, keeps_graph: bool) -> Any:
+    def close(
+        self,
+        call: Call,
+        name: str,
+        latest: ForwardPass,
+        random: Any,
+        older: Mapping[int, Tensor] | None,
+    ) -> Any:
         """Put the gate's outputs in the places of the pass's. Returns the call's result."""
-        call, (outputs, aliases, plan, ranges) = self._call, latest
-        assert call is not None
-        outer = dict(zip(map(id, aliases), call.inputs.originals.values(), strict=True))
-        positions = [index for index in outputs.own if not outputs.tensors[index].is_leaf]
-        values = [outputs.tensors[position] for position in positions]
-        if values:
-            graph = gradients.survey(values)
-            roots = [
-                Root(position, each.dtype, get_gradient_edge(each))
-                for position, each in zip(positions, values, strict=True)
-            ]
-            shares = call.inner.has_older(graph.nodes, call.first_node)
-            # A tensor that is only edited may hold what other calls write.
-            ranges = {
-                k: v for k, v in ranges.items() if k < len(outputs.tensors) - len(outputs.edited)
-            }
-            self._recorded = Recorded(call.place, plan, roots, graph.leaves, shares, ranges)
-            self._unused = set(range(len(roots)))
-            originals = call.inputs.originals
+        outputs, originals = latest.outputs, call.inputs.originals
+        outer = dict(zip(map(id, outputs.aliases), originals.values(), strict=True))
+        if values := list(outputs.roots.values()):
+            recorded = self._record(call, name, latest, random, is_shared=older is not None)
             if outputs.edited:  # They are about to get another history.
                 originals = {key: Alias.apply(each) for key, each in originals.items()}
-            self._inputs = [originals.get(id(leaf), leaf) for leaf in graph.leaves]
-            found = _Node.apply(self, values, *self._inputs)
+            originals = {**(older or {}), **originals}
+            self._inputs = [originals.get(id(leaf), leaf) for leaf in recorded.leaves]
+            self._unused, token = set(range(len(values))), None
+            if autograd.is_checkpointing():
+                token = torch.empty(1, device="cpu")
+                vars(token.untyped_storage())["recorded"] = recorded
+            else:
+                self._recorded = recorded
+            found = _Node.apply(self, values, token, *self._inputs)
             if len(values) > 1 and not self._dropped:
                 found = links.linked(values, found, self._parts)
             gated = dict(zip(map(id, values), found, strict=True))
             for each in outputs.edited:
-                _adopt(
-                    outer.setdefault(id(each), each),
-                    gated[id(each)],
-                    is_input=id(each) in map(id, aliases),
-                )
+                is_input = id(each) in map(id, outputs.aliases)
+                _adopt(outer.setdefault(id(each), each), gated[id(each)], is_input=is_input)
             outer = gated | outer
         call.inner.nodes.clear()
-        value = outputs.hand_over(outer)
-        self._versions = [(t, autograd.version(t)) for t in tensors_in(call.inputs.arguments)]
-        self._is_held = bool(values and outputs.with_graphs())
-        if self._is_held and outputs.holds_graphs_elsewhere(call.snapshot.reach.modules):
-            # What a replay would restore now holds the gate: a cycle that Python cannot collect.
-            self._steps.before_next_call(call.module, self._forget_replay)
-        elif values and not keeps_graph:
-            self._forget_graph()
-        return value
+        return outputs.hand_over(outer)
 
     def backward(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
-        steps, recorded = self._steps, self._recorded
+        steps = self._steps
         given = {index: each for index, each in enumerate(cotangents) if each is not None}
         if not (reached := set(given)):
             return self._nothing(poison=False) if outside.has_ranks() else []
-        if recorded is None or not reached <= self._unused:
+        if not reached <= self._unused:
             raise RuntimeError(_FREED)
-        is_special = torch.is_grad_enabled() or any(map(autograd.is_batched, given.values()))
-        if not self._can_replay() and (recorded.roots[0].edge is None or is_special):
-            raise PrecisionError(_NO_REPLAY)
-        steps.note_backward()
+        recorded = self._graph()
+        steps.note_backward(recorded.name)
         steps.guard.engine.use(self._dtype)
         mode = active_mode()
         # Inside another pass's backward, as inside a GradScaler's, the cotangents are scaled.
         is_scaled = outside.is_scaling() or (mode is not None and mode.door is None)
         with NOTHING if mode is None else modes.without(mode):
+            found: list[Tensor | None] | None = None
             if self._dropped:
-                found = None
-            elif is_special:
-                wanted = [each for each in self._inputs if each.requires_grad]
-                true = dict(zip(map(id, wanted), self._again(given, wanted), strict=True))
-                found = [true.get(id(each)) for each in self._inputs]
+                is_scaled |= steps.records[recorded.name].has_scaled_gradients()
+            elif torch.is_grad_enabled() or any(map(autograd.is_batched, given.values())):
+                wanted = [each for each in recorded.leaves if each.requires_grad]
+                true = dict(zip(map(id, wanted), self._derivative(given, wanted), strict=True))
+                found = [true.get(id(each)) for each in recorded.leaves]
             else:
-                batch = Backward(steps, recorded, self._call, cotangents, is_scaled=is_scaled)
-                found = self._settle(batch, recorded.leaves)
+                batch = Backward(steps, recorded, given, is_scaled=is_scaled)
+                if (settled := batch.settle()) is not None:
+                    found = [settled.pop(id(each), (each, None))[1] for each in recorded.leaves]
+                    gradients.commit(settled, 1.0, include_earlier=False)
+                is_scaled = batch.is_scaled
             found = self._nothing(poison=is_scaled) if found is None else found
         if not autograd.retains_graph():
             self._release(reached)
         return found
 
-    def _settle(self, batch: Backward, leaves: list[Tensor]) -> list[Tensor | None] | None:
-        plan = batch.engine.plan
-        try:
-            result = self._steps.guard.settle(batch, repaired=self._repaired)
-        finally:
-            batch.close()
-        self._repaired = False
-        if batch.engine.plan is not plan and self._call is not None:
-            self._forget_graph()
-        if not result.ok:
-            return None
-        if not batch.is_faithful(result):
-            self._steps.drop()
-            self._steps.guard.count_drop(_ANOTHER_RESULT)
-            return None
-        found = {id(leaf): (leaf, each) for leaf, each in batch.unscaled(result)}
-        given = [found.pop(id(leaf), (leaf, None))[1] for leaf in leaves]
-        gradients.commit(found, 1.0, include_earlier=False)
-        return given
+    def free(self) -> None:
+        self._recorded, self._inputs, self._unused = None, [], set()
+
+    def _record(
+        self, call: Call, name: str, latest: ForwardPass, random: Any, *, is_shared: bool
+    ) -> Recorded:
+        outputs = latest.outputs
+        graph = gradients.survey(outputs.roots.values())
+        roots = [Root(key, x.dtype, get_gradient_edge(x)) for key, x in outputs.roots.items()]
+        order = {id(leaf): index for index, leaf in enumerate(call.inputs.leaves.values())}
+        leaves = sorted(graph.leaves, key=lambda each: order.get(id(each), len(order)))
+        # A replay would not find the state that such a call did, and would keep it alive.
+        self._is_held = bool(outputs.edited or outputs.with_graphs())
+        replays = self._steps.records[name].replays and not self._is_held
+        return Recorded(
+            name,
+            roots,
+            leaves,
+            Replay(call, random, latest.plan, outputs.roots) if replays else None,
+            is_shared=is_shared or call.inner.has_older(graph.nodes, call.first_node),
+            is_reusable=not dispatch.has_foreign_functions(graph.nodes),
+            changes_state=bool(outputs.changed),
+        )
+
+    def _graph(self) -> Recorded:
+        if self._recorded is None and self._unused and self.checkpointed is not None:
+            (token,) = self.checkpointed().saved_tensors  # type: ignore[union-attr]
+            again: Recorded = token.untyped_storage().recorded
+            # The inputs that have a graph come first, and are other tensors now.
+            leaves = [x if x.is_leaf else again.leaves[i] for i, x in enumerate(self._inputs)]
+            self._recorded = again._replace(leaves=leaves)
+        if self._recorded is None:
+            raise RuntimeError(_FREED)
+        return self._recorded
 
     def _parts(self, index: int, cotangent: Tensor, earlier: list[int]) -> list[Tensor | None]:
         """What a gradient at one output gives to others."""
-        if self._recorded is None:
-            raise RuntimeError(_FREED)
-        roots = self._recorded.roots
-        edges = [root.edge for root in roots if root.edge is not None]
-        if edges and {edges[i].node for i in earlier}.isdisjoint(
-            gradients.survey([edges[index]])[1]
-        ):
+        edges = [root.edge for root in self._graph().roots]
+        behind = set(gradients.survey([edges[index]]).nodes) - {edges[index].node}
+        if behind.isdisjoint(edges[each].node for each in earlier):
             return [None] * len(earlier)
         if not (autograd.is_batched(cotangent) or 0 < cotangent.detach().abs().sum() < math.inf):
             return [None] * len(earlier)
-        if not self._can_replay():
-            raise PrecisionError(_NO_REPLAY)
         self._steps.guard.engine.use(self._dtype)
         with NOTHING if (mode := active_mode()) is None else modes.without(mode):
-            return self._again({index: cotangent}, [roots[each].position for each in earlier])
+            return self._derivative({index: cotangent}, earlier)
 
-    def _again(self, given: dict[int, Any], wanted: Sequence[Tensor | int]) -> list[Tensor | None]:
-        """Gradients, of inputs or of outputs by position, from one more call that ends in them.
-
-        It is guarded, and can be differentiated again. A batch of gradients needs fp32.
-        """
-        call, recorded, engine = self._call, self._recorded, self._steps.guard.engine
-        assert call is not None and recorded is not None
-        is_batched, creates_graph = (
-            any(map(autograd.is_batched, given.values())),
-            torch.is_grad_enabled(),
-        )
-        unit: Any = 1.0
-        if not is_batched:  # The largest becomes about 1, whatever the size of the caller's loss.
-            sizes = [each.detach().abs().amax() for each in given.values() if each.numel()]
-            unit = power_of_two(torch.stack(sizes).amax()) if sizes else unit
-        reached = tuple((recorded.roots[i].position, each / unit) for i, each in given.items())
-        function = functools.partial(_gradients_of, call.forward, call.snapshot)
-        present = call.snapshot.present()
-        call.snapshot.restore()
-        try:
-            originals = dict(zip(map(id, recorded.leaves), self._inputs, strict=True))
-            args = call.inputs.substitute(originals), reached, tuple(wanted)
+    def _derivative(
+        self, given: dict[int, Tensor], wanted: Sequence[Tensor | int]
+    ) -> list[Tensor | None]:
+        """Gradients, of leaves or of roots by index, from a guarded call of their own."""
+        recorded, engine = self._graph(), self._steps.guard.engine
+        derivative = Derivative(engine, recorded, list(given), wanted)
+        originals = dict(zip(map(id, recorded.leaves), self._inputs, strict=True))
+        if creates_graph := torch.is_grad_enabled():
+            self._recorded = recorded._replace(is_shared=True)
+        if any(map(autograd.is_batched, given.values())):
             with torch.enable_grad():
-                if is_batched:
-                    found = _in_fp32(engine, call.snapshot, function, args)
-                else:
-                    found = guarded_call(self._steps, call.module, function, args, {})
-        finally:
-            call.snapshot.restore()
-            present.restore()
-        with torch.set_grad_enabled(creates_graph):
-            return [None if each is None else each * unit for each in found]
-
-    def _can_replay(self) -> bool:
-        if any(autograd.version(each) != version for each, version in self._versions):
-            self._forget_replay()
-        return self._call is not None
+                found, unit = derivative.in_fp32(list(given.values()), originals), torch.ones(())
+        else:  # The largest becomes about 1, whatever the size of the caller's loss.
+            sizes = [each.detach().abs().amax() for each in given.values() if each.numel()]
+            unit = power_of_two(torch.stack(sizes).amax()) if sizes else torch.ones(())
+            with torch.enable_grad():
+                call = Call(engine, None, derivative, tuple(x / unit for x in given.values()), {})
+                replays = functools.partial(_replays, derivative, creates_graph)
+                found = guarded_call(self._steps, call, f"{recorded.name}'", replays, originals)
+        return [None if each is None else each * unit for each in found]
 
     def _nothing(self, *, poison: bool) -> list[Tensor | None]:
         """No gradient for parameters, so that an optimizer passes them over.
@@ -274,25 +280,16 @@ class Gate:
 
     def _release(self, reached: set[int]) -> None:
         self._unused -= reached
-        if self._call is not None and self._unused:  # They may have a graph of their own.
-            self._steps.before_next_call(self._call.module, self._forget_all)
-        else:
-            self._forget_all()
-        if self._is_held:  # There may be no next call, and the model could never be freed.
-            self._forget_replay()
+        if self._is_held:  # There may be no next call, and the model could never be collected.
             self._steps, self._is_held = weakref.proxy(self._steps), False
+        if self._unused and self._recorded is not None:  # They may have a graph of their own.
+            self._steps.before_next_call(self._recorded.name, self.free)
+        else:
+            self.free()
 
-    def _forget_graph(self) -> None:
-        assert self._recorded is not None
-        roots = [root._replace(edge=None) for root in self._recorded.roots]
-        self._recorded = self._recorded._replace(roots=roots)
 
-    def _forget_replay(self) -> None:
-        self._call, self._versions = None, []
-
-    def _forget_all(self) -> None:
-        self._forget_replay()
-        self._recorded, self._inputs = None, []
+def _replays(derivative: Derivative, is_trained: bool) -> bool:
+    return is_trained and derivative.replays
 
 
 def _adopt(tensor: Tensor, gated: Tensor, *, is_input: bool) -> None:
@@ -301,29 +298,6 @@ def _adopt(tensor: Tensor, gated: Tensor, *, is_input: bool) -> None:
         tensor.detach_()
     with autograd.without_new_version(tensor):
         tensor.copy_(gated)
-
-
-def _gradients_of(
-    forward: Function,
-    snapshot: Snapshot,
-    arguments: Any,
-    reached: Sequence[tuple[int, Tensor]],
-    wanted: Sequence[Tensor | int],
-) -> tuple[Tensor | None, ...]:
-    inputs = [each for each in wanted if isinstance(each, Tensor)]
-    edges = list(map(get_gradient_edge, inputs))  # Before the call can edit them.
-    tensors = Outputs(forward(*arguments[0], **dict(arguments[1])), snapshot).tensors
-    edges += [get_gradient_edge(tensors[each]) for each in wanted if isinstance(each, int)]
-    roots = [tensors[position] for position, _ in reached]
-    seeds = [each.to(root.dtype) for root, (_, each) in zip(roots, reached, strict=True)]
-    with gradients.hooks_replaced([each for each in inputs if each.is_leaf], gradients.ignore):
-        return torch.autograd.grad(roots, edges, seeds, create_graph=True, allow_unused=True)
-
-
-def _in_fp32(engine: Engine, snapshot: Snapshot, function: Function, args: Args) -> Any:
-    mode = PrecisionMode(engine.setup, engine.plan_with(engine.half_places()), [snapshot])
-    with engine.passing(mode), engine.forward(mode):
-        return function(*args)
 
 
 def _same(tensor: Tensor) -> Tensor:

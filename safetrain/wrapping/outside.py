@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from safetrain.compat import dispatch
 from safetrain.guard.guard import Guard
 from safetrain.precision.weights import widen_state
+from safetrain.runtime.tensors import tensors_in
 from safetrain.scaling.adam import raise_eps
 from safetrain.scaling.scaler import GradScaler
 
@@ -25,7 +27,7 @@ _guards: weakref.WeakKeyDictionary[Guard, weakref.WeakSet[Any]] = weakref.WeakKe
 
 
 def is_scaling() -> bool:
-    """Whether a GradScaler has scaled a loss since the last call, and so will look for NaN."""
+    """Whether this backward pass is of a loss that a GradScaler has scaled, and will check."""
     return _scaling.is_set()
 
 
@@ -53,11 +55,18 @@ def _install() -> None:
 def _noting(scale: Any) -> Any:
     @functools.wraps(scale)
     def noting(self: torch.amp.GradScaler, outputs: Any) -> Any:
-        if self.is_enabled():
-            _scaling.set()
-        return scale(self, outputs)
+        scaled = scale(self, outputs)
+        for each in tensors_in(scaled) if self.is_enabled() else ():
+            if each.requires_grad:
+                each.register_hook(_begin_scaling)
+        return scaled
 
     return noting
+
+
+def _begin_scaling(gradient: Tensor) -> None:
+    _scaling.set()
+    dispatch.after_backward(forget_scaling)
 
 
 def _before_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from safetrain.compat import autograd
@@ -19,14 +20,9 @@ from safetrain.guard.guard import Guard
 from safetrain.guard.passes import Tally
 from safetrain.runtime.tensors import floats_in
 from safetrain.wrapping import outside
-from safetrain.wrapping.habits import Habits
+from safetrain.wrapping.records import CallRecord
 
 _PERIOD = 17  # A prime, so that it meets each step of a cycle.
-
-_NEVER_REPLAYED = (
-    "the comparison with fp32 has to replay a call, but by backward an input had been edited or "
-    "the model called again; precision.audit_every=0 turns it off"
-)
 
 
 class Steps:
@@ -35,12 +31,11 @@ class Steps:
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
         self.has_dropped = False  # In this step.
-        self.habits: dict[str, Habits] = defaultdict(Habits)  # By place.
+        self.records: dict[str, CallRecord] = defaultdict(CallRecord)  # By place.
         self._has_differentiated, self._plan = False, guard.engine.plan
         self._counts, self._earlier = True, Tally()  # What had been counted before this step.
-        self._audits_when_overdue: int | None = None
         self._shields: list[RemovableHandle] = []
-        self._awaiting: dict[nn.Module, list[Callable[[], None]]] = defaultdict(list)
+        self._awaiting: dict[str, list[weakref.WeakMethod[Any]]] = defaultdict(list)
 
     @property
     def counts(self) -> bool:
@@ -54,7 +49,6 @@ class Steps:
         if self._has_differentiated:
             guard = self.guard
             guard.history.updates[0] += 1
-            self._note_missed_audits()
             self._earlier = dataclasses.replace(guard.history.tally)
             if guard.engine.plan is self._plan:
                 guard.review_share()
@@ -65,8 +59,8 @@ class Steps:
             while self._shields:
                 self._shields.pop().remove()
 
-    def note_backward(self) -> None:
-        self._has_differentiated = True
+    def note_backward(self, name: str) -> None:
+        self._has_differentiated, self.records[name].calls_since_backward = True, 0
 
     def drop(self) -> None:
         self.has_dropped, self._counts = True, False
@@ -79,19 +73,13 @@ class Steps:
             if output.requires_grad:
                 output.register_hook(functools.partial(self._check, output.detach().amax()))
 
-    def before_next_call(self, module: nn.Module, action: Callable[[], None]) -> None:
-        self._awaiting[module].append(action)
+    def before_next_call(self, name: str, method: Callable[[], None]) -> None:
+        self._awaiting[name].append(weakref.WeakMethod(method))
 
-    def expire(self, module: nn.Module) -> None:
-        for action in self._awaiting.pop(module, ()):
-            action()
-
-    def _note_missed_audits(self) -> None:
-        guard = self.guard
-        is_overdue = any(loss.overdue for loss in guard.history.losses.values())
-        if is_overdue and self._audits_when_overdue == guard.audits:
-            guard.history.record("audit_skipped", _NEVER_REPLAYED)
-        self._audits_when_overdue = guard.audits if is_overdue else None
+    def expire(self, name: str) -> None:
+        for reference in self._awaiting.pop(name, ()):
+            if (method := reference()) is not None:
+                method()
 
     def _check(self, largest: Tensor, gradient: Tensor | None) -> None:
         if gradient is not None and not largest + gradient.abs().amax() < math.inf:

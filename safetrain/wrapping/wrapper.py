@@ -21,6 +21,7 @@ from safetrain.precision.policy import DTYPES, Policy
 from safetrain.runtime.tensors import Args, Function, Kwargs
 from safetrain.wrapping import autocasts, outside, trainers
 from safetrain.wrapping.boundary import Outputs
+from safetrain.wrapping.call import Call
 from safetrain.wrapping.gate import guarded_call
 from safetrain.wrapping.steps import Steps
 from safetrain.wrapping.units import Collectives, MetCollective, Units
@@ -96,8 +97,10 @@ class Wrapper:
 
     def _guarded(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
         if torch.is_grad_enabled():
-            self._steps.expire(module)
-            return guarded_call(self._steps, module, forward, args, kwargs)
+            call = Call(self.engine, module, forward, args, kwargs)
+            if autograd.running_backward() is None:
+                self._steps.expire(call.place)
+            return guarded_call(self._steps, call, call.place, call.can_be_audited)
         batch, tally = evaluation.ModuleCall(self.engine, module, forward, args, kwargs), Tally()
         counting = [] if self.guard.history.batches else [tally]  # Else training is what counts.
         value = evaluation.settle(self.guard, batch, [Collectives(self.engine.tree), *counting])

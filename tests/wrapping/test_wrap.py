@@ -480,22 +480,21 @@ def test_whoever_asks_for_a_bad_batchs_gradient_gets_zeros():
     assert not slope.any() and not x.grad.any() and model[0].weight.grad is None
 
 
-def test_a_run_that_can_never_be_audited_is_told_so():
-    model = wrap(Net(lambda m, x: m.net(2 * x), net=net()))
-    for _ in range(3):
-        loss = model(x := batch()).square().mean() / 100
-        x.zero_()
-        loss.backward()
-    assert "audit_skipped" in {event.kind for event in guard_of(model).events}
+def test_a_call_is_audited_before_its_outputs_leave():
+    torch.manual_seed(0)
+    model = Net(lambda m, t: m.head(m.angle(t).sin()), angle=nn.Linear(1, 8), head=nn.Linear(8, 64))
+    expected = model(time := 1e4 * torch.rand(16, 1))
+    assert relative_error(wrap(model)(time).detach(), expected.detach()) < 0.01
+    assert guard_of(model).promoted == ["angle"]
 
 
-def test_an_audit_that_cannot_replay_its_call_takes_the_next():
+def test_calls_that_leave_their_outputs_in_an_argument_are_audited():
     def forward(m, data):
         data["y"] = m.head(m.angle(data["time"]).sin())
 
     torch.manual_seed(0)
     model = wrap(Net(forward, angle=nn.Linear(1, 8).requires_grad_(False), head=nn.Linear(8, 64)))
-    for longest in (1, 1e4, 1e4):  # Each step's first call is differentiated last.
+    for longest in (1, 1e4, 1e4):
         pair = [{"time": longest * torch.rand(16, 1)} for _ in range(2)]
         sum(model(each) or each["y"].square().mean() for each in pair).backward()
     assert "angle" in guard_of(model).promoted
@@ -522,12 +521,22 @@ def test_an_output_that_fp32_leaves_non_finite_costs_no_batch(odd):
     assert guard_of(model).summary()["dropped_steps"] == 1
 
 
-def test_a_replay_that_computes_something_else_is_not_taken_for_the_gradient():
-    gains = itertools.count(1)
-    model = wrap(Net(lambda m, x: next(gains) * m.net(x), net=net()), audit_every=0)
-    model(batch())[0, 0].backward()
-    replays = [each.message for each in guard_of(model).events if each.kind == "dropped"]
-    assert model.net[0].weight.grad is None and "other outputs" in replays[0]
+def test_a_call_that_does_not_repeat_loses_one_batch_and_then_keeps_its_graph():
+    torch.manual_seed(0)
+    gains = itertools.count(1000)  # Each call differs from the last by a thousandth.
+    model = wrap(Net(lambda m, x: next(gains) / 1000 * m.net(x), net=net(64)), audit_every=0)
+    guard = guard_of(model)
+    for expected_drops in (1, 1):
+        state = guard.state_dict()
+        for each in state["losses"]:
+            each["scale"]["value"] = 2.0**16
+        guard.load_state_dict(state)
+        model(batch()).mean().backward()
+        model.zero_grad()
+        model(batch())[0, 0].backward()  # All of the scale falls on one element, which overflows.
+        assert guard.summary()["dropped_steps"] == expected_drops
+    assert model.net[3].bias.grad[0] == pytest.approx(1, rel=0.02)
+    assert sum("cannot be repeated" in each.message for each in guard.events) == 1
 
 
 def test_a_healthy_step_is_one_pass_with_one_host_read_in_forward():

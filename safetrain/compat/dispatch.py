@@ -1,0 +1,35 @@
+"""What else takes part in a call and its backward pass: dispatch modes, functions and graphs."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+from safetrain.compat.lookup import function, require
+
+# Hides a block's operators from every `TorchDispatchMode`.
+without_dispatch_modes = function("torch.utils._python_dispatch._disable_current_modes", "wrap()")
+_REPEATABLE = ("safetrain.", "torch.nn.")
+
+
+def has_foreign_functions(nodes: Iterable[Any]) -> bool:
+    """Whether a graph has code that may use up what it has saved, as a compiled backward does."""
+    kinds: Any = (kind for kind in set(map(type, nodes)) if issubclass(kind, BackwardCFunction))
+    return any(not kind._forward_cls.__module__.startswith(_REPEATABLE) for kind in kinds)
+
+
+def compiler_has_cuda_graphs() -> bool:
+    """Whether anything that was compiled with ``mode="reduce-overhead"`` has run."""
+    name = "torch._inductor.cudagraph_trees"
+    if name not in sys.modules:
+        return False
+    manager = require(f"{name}.get_manager", "torch.compile")
+    devices = range(torch.cuda.device_count())
+    return any(manager(each, create_if_none_exists=False) is not None for each in devices)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook: call this when the running backward pass has ended well."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -1,0 +1,125 @@
+"""Audits a call when it is made, before its outputs leave and while its state is current.
+
+The caller's loss is not known yet, so the call is differentiated with seeded random cotangents.
+Nothing of that is kept but what it has shown: promotions, and perhaps a higher loss scale.
+"""
+
+from __future__ import annotations
+
+import functools
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safetrain.compat import dispatch
+from safetrain.errors import SafetrainError
+from safetrain.guard.gradients import Gradients, Graph, Peak
+from safetrain.guard.passes import Batch, Objective, PassSpec, _is_alive
+from safetrain.precision.mode import PrecisionMode
+from safetrain.runtime.tensors import is_dense_float, is_mask, reals_in, to_host
+from safetrain.wrapping.backward import Differentiated
+from safetrain.wrapping.call import Call
+from safetrain.wrapping.heads import keep_small_heads_in_fp32
+from safetrain.wrapping.records import ranges_of
+from safetrain.wrapping.steps import Steps
+from safetrain.wrapping.units import Collectives
+
+_SEED = 0x5AFE7A19  # Any that no script uses, or the cotangents might be its data.
+
+
+def audit(steps: Steps, call: Call, name: str) -> bool:
+    """False if it has run out of memory."""
+    batch, run = _SeededCall(steps, call, name, differentiates=True), steps.guard.audit_ahead
+    # The seeds also reach outputs that the loss may never differentiate, and that cannot be.
+    if (is_audited := _attempt(run, batch)) is False and batch.has_roots:
+        is_audited = _attempt(run, _SeededCall(steps, call, name, differentiates=False))
+    return is_audited is not None
+
+
+def find_small_heads(steps: Steps, call: Call, name: str) -> None:
+    _attempt(keep_small_heads_in_fp32, _SeededCall(steps, call, name, differentiates=False))
+
+
+def _attempt(run: Callable[[Batch], bool | None], batch: Batch) -> bool | None:
+    """None if it runs out of memory. A call that fails otherwise is left to fail for real."""
+    try:
+        # A FLOP counter or a selective checkpoint around the call expects its operators once.
+        with dispatch.without_dispatch_modes():
+            return run(batch)
+    except Exception as error:
+        if isinstance(error, SafetrainError) or not _is_alive(batch.engine.device):
+            raise
+        traceback.clear_frames(error.__traceback__)  # They hold the pass's graph.
+        return None if isinstance(error, torch.OutOfMemoryError) else False
+
+
+class _SeededCall(Differentiated):
+    runs_hooks = False
+
+    def __init__(self, steps: Steps, call: Call, name: str, *, differentiates: bool) -> None:
+        super().__init__(steps, name, call.snapshot)
+        self._call, self.differentiates, self.has_roots = call, differentiates, False
+        self.observers = [*call.observers, Collectives(self.engine.tree)]
+        sizes = self.record.gradient_sizes
+        self._sizes = dict(zip(sizes, to_host(list(sizes.values())), strict=True))
+
+    def compute(self, mode: PrecisionMode) -> Any:
+        return self._call.run(mode)
+
+    def objective(self, computed: Any, spec: PassSpec) -> Objective:
+        outputs = self._call.outputs(computed)
+        roots = {key: each for key, each in outputs.roots.items() if _can_be_seeded(each)}
+        self.has_roots |= bool(roots)
+        self.differentiates &= self.has_roots
+        # Each is as large as the loss last made it, so that one that underflows does here too.
+        sizes = {key: size for key, size in self._sizes.items() if key in roots and size}
+        sizes = sizes or dict.fromkeys(roots, 1.0)
+        seeded = [(roots[key], size / sum(sizes.values())) for key, size in sizes.items()]
+        trained = [key for key in outputs.own if outputs.tensors[key].requires_grad]
+        return Objective(
+            reals_in(outputs.tensors),
+            self.record.checks(ranges_of(outputs.tensors, trained)),
+            roots=[root for root, _ in seeded],
+            seeds=functools.partial(_cotangents, seeded),
+        )
+
+    def gradients(
+        self, mode: PrecisionMode, objective: Objective, graph: Graph, spec: PassSpec, peak: Peak
+    ) -> Gradients:
+        call = self._call
+        # A first pass may fill a cache that no snapshot reaches, with tensors that have a graph.
+        retain = self.passes == 1 or call.inner.has_older(graph.nodes, call.first_node)
+        call.inner.nodes.clear()
+        return self.capture(mode, objective, spec, graph.leaves, call.inner, peak, retain=retain)
+
+    def unit(self) -> float:
+        return sum(self._sizes.values()) or 1.0
+
+    def discard(self) -> bool:
+        return False
+
+
+def _can_be_seeded(root: Tensor) -> bool:
+    return root.is_complex() or is_dense_float(root)
+
+
+def _cotangents(seeded: list[tuple[Tensor, float]], scale: float) -> list[Tensor]:
+    """For each root, one of the given L1 norm, which is the same in every pass.
+
+    As in a loss's gradient, a part is common to all examples, and masked elements have none.
+    """
+    found = []
+    for index, (root, size) in enumerate(seeded):
+        generator = torch.Generator(root.device).manual_seed(_SEED + index)
+        draw = functools.partial(
+            torch.randn, generator=generator, dtype=torch.float32, device=root.device
+        )
+        noise = draw(root.shape).add_(draw(root.shape[1:]))
+        noise.mul_(scale * size / torch.linalg.vector_norm(noise, 1))
+        if not root.is_complex():
+            noise.masked_fill_(is_mask(root.detach()), 0)
+        found.append(noise.to(root.dtype))
+    return found

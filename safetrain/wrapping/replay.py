@@ -1,0 +1,113 @@
+"""Makes a call again in backward, and tells whether that has given the same outputs.
+
+The caller may have changed anything since, and nothing of that is undone: a replay runs in the
+present state, with only the call's random numbers. So its outputs have to prove it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from safetrain.compat import autograd, compiler, dispatch
+from safetrain.guard import gradients
+from safetrain.guard.comparison import TOLERANCE
+from safetrain.guard.samples import sample
+from safetrain.precision.engine import Engine
+from safetrain.precision.mode import PrecisionMode
+from safetrain.precision.plan import Plan
+from safetrain.runtime import random_streams
+from safetrain.runtime.tensors import reals_in, tensors_in
+from safetrain.wrapping.call import Call
+
+_FP16_MAX = torch.finfo(torch.float16).max
+
+
+class Checksum(NamedTuple):
+    """Of an output. It stays on the device, and is read only after a replay."""
+
+    shape: torch.Size
+    total: Tensor  # Any element changes it, unless a mask has made it -inf.
+    sample: Tensor  # Their order changes it too.
+
+    def equals(self, other: Checksum) -> bool:
+        pairs = (self.total, other.total), (self.sample, other.sample)
+        return self.shape == other.shape and all(
+            torch.allclose(*pair, rtol=0, atol=0, equal_nan=True) for pair in pairs
+        )
+
+    def is_near(self, other: Checksum) -> bool:
+        """Whether rounding in other dtypes explains the difference."""
+        if self.shape != other.shape:
+            return False
+        shown = (self.sample.abs() < _FP16_MAX) | (other.sample.abs() < _FP16_MAX)
+        own, others = self.sample[shown], other.sample[shown]
+        return bool((own - others).norm() <= max(TOLERANCE.values()) * own.norm())
+
+
+def checksums_of(roots: Mapping[int, Tensor]) -> dict[int, Checksum]:
+    return {
+        position: Checksum(each.shape, each.sum(dtype=torch.float32), sample(each, 4096))
+        for position, root in roots.items()
+        for each in reals_in(root if root.layout is torch.strided else gradients.stored(root))
+    }
+
+
+class Replay:
+    """``random`` is the state that the call began with, and ``roots`` are what it has given."""
+
+    def __init__(self, call: Call, random: Any, plan: Plan, roots: Mapping[int, Tensor]) -> None:
+        self._call = call.module, call.forward, call.args, call.kwargs
+        self._leaves, self._originals = call.inputs.leaves, call.inputs.originals
+        self._random, self.plan, self._checksums = random, plan, checksums_of(roots)
+        inputs = tensors_in((call.args, call.kwargs))
+        self._versions = [(each, autograd.version(each)) for each in inputs]
+
+    def has_its_inputs(self) -> bool:
+        """False if one has been edited in a way that leaves a trace."""
+        return all(autograd.version(each) == version for each, version in self._versions)
+
+    @contextlib.contextmanager
+    def call(self, engine: Engine, *, is_cut: bool = True) -> Iterator[Call]:
+        """The call, whose effects are undone after the block.
+
+        Its graph ends in the first call's leaves if it ``is_cut``, and else joins the caller's.
+        """
+        leaves = self._leaves if is_cut else {id(x): x for x in self._originals.values()}
+        # A CUDA graph's next run would overwrite the outputs that the caller holds.
+        eagerly = (
+            compiler.eagerly if dispatch.compiler_has_cuda_graphs() else contextlib.nullcontext
+        )
+        with eagerly(), Call(engine, *self._call, leaves) as call:
+            try:
+                yield call
+            finally:
+                call.snapshot.restore()
+
+    def run(self, call: Call, engine: Engine, mode: PrecisionMode) -> tuple[Any, list[Tensor]]:
+        random_streams.restore(self._random, engine.device)
+        return call.run(mode)
+
+    def is_repeated_by(self, checksums: Mapping[int, Checksum], *, exactly: bool = True) -> bool:
+        agree = Checksum.equals if exactly else Checksum.is_near
+        return all(
+            position in checksums and agree(each, checksums[position])
+            for position, each in self._checksums.items()
+        )
+
+    def is_faithful(self, engine: Engine) -> bool:
+        """Whether the call, in the dtypes that it had, gives its outputs bit for bit."""
+        if not self.has_its_inputs():
+            return False
+        with self.call(engine) as call:
+            mode = PrecisionMode(engine.setup, self.plan, call.observers)
+            try:
+                with engine.passing(mode), engine.forward(mode):
+                    computed = self.run(call, engine, mode)
+            except Exception:  # The call itself did not raise, so something has changed.
+                return False
+            return self.is_repeated_by(checksums_of(call.outputs(computed).roots))
