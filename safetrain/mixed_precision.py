@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from safetrain.capture.steps import Capturable, Graphs
 from safetrain.errors import ConfigError
 from safetrain.guard.blocks import Autocast, Blocks
 from safetrain.guard.controls import Controls
@@ -68,6 +69,7 @@ class MixedPrecision(Controls):
         self._parallel = Parallel([*engine.tree.all_modules(), *self._wrappers()], process_group)
         self._blocks = Blocks(self._guard, self._parallel)
         self._dropped = False
+        self.captured_batches = 0  # Those that have come from a CUDA graph.
         self._last_result: tuple[Any, Any] = (None, None)  # A function's code, and what it gave.
         for index, optimizer in enumerate(self._optimizers):
             if isinstance(self.policy.adam_eps, int | float):
@@ -108,6 +110,21 @@ class MixedPrecision(Controls):
             finally:
                 blocks.after_batch(within, dropped=self._dropped)
             return self._result(fn_or_loss, result.output)
+
+    def capture(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """``step``, such that ``step(x, y)`` is ``backward(lambda: function(x, y))``.
+
+        On a GPU it soon replays the pass from a CUDA graph, wherever that gives the same result.
+        """
+        if not callable(function):
+            found = type(function).__name__
+            raise ConfigError(f"capture() needs a function that returns the loss, but got {found}")
+        graphs = Graphs(self._guard, self._parallel)
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            return self.backward(Capturable(functools.partial(function, *args, **kwargs), graphs))
+
+        return step
 
     def step(self, *optimizers: Optimizer, closure: Callable[[], Any] | None = None) -> bool:
         """Step the optimizers named, or all. False, with none stepped, if nothing can apply."""
@@ -150,18 +167,27 @@ class MixedPrecision(Controls):
         return []
 
     def _settle(self, function: Callable[[], Any], retain: bool | None, inputs: Any) -> PassResult:
-        engine = self._engine
         self._parallel.reset()
-        engine.refresh()
+        self._engine.refresh()
+        if not isinstance(function, Capturable):
+            return self._guard.settle(self._batch(function, retain, inputs))
+        eager = functools.partial(self._batch, function.function, retain, inputs)
+        result, from_graph = function.graphs.settle(function.function, eager)
+        self.captured_batches += from_graph
+        return result
+
+    def _batch(self, function: Callable[[], Any], retain: bool | None, inputs: Any) -> LossBatch:
+        engine = self._engine
         reach = reach_of(engine.tree, list(engine.tree.roots.values()), [function])
         snapshot = Snapshot(reach, engine.device)
-        batch = LossBatch(
+        return LossBatch(
             self._history, self._parallel, snapshot, function, retain_graph=retain, inputs=inputs
         )
-        return self._guard.settle(batch)
 
     def _result(self, function: Any, result: Any) -> Any:
         """What ``backward`` returns. A dropped batch's has the usual structure and a NaN loss."""
+        function = function.function if isinstance(function, Capturable) else function
+        function = getattr(function, "func", function)
         code = getattr(function, "__code__", type(function))
         if not self._dropped:
             self._last_result = code, result

@@ -19,7 +19,7 @@ CORE = [
     {"precision"},
     {"scaling"},
     {"guard", "optim"},
-    {"wrapping"},
+    {"wrapping", "capture"},
     {"mixed_precision", "run"},
 ]
 LAYERS = [

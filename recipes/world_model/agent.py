@@ -28,6 +28,7 @@ class Agent(nn.Module):
         self.actor = Actor(features, spaces, sizes)
         self.critic = Critic(features, sizes)
         self.return_range = ReturnRange()
+        self.acting = Acting()
 
     def forward(self, batch: Steps) -> tuple[Tensor, Metrics]:
         """The loss on a batch of sequences (time first), and its terms.
@@ -54,10 +55,7 @@ class Agent(nn.Module):
     @torch.no_grad()
     def act(self, step: Steps, state: State | None, *, explore: bool) -> tuple[Tensor, State]:
         """The action for one step of each environment, and the state to pass in next time."""
-        states, _ = self.world_model.observe({key: row[None] for key, row in step.items()}, state)
-        state = State(states.recurrent[0], states.latent[0])
-        policy = self.actor.policy(state.features)
-        return (policy.rsample() if explore else policy.mode).clamp(-1, 1), state
+        return self.acting(self, step, state, explore=explore)
 
     @torch.no_grad()
     def imagine(self, state: State) -> tuple[Tensor, Tensor]:
@@ -120,3 +118,15 @@ class Agent(nn.Module):
             return discounts[0], discounts[1:]
         chances = self.world_model.predict_continuation(features[1:]).mean
         return torch.where(is_terminal, 0.0, 1.0), self.settings.discount * chances
+
+
+class Acting(nn.Module):
+    """A step of play as one module's call, so that evaluation checks it with one wait."""
+
+    def forward(
+        self, agent: Agent, step: Steps, state: State | None, *, explore: bool
+    ) -> tuple[Tensor, State]:
+        states, _ = agent.world_model.observe({key: row[None] for key, row in step.items()}, state)
+        state = State(states.recurrent[0], states.latent[0])
+        policy = agent.actor.policy(state.features)
+        return (policy.rsample() if explore else policy.mode).clamp(-1, 1), state

@@ -1,5 +1,6 @@
 """The agent at play: exploring to fill the replay buffer, and whole episodes for evaluation."""
 
+import functools
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from torch import Tensor
 from safetrain.errors import ConfigError, DivergenceError
 
 from .agent import Agent
+from .captured_acting import CapturedActing
 from .environment import Environment
 from .replay import Places, Replay
 from .rssm import State
@@ -25,10 +27,16 @@ MAX_KEPT_STEPS = 2000
 
 
 class Player:
-    """The agent in several environments at once, which share each of its forward passes."""
+    """The agent in several environments at once, which share each of its forward passes.
 
-    def __init__(self, agent: Agent, config: DreamerConfig, copies: int) -> None:
-        self.agent = agent
+    One that is ``captured`` explores from a CUDA graph, which only this recipe's own agent can.
+    """
+
+    def __init__(
+        self, agent: Agent, config: DreamerConfig, copies: int, *, captured: bool = False
+    ) -> None:
+        self.agent, self._captured = agent, captured
+        self._graph: CapturedActing | None = None
         self.environments = [
             Environment(config.env, config.model.image_size) for _ in range(copies)
         ]
@@ -47,12 +55,15 @@ class Player:
 
     def choose(self, *, explore: bool) -> list[tuple[Environment, list[float]]]:
         """Each environment, with the action for its latest step."""
-        step = tensors(self.latest, self.device)
-        actions, self.state = self.agent.act(step, self.state, explore=explore)
+        act, latest = functools.partial(self._act, explore=explore), self.latest
+        if self._captured and explore and self.state is not None:
+            self._graph = self._graph or CapturedActing(act, tensors(latest), self.state)
+            both, self.state = self._graph(tensors(latest), self.state)
+        else:
+            both, self.state = act(tensors(latest, self.device), self.state)
         # One read brings both: it is the only wait for the device in a step of play.
-        states = [self.agent.world_model.rssm.pack(self.state)] if self._keeps_states else []
-        both = torch.cat([actions, *states], -1).numpy(force=True)
-        chosen, self.packed_state = np.split(both, [actions.shape[-1]], -1)
+        size = latest["action"].shape[-1]
+        chosen, self.packed_state = np.split(both.numpy(force=True), [size], -1)
         if not np.isfinite(chosen).all():
             raise DivergenceError("the agent's action is not finite; lower the learning rates")
         return list(zip(self.environments, chosen.tolist(), strict=True))
@@ -60,6 +71,12 @@ class Player:
     def close(self) -> None:
         for environment in self.environments:
             environment.close()
+
+    def _act(self, step: Steps, state: State | None, *, explore: bool) -> tuple[Tensor, State]:
+        """The actions, with the packed state beside them if that is kept, and the state."""
+        actions, state = self.agent.act(step, state, explore=explore)
+        packed = [self.agent.world_model.rssm.pack(state)] if self._keeps_states else []
+        return torch.cat([actions, *packed], -1), state
 
 
 class Experience:

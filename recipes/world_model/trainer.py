@@ -12,13 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from safetrain import Trainer
+from safetrain import Trainer, optim
 
 from . import open_loop, pictures
 from .agent import Agent
 from .environment import FALLBACK_TIME_LIMIT, Environment
 from .experience import Experience, Player, play_episodes
-from .laprop import LaProp
 from .recordings import Recordings
 from .settings import DreamerConfig, OfflineConfig
 from .spaces import Arrays, Steps, tensors
@@ -75,7 +74,10 @@ class DreamerTrainer(Trainer):
         }
 
     def train_data(self) -> Experience:
-        player = Player(self.model, self.config, self.config.env.copies)
+        settings = self.config.trainer
+        captured = type(self) is DreamerTrainer and self.device.type == "cuda"
+        captured &= bool(settings.cuda_graph) and settings.strategy != "fsdp"
+        player = Player(self.model, self.config, self.config.env.copies, captured=captured)
         self.experience = Experience(player, self.config, self._note_episode, self.world_size)
         return self.experience
 
@@ -123,7 +125,7 @@ class DreamerTrainer(Trainer):
     def _laprop(self, parameters: Iterable[Tensor], **changes: Any) -> Optimizer:
         keys = ("lr", "betas", "eps", "weight_decay")
         options = {key: getattr(self.config.optimizer, key) for key in keys} | changes
-        return LaProp(parameters, **options, clip=self.config.agent.laprop_clip)
+        return optim.LaProp(parameters, **options, clip=self.config.agent.laprop_clip)
 
     def _fit_to_budget(self, frames: int) -> None:
         """Give the schedule and the progress bar the length that the budget allows."""

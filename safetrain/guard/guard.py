@@ -72,13 +72,12 @@ class Guard:
     def _run(self, batch: Batch, scale: float | None) -> PassResult:
         engine, history = self.engine, self.history
         batch.tally = Tally()
-        watches = engine.promoted and history.scales and self.policy.audit_every
         spec = PassSpec(
             engine.plan,
             scale if batch.differentiates else None,
             backward=batch.differentiates,
             observers=[batch.tally] if batch.counts(history.tallies) else (),
-            watched=engine.plan.places if watches else frozenset(),
+            watched=history.watched_places(),
         )
         return batch.run(spec)
 

@@ -112,6 +112,11 @@ class History:
         due = early or repaired or loss.overdue
         return self.engine.mixed and bool(every) and (due or number % every == 0)
 
+    def watched_places(self) -> frozenset[str]:
+        """The fp32 places whose headroom each pass measures, for an audit that may demote some."""
+        watches = self.engine.promoted and self.scales and self.policy.audit_every
+        return self.engine.plan.places if watches else frozenset()
+
     def probation(self, pattern: str) -> Probation:
         return self.probations.setdefault(pattern, Probation(self.step))
 

@@ -60,7 +60,7 @@ class LossBatch(Batch):
         doubts = [torch.full_like(size, torch.inf).sum()] if loss.is_leaf else []
         roots = [loss] if loss.requires_grad else []
         checks = [size.reshape(()) if size.ndim else size]
-        return Objective(output, checks, doubts, roots, lambda s: [torch.full_like(loss, s)])
+        return Objective(output, checks, doubts, roots, lambda s: [torch.empty_like(loss).fill_(s)])
 
     def scale_for(self, graph: Graph) -> float:
         """A loss is known by its code, and by the optimizers, or else models, that it feeds."""
@@ -79,12 +79,16 @@ class LossBatch(Batch):
             self.loss = f"{reach or 'all'}@{code:08x}"
         return self.history.scale_of(self.loss)
 
+    def factor(self, spec: PassSpec) -> Any:
+        """The loss scale as backward uses it. A CUDA graph has it in a tensor on the device."""
+        return spec.scale or 1.0
+
     def gradients(
         self, mode: PrecisionMode, objective: Objective, graph: Graph, spec: PassSpec, peak: Peak
     ) -> Gradients:
         if not objective.roots:
             return {}
-        scale, mixed = spec.scale or 1.0, self.engine.mixed
+        scale, mixed = self.factor(spec), self.engine.mixed
         retain = self.retain_graph
         if retain is None:
             retain = self._inner.has_older(graph.nodes, self._first_node)

@@ -29,6 +29,8 @@ from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode, Signals
 from safetrain.precision.plan import Plan
 from safetrain.precision.scope import NOTHING
+from safetrain.runtime import spare_memory
+from safetrain.runtime.ranks import Ranks
 from safetrain.runtime.tensors import Args, Function, Kwargs, tensors_in, to_host
 
 FP16_MAX = torch.finfo(torch.float16).max
@@ -119,6 +121,57 @@ class Tally(Observer):
         return self.half / self.total if self.total else 0.0
 
 
+class Checks:
+    """The device scalars by which a pass is judged, and what their values mean."""
+
+    def __init__(
+        self,
+        unchecked: PassResult,
+        objective: Objective,
+        signals: Signals,
+        buffers: Buffers,
+        peak: Peak,
+    ) -> None:
+        self.unchecked, self._buffers = unchecked, BufferCheck(buffers)
+        self._watched = sorted(signals.watched)
+        self._measured = [place for place, _ in signals.sizes]
+        groups = (
+            [*objective.checks, *signals.alarms],
+            [*objective.doubts, *signals.doubts],
+            self._buffers.norms,
+            joined_norms(gradients.all_stored(unchecked.gradients.values())),
+            peak.sizes,
+            [size for _, size in signals.sizes],
+        )
+        self.scalars, self._counts = list(itertools.chain(*groups)), list(map(len, groups))
+
+    def result(self, values: list[float], ranks: Ranks) -> PassResult:
+        """``values`` are those of ``scalars``."""
+        rest = iter(values)
+        checks, doubts, buffer_norms, norms, peaks, sizes = (
+            list(itertools.islice(rest, count)) for count in self._counts
+        )
+        crowded = {each for each, size in zip(self._measured, sizes, strict=True) if size > ROOMY}
+        # The squares too must be finite, or an optimizer's state would not be.
+        bad_forward, bad_gradients, doubtful, squares, *lacking = ranks.sum(
+            [
+                not (self._buffers.passes(buffer_norms) and all(c < math.inf for c in checks)),
+                not all(map(math.isfinite, norms)),
+                not all(each < math.inf for each in doubts),
+                sum(map(operator.mul, norms, norms)),
+                *(place in crowded for place in self._watched),
+            ]
+        )
+        return dataclasses.replace(
+            self.unchecked,
+            failure=Failure.FORWARD if bad_forward else Failure.BACKWARD if bad_gradients else None,
+            norm=math.sqrt(squares),
+            doubtful=bool(doubtful),
+            peak=max(peaks, default=0.0),
+            crowded=list(itertools.compress(self._watched, lacking)),
+        )
+
+
 class Batch:
     """Something that can be run again, and the state before it. Each door has a subclass."""
 
@@ -172,6 +225,16 @@ class Batch:
         return result
 
     def run(self, spec: PassSpec) -> PassResult:
+        try:
+            return self._attempt(spec)
+        except torch.OutOfMemoryError as error:
+            if self.parallel.many or not spare_memory.release():
+                raise
+            traceback.clear_frames(error.__traceback__)  # They hold the pass's graph.
+        self.tally.half = self.tally.total = 0
+        return self._attempt(spec)
+
+    def _attempt(self, spec: PassSpec) -> PassResult:
         self.rewind()
         self.passes += 1
         self._dirty = True
@@ -287,7 +350,8 @@ class Batch:
                     raise
                 return PassResult(Failure.ERROR, scale, error=self._symptom(raised))
         self._has_returned |= self.passes == 1
-        return self._judge(objective, mode.signals, found, scale or 1.0, peak)
+        unchecked = PassResult(None, scale or 1.0, objective.output, gradients=found)
+        return self.conclude(Checks(unchecked, objective, mode.signals, self.buffers(), peak))
 
     def _symptom(self, error: Exception) -> Exception:
         """The error, if a replay may explain it. Any other is raised."""
@@ -300,46 +364,9 @@ class Batch:
             raise self.explained(error)
         return error
 
-    def _judge(
-        self, objective: Objective, signals: Signals, found: Gradients, scale: float, peak: Peak
-    ) -> PassResult:
+    def conclude(self, checks: Checks) -> PassResult:
         """Decide with one host read."""
-        buffers = BufferCheck(self.buffers())
-        groups = (
-            [*objective.checks, *signals.alarms],
-            [*objective.doubts, *signals.doubts],
-            buffers.norms,
-            joined_norms(gradients.all_stored(found.values())),
-            peak.sizes,
-            [size for _, size in signals.sizes],
-        )
-        values = iter(to_host(list(itertools.chain(*groups))))
-        checks, doubts, buffer_norms, norms, peaks, sizes = (
-            list(itertools.islice(values, len(group))) for group in groups
-        )
-        watched = sorted(signals.watched)
-        crowded = {each[0] for each, size in zip(signals.sizes, sizes, strict=True) if size > ROOMY}
-        # The squares too must be finite, or an optimizer's state would not be.
-        bad_forward, bad_gradients, doubtful, squares, *lacking = self.ranks.sum(
-            [
-                not (buffers.passes(buffer_norms) and all(each < math.inf for each in checks)),
-                not all(map(math.isfinite, norms)),
-                not all(each < math.inf for each in doubts),
-                sum(map(operator.mul, norms, norms)),
-                *(place in crowded for place in watched),
-            ]
-        )
-        failure = Failure.FORWARD if bad_forward else Failure.BACKWARD if bad_gradients else None
-        return PassResult(
-            failure,
-            scale,
-            objective.output,
-            gradients=found,
-            norm=math.sqrt(squares),
-            doubtful=bool(doubtful),
-            peak=max(peaks, default=0.0),
-            crowded=list(itertools.compress(watched, lacking)),
-        )
+        return checks.result(to_host(checks.scalars), self.ranks)
 
 
 def _is_alive(device: torch.device) -> bool:

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from safetrain.compat import foreach
+from safetrain.runtime.tensors import widen
 from safetrain.training.checkpoints import shards
 from safetrain.training.optimizers import parameters_of
 
@@ -41,10 +43,9 @@ class WeightAverage:
         """Move the averages of the optimizer's parameters towards their new values."""
         if self._decay is None:
             return
-        moved = [p for p in parameters_of([optimizer]) if p in self._averages]
-        for parameter in moved:
-            average = shards.local(self._averages[parameter])
-            average.lerp_(shards.local(parameter).to(average.dtype), 1 - self._decay)
+        if moved := [p for p in parameters_of([optimizer]) if p in self._averages]:
+            averages = [shards.local(self._averages[p]) for p in moved]
+            foreach.lerp_(averages, [widen(shards.local(p)) for p in moved], 1 - self._decay)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[dict[str, torch.Tensor]]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
 from safetrain import optim
@@ -36,6 +37,8 @@ def build_optimizer(
         folders = [config.trainer_path] if config.trainer_path else []
         kind = import_class("optimizer._target_", name, Optimizer, folders)
     arguments = _arguments(kind, settings)
+    if not settings._target_ and issubclass(kind, optim.Adam) and all(map(_can_fuse, trainable)):
+        arguments["fused"] = True
     try:
         optimizer = kind(trainable, **arguments)
     except (TypeError, ValueError) as error:
@@ -43,6 +46,11 @@ def build_optimizer(
     if config.precision.adam_eps == "auto" and config.precision.dtype == "fp16":
         optim.raise_eps(optimizer, _AUTO_ADAM_EPS, level=logging.INFO)
     return optimizer
+
+
+def _can_fuse(parameter: torch.Tensor) -> bool:
+    """Whether torch's one-kernel Adam takes it. A shard or a lazy weight is of another type."""
+    return type(parameter) is nn.Parameter and parameter.is_cuda and parameter.is_floating_point()
 
 
 def _arguments(kind: type[Optimizer], settings: OptimizerConfig) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from safetrain.capture.steps import Capturable, Graphs
 from safetrain.errors import ConfigError
 from safetrain.mixed_precision import MixedPrecision
 from safetrain.precision.policy import Policy
@@ -74,7 +75,8 @@ class Strategy:
 class Replicated(Strategy):
     """A copy of the model on each rank, with gradients averaged after the backward pass.
 
-    DDP is left out here: it would reduce the whole model for each of a step's several losses.
+    DDP is left out here: it would reduce the whole model for each of a step's several losses,
+    and a CUDA graph has no gap in which it could start.
     """
 
     def __init__(self, model: nn.Module, device: torch.device, ranks: Ranks) -> None:
@@ -181,11 +183,11 @@ class Sharded(Replicated):
         return None if highest < 0 else highest
 
 
-def choose(name: str, ranks: Ranks, *, single_loss: bool) -> type[Strategy]:
+def choose(name: str, ranks: Ranks, *, overlaps: bool) -> type[Strategy]:
     """The strategy for ``trainer.strategy``."""
     if ranks.size == 1:
         return Strategy
-    return Sharded if name == "fsdp" else Overlapped if single_loss else Replicated
+    return Sharded if name == "fsdp" else Overlapped if overlaps else Replicated
 
 
 class SharedPrecision(MixedPrecision):
@@ -197,6 +199,7 @@ class SharedPrecision(MixedPrecision):
         super().__init__(strategy.model, optimizers, policy, process_group=group)
         self.backward_calls = 0
         self.dropped_calls = 0
+        self._graphs: dict[object, Graphs] = {}
 
     def _wrappers(self) -> list[nn.Module]:
         return [] if self._strategy.engine is None else [self._strategy.engine]
@@ -218,6 +221,15 @@ class SharedPrecision(MixedPrecision):
     def share_promotions(self) -> None:
         """Give every rank what any promoted while it evaluated alone, as a checkpoint needs."""
         self._blocks.share_promotions()
+
+    def capturable(self, function: Callable[[], Any], loss: object) -> Capturable:
+        """``function``, with the graphs that all closures of that ``loss`` share."""
+        if loss not in self._graphs:
+            self._graphs[loss] = Graphs(self._guard, self._parallel)
+        return Capturable(function, self._graphs[loss])
+
+    def forget_graphs(self) -> None:
+        self._graphs.clear()
 
     def accumulate(self, fn_or_loss: Any, *, last: bool, **options: Any) -> Any:
         """``backward``, leaving it to the caller to finish the average."""

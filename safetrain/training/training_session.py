@@ -56,8 +56,9 @@ class TrainingSession(Session):
         self._build_model(initial_weights)
         if not trainer.model.training:  # As a pretrained model comes. Frozen parts are left alone.
             trainer.model.train()
-        single_loss = "training_step" not in self.own_hooks
-        strategy = strategies.choose(settings.strategy, self.ranks, single_loss=single_loss)
+        captures = self._captures()
+        overlaps = "training_step" not in self.own_hooks and not captures
+        strategy = strategies.choose(settings.strategy, self.ranks, overlaps=overlaps)
         self.strategy = strategy(trainer.model, trainer.device, self.ranks)
         # Their notes wait until the run starts, so that a wrong setting's error stands alone.
         with console.holding_log(self.held_log):
@@ -77,8 +78,17 @@ class TrainingSession(Session):
             schedulers,
             settings,
             trainer.after_update,
+            captures=captures,
         )
         self._exits.callback(self.updates.close)
+
+    def _captures(self) -> bool:
+        """``trainer.cuda_graph``. With ``auto``, none of the pass's code may be the user's."""
+        trainer, wanted = self.trainer, self.config.trainer.cuda_graph
+        if wanted == "auto":
+            patched = not vars(trainer).keys().isdisjoint(("compute_loss", "training_step"))
+            wanted = _is_a_recipes(trainer) and _is_a_recipes(trainer.model) and not patched
+        return bool(wanted) and trainer.device.type == "cuda"
 
     def _build_optimizers(self) -> None:
         trainer, policy = self.trainer, self.config.precision
@@ -87,3 +97,7 @@ class TrainingSession(Session):
             raise ConfigError("build_optimizers() returned no optimizer")
         self.precision = strategies.SharedPrecision(self.strategy, trainer.optimizers, policy)
         trainer.precision = self.precision
+
+
+def _is_a_recipes(value: object) -> bool:
+    return type(value).__module__.startswith("safetrain.recipes.")

@@ -19,6 +19,9 @@ from safetrain.training.config.schema import TrainerConfig
 from safetrain.training.optimizers import parameters_of
 from safetrain.training.strategies import SharedPrecision, Strategy
 
+# Settings that follow the present precision and device, which may not be a checkpoint's.
+_OF_THIS_RUN = {"eps", "fused", "foreach", "capturable"}
+
 
 @dataclass
 class _Pending:
@@ -39,7 +42,10 @@ class Updates:
         schedulers: Mapping[str, LRScheduler],
         settings: TrainerConfig,
         after_update: Callable[[Optimizer], None],
+        *,
+        captures: bool,
     ) -> None:
+        self._captures = captures
         self.optimizers, self.schedulers = optimizers, schedulers
         self._precision, self._strategy, self._settings = precision, strategy, settings
         # The loss and not the model is compiled, since a loss may never call model.forward.
@@ -71,7 +77,8 @@ class Updates:
             self.average.after_update(optimizer)
 
     def close(self) -> None:
-        """Leave the optimizers as they were built."""
+        """Leave the optimizers as they were built, and free the graphs' memory."""
+        self._precision.forget_graphs()
         for hook in self._hooks:
             hook.remove()
 
@@ -114,8 +121,12 @@ class Updates:
                 "that calls self.precision.step(closure=...)"
             )
         last = self._batches + 1 >= self._settings.accumulate
+        function = lambda: self._call(loss_fn)  # noqa: E731
+        if self._captures:
+            code = getattr(getattr(loss_fn, "func", loss_fn), "__code__", None)
+            function = self._precision.capturable(function, code)
         with self._gradients_only_for(chosen):
-            result = self._precision.accumulate(lambda: self._call(loss_fn), last=last)
+            result = self._precision.accumulate(function, last=last)
         if self._precision.dropped:
             return None
         max_norm = max_norm or self._settings.clip_grad_norm
@@ -220,8 +231,7 @@ def _advance(scheduler: LRScheduler, steps: int) -> None:
 
 def _load_optimizer(optimizer: Optimizer, state: dict[str, Any], keep_settings: bool) -> None:
     for built, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
-        # eps has the floor of the present precision, which may not be the checkpoint's.
-        kept = set(built) - {"params"} if keep_settings else {"eps"} & set(built)
+        kept = set(built) - {"params"} if keep_settings else _OF_THIS_RUN & set(built)
         saved.update({key: built[key] for key in kept})
         for parameter, index in zip(built["params"], saved["params"], strict=False):
             moments: dict[str, torch.Tensor] = state["state"].get(index, {})

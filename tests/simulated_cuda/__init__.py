@@ -11,11 +11,12 @@ import pytest
 from tests.simulated_cuda import library
 
 # isort: split
-from tests.simulated_cuda import cells, graphs, runtime
+from tests.simulated_cuda import cells, collectives, graphs, runtime
 
 counting = library.counting
 runtime.install()
 cells.install()
+collectives.install()
 graphs.install()
 
 

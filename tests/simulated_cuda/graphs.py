@@ -20,17 +20,16 @@ _kernels = torch.library.Library("aten", "IMPL")
 
 
 def install():
-    warn_of_waits, level = cuda.set_sync_debug_mode, [0]
+    warn_of_waits = cuda.set_sync_debug_mode
 
     def set_sync_debug_mode(mode):
         """The device cannot raise from its observer, so a mode in Python does."""
-        level[0] = {"default": 0, "warn": 1, "error": 2}.get(mode, mode)
         _leave(_strict)
-        warn_of_waits(level[0])
-        if level[0] == 2:
+        warn_of_waits(mode)
+        if mode in ("error", 2):
             _strict.append(RefusesWaits().__enter__())
 
-    cuda.set_sync_debug_mode, cuda.get_sync_debug_mode = set_sync_debug_mode, lambda: level[0]
+    cuda.set_sync_debug_mode = set_sync_debug_mode
     _kernels.impl("native_dropout", _dropout, "CUDA")
     cuda.CUDAGraph, cuda.graph, cuda.graph_pool_handle = CUDAGraph, graph, lambda: (0, 0)
     cuda.Stream, cuda.stream = Stream, lambda stream: contextlib.nullcontext()

@@ -55,7 +55,7 @@ def _set_sync_debug_mode(mode):
     def warn(kind, operator, count):
         if kind == "sync":
             for _ in range(count):
-                warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
+                warnings.warn("called a synchronizing CUDA operation", stacklevel=4)
 
     library.observe(warn if mode in ("warn", 1) else None)
 

@@ -34,6 +34,7 @@ class TrainerConfig:
     progress: bool = True
     patience: int | None = None
     ema: float | None = None
+    cuda_graph: bool | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
         _require_positive("trainer", self, "max_steps", "max_epochs", "accumulate", "log_every")

@@ -6,10 +6,10 @@ import torch
 
 import safetrain
 from safetrain.errors import ConfigError
+from safetrain.optim import LaProp
 from safetrain.recipes.world_model.agent import Agent
 from safetrain.recipes.world_model.distributions import LinearTwoHot, symexp
 from safetrain.recipes.world_model.experience import Experience, Player
-from safetrain.recipes.world_model.laprop import LaProp
 from safetrain.recipes.world_model.official_networks import OfficialDesign
 from safetrain.recipes.world_model.rssm import State
 from safetrain.recipes.world_model.settings import ModelSettings

@@ -1,0 +1,97 @@
+"""Finds what a graph cannot hold before capturing, as a failed capture breaks CUDA's generator."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import random
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from safetrain.capture import sources
+from safetrain.compat import autograd
+from safetrain.precision.mode import Observer
+
+_WAIT = "called a synchronizing CUDA operation"
+
+
+class Refusal(Exception):
+    """Why a step has to run eagerly, and the line that is the cause, if one is."""
+
+    def __init__(self, reason: str, line: str | None = None, *, is_routine: bool = False) -> None:
+        super().__init__(reason)
+        self.reason, self.line, self.is_routine = reason, line, is_routine
+
+
+class Obstacles(Observer):
+    """Watches one eager pass."""
+
+    def __init__(self) -> None:
+        self._found: list[Refusal] = []
+        self._thread, self._depth = threading.current_thread(), 0
+
+    def before_collective(self) -> None:
+        self._note("talks to other ranks")
+
+    def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
+        # In backward it is a reentrant checkpoint, whose gradients the pass collects.
+        if accumulates and autograd.running_backward() is None:
+            self._note("calls backward() itself")
+        return run()
+
+    @contextlib.contextmanager
+    def refusing(self) -> Iterator[None]:
+        """Raises the first ``Refusal`` when the block is over, so that ranks stay in step."""
+        self._depth, streams = len(traceback.extract_stack()) - 2, _host_streams()
+        with warnings.catch_warnings(action="always"), _warning_of_waits():
+            warnings.showwarning = self._hear
+            yield
+        if self._found:
+            raise self._found[0]
+        if _host_streams() != streams:
+            raise Refusal("it draws random numbers on the CPU; draw them on the device")
+
+    def _hear(self, message: Any, kind: Any, filename: str, *_: Any, **__: Any) -> None:
+        """Any other warning has been shown by the passes before."""
+        thread = threading.current_thread()
+        # Autograd's threads are not Python's own. A loader's thread may wait as it likes.
+        if _WAIT in str(message) and (thread is self._thread or thread.name.startswith("Dummy")):
+            self._note(
+                "waits for the device, to read a tensor or to copy one from the CPU", filename
+            )
+
+    def _note(self, what: str, file: str | None = None) -> None:
+        if not self._found:
+            outside = self._depth if threading.current_thread() is self._thread else 0
+            stack = traceback.extract_stack()[outside:]
+            while file and stack and stack[-1].filename != file:  # Those that brought the warning.
+                stack.pop()
+            line = sources.line_in(stack)
+            self._found.append(Refusal(f"{'this line' if line else 'it'} {what}", line))
+
+
+@contextlib.contextmanager
+def _warning_of_waits() -> Iterator[None]:
+    cuda = torch.cuda
+    level = cuda.get_sync_debug_mode() if torch.backends.cuda.is_built() else "default"
+    synchronize = cuda.synchronize
+    try:
+        vars(cuda)["synchronize"] = lambda device=None: warnings.warn(_WAIT, stacklevel=2)
+        with warnings.catch_warnings(action="ignore"):  # That the debug mode is a prototype.
+            cuda.set_sync_debug_mode("warn")
+        yield
+    finally:
+        vars(cuda)["synchronize"] = synchronize  # The debug mode passes over that one.
+        cuda.set_sync_debug_mode(level)
+
+
+def _host_streams() -> tuple[Any, ...]:
+    numpy = sys.modules.get("numpy.random")
+    of_numpy = pickle.dumps(numpy.get_state(legacy=False)) if numpy else None
+    return torch.get_rng_state().tolist(), random.getstate(), of_numpy
