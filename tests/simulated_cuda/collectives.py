@@ -10,6 +10,8 @@ _library = torch.library.Library("c10d", "IMPL")
 
 
 def install():
+    # DDP's statistics need a CUDA timer.
+    torch.distributed.Logger.set_runtime_stats_and_log = lambda self: None
     with warnings.catch_warnings(action="ignore"):  # That these replace torch's own kernels.
         for name in ("allreduce_", "broadcast_", "allgather_"):
             _library.impl(name, functools.partial(_staged, getattr(torch.ops.c10d, name)), "CUDA")
