@@ -57,7 +57,7 @@ class Obstacles(Observer):
         if _host_streams() != streams:
             raise Refusal("it draws random numbers on the CPU; draw them on the device")
 
-    def _hear(self, message: Any, kind: Any, filename: str, *_: Any, **__: Any) -> None:
+    def _hear(self, message: Any, category: Any, filename: str, *_: Any, **__: Any) -> None:
         """Any other warning has been shown by the passes before."""
         thread = threading.current_thread()
         # Autograd's threads are not Python's own. A loader's thread may wait as it likes.

@@ -38,6 +38,8 @@ def surprises_on_one_rank(run):
     for index in range(24):
         options = {9: {"gain": math.nan}, 11: {"rows": 5}, 13: {"gain": 1e6}}.get(index, {})
         run.step(*batch(2 * index + rank, **options if rank else {}))
+        if run.precision.dropped and rank:  # A graph keeps the buffers that rank 0 has just sent.
+            run.seen[-1][1].clear()
 
 
 def accumulation(run):
@@ -66,9 +68,16 @@ def dreamer(folder, cuda_graph):
     return trainer
 
 
+class WithoutDDP(toy.Toy):
+    """The simulated device has no pinned memory, which the Trainer's DDP module needs."""
+
+    def training_step(self, batch):
+        return super().training_step(batch)
+
+
 def toy_trainer(folder, cuda_graph):
     settings = "trainer.max_steps=7", "trainer.device=cuda:0", f"trainer.cuda_graph={cuda_graph}"
-    return toy.fit(toy.Toy, folder, *settings, "samples=64")
+    return toy.fit(toy.Toy if cuda_graph else WithoutDDP, folder, *settings, "samples=64")
 
 
 def main(folder):
