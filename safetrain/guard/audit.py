@@ -1,7 +1,8 @@
 """Compares a finite batch with fp32, to promote what is wrong and demote what no longer is.
 
-A difference alone proves nothing: in a chaotic network any rounding changes the gradient. An error
-counts as the fault of some places if moving them to fp32 removes it. Any other is reported.
+A difference alone proves nothing: in a chaotic network any rounding changes the gradient. So an
+error is set against a control, which is fp32 with rounded weights. One far beyond that is promoted
+away at any cost, and any other only if it has a local cause.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from safetrain.guard.comparison import Comparison, Errors, Trial, values_of
 from safetrain.guard.history import History, Loss
 from safetrain.guard.locate import Site, quoted
 from safetrain.guard.passes import ROOMY, Batch, Failure, PassResult
+from safetrain.guard.samples import Census
 from safetrain.guard.verdict import Finding, Verdict
 from safetrain.precision import plan
 from safetrain.runtime.tensors import to_host
@@ -43,7 +45,7 @@ def _audit(batch: Batch, history: History, result: PassResult) -> list[Finding]:
         error = comparison.reference.error
         cause = f"raised {quoted(error)}" if error else "is not finite"
         return _skipped(f"replays the batch in fp32, which {cause}")
-    excess = comparison.excess(comparison.errors(result, values))
+    excess = comparison.errors(result, values).excess(comparison.tolerated)
     if excess > 1:  # So far it may be another dropout mask, a compiler's order, or a near tie.
         trial = comparison.fitting_trial(batch.engine.plan, result.scale)
         # A trial is eager, so it may overflow where a fused kernel has not. That is cured first.
@@ -51,7 +53,7 @@ def _audit(batch: Batch, history: History, result: PassResult) -> list[Finding]:
             return [Finding(Verdict.OVERFLOW, sites=sites)]
         if trial.result.failure is Failure.ERROR:
             return _skipped("replays the batch in 16 bits, which raised an error")
-        if (excess := comparison.excess(trial.errors)) > 1:
+        if (excess := trial.errors.excess(comparison.tolerated)) > 1:
             return _examine_error(comparison, history, loss, trial)
     loss.error = loss.incurable = 0.0
     return _with_headroom(comparison, history, result.scale, excess)
@@ -60,45 +62,55 @@ def _audit(batch: Batch, history: History, result: PassResult) -> list[Finding]:
 def _examine_error(
     comparison: Comparison, history: History, loss: Loss, trial: Trial
 ) -> list[Finding]:
-    batch, excess = comparison.batch, comparison.excess(trial.errors)
-    what, size = _worst(comparison, trial.errors)
+    tolerated = comparison.tolerated
+    excess = trial.errors.excess(tolerated)
     if excess <= _RENEWED * loss.incurable:
-        loss.error = size
+        loss.incurable = min(loss.incurable, excess)
         return _with_headroom(comparison, history, trial.result.scale, excess)
-    if comparison.excess(comparison.trial(comparison.plan, 1.0).errors) > excess / _RENEWED:
+    loss.error = loss.incurable = 0.0
+    if comparison.trial(comparison.plan, 1.0).errors.excess(tolerated) > excess / _RENEWED:
         loss.incurable = excess
         return _skipped("needs a batch that repeats, and two replays of it in fp32 differ")
-    if higher := _curing_scale(comparison, history, trial):
+    if higher := _curing_scale(comparison, trial):
         return [Finding(Verdict.SCALE_TOO_LOW, higher)]
-    findings, errors = [], trial.errors
-    if found := cure.find(comparison, history, trial):
-        findings.append(Finding(Verdict.INACCURATE, found.scale, found.sites, what, size))
-        if not found.minimal:
-            text = "the search for a cure reached its bound, so fewer places might have been enough"
-            findings.append(Finding(Verdict.BOUNDED, cause=text))
-        errors = found.errors if history.policy.on_overflow == "repair" else errors
-    loss.error = loss.incurable = 0.0
-    if (left := comparison.excess(errors)) > 1:
-        what, loss.error = _worst(comparison, errors)
-        loss.incurable = left
-        text = (
-            f"the {batch.engine.dtype} {what} differs from fp32's by {loss.error:.0%}, and no few "
-            "places in fp32 cure that. It is harmless in a deep network early in training; if the "
-            f"result suffers, try {'precision=fp16 or ' * (not history.scales)}fp32_modules"
-        )
-        findings.append(Finding(Verdict.INCURABLE, cause=text, size=loss.error))
+    limits = tolerated
+    # Moving a few layers to fp32 may halve any error by chance, so a slight one proves nothing.
+    is_gross = excess > cure.CURED * cure.GAIN
+    if (found := cure.find_local(comparison, trial) if is_gross else None) is None:
+        limits = comparison.explained(trial.errors)
+        if trial.errors.excess(limits) <= 1:
+            loss.incurable = excess * is_gross
+            return _with_headroom(comparison, history, trial.result.scale, excess)
+        found = cure.find(comparison, trial, cure.candidates(comparison), limits)
+    what, size = _worst(comparison, trial.errors, limits)
+    fault = f"the {comparison.batch.engine.dtype} {what} differs from fp32's by {size:.0%}"
+    # A kernel that refuses fp32 would refuse a whole model in fp32 too.
+    may_widen = comparison.plan.places == comparison.batch.all_fp32().places
+    if history.policy.on_overflow != "repair" or not (found or may_widen):
+        loss.error, loss.incurable = size, excess
+    if found is None:
+        text = f"{fault}, and no module is to blame"
+        kind = Verdict.INCURABLE if loss.incurable else Verdict.NEEDS_FP32
+        return [Finding(kind, cause=text, size=size)]
+    findings = [Finding(Verdict.INACCURATE, found.scale, found.sites, what, size)]
+    if not found.minimal:
+        text = "the search for a cure reached its bound, so fewer places might have been enough"
+        findings.append(Finding(Verdict.BOUNDED, cause=text))
+    if loss.error:
+        findings.append(Finding(Verdict.INCURABLE, cause=f"{fault}, and stays so", size=size))
     return findings
 
 
-def _curing_scale(comparison: Comparison, history: History, trial: Trial) -> float | None:
-    limits, batch = history.policy.loss_scale, comparison.batch
-    if not (history.scales and limits.dynamic and batch.differentiates and trial.result.ok):
+def _curing_scale(comparison: Comparison, trial: Trial) -> float | None:
+    batch = comparison.batch
+    if not (comparison.scale_may_rise and trial.result.ok):
         return None
-    higher = min(limits.max, batch.highest_scale(trial.result) / 2)  # The next may be larger.
+    # With room for the next batch, which may be larger.
+    higher = min(batch.engine.policy.loss_scale.max, batch.highest_scale(trial.result) / 2)
     if higher <= trial.result.scale:
         return None
     errors = comparison.trial(batch.engine.plan, higher).errors
-    return higher if comparison.excess(errors) <= cure.CURED else None
+    return higher if errors.excess(comparison.tolerated) <= cure.CURED else None
 
 
 def _with_headroom(
@@ -106,10 +118,9 @@ def _with_headroom(
 ) -> list[Finding]:
     """The promoted places that have served their probation, and that this batch can do without."""
     batch, engine = comparison.batch, comparison.batch.engine
-    if not batch.differentiates:  # It cannot show that a gradient has room.
+    if not (batch.differentiates and engine.promoted):  # Only training can show that there is room.
         return []
-    ran = {step.place for step in comparison.sampler.steps.values()}
-    ran = set().union(*batch.ranks.all_gather(ran))
+    ran = set(comparison.costs)
     configured = engine.plan_of(()).places
     due = {}
     for pattern in engine.promoted:
@@ -120,9 +131,10 @@ def _with_headroom(
     groups = [list(due), *([pattern] for pattern in due if len(due) > 1)] if due else []
     for group in groups[:_DEMOTION_TRIALS]:
         without = engine.plan_of(each for each in engine.promoted if each not in released + group)
-        trial = comparison.trial(without, scale, frozenset(map(due.__getitem__, group)))
-        crowded = batch.ranks.any(max(to_host(trial.sampler.sizes), default=0.0) > ROOMY)
-        if not crowded and comparison.excess(trial.errors) <= max(cure.CURED / 2, 1.1 * excess):
+        census = Census(engine.tree, frozenset(map(due.__getitem__, group)))
+        left = comparison.trial(without, scale, census).errors.excess(comparison.tolerated)
+        crowded = batch.ranks.any(max(to_host(census.sizes), default=0.0) > ROOMY)
+        if not crowded and left <= max(cure.CURED / 2, 1.1 * excess):
             released += group
             if len(released) == len(due):
                 break
@@ -132,13 +144,13 @@ def _with_headroom(
     return [Finding(Verdict.HEADROOM, sites=sites)] if sites else []
 
 
-def _worst(comparison: Comparison, errors: Errors) -> tuple[str, float]:
+def _worst(comparison: Comparison, errors: Errors, limits: Errors) -> tuple[str, float]:
     """What is wrong, and by how much."""
-    if errors.gradient > comparison.tolerance:
+    if errors.gradient > limits.gradient:
         return "gradient", min(errors.gradient, 1e6)
-    if errors.outputs > comparison.tolerance:
+    if errors.outputs > limits.outputs:
         return "output", errors.outputs
-    key = max(errors.parameters, key=errors.parameters.__getitem__)
+    key = max(errors.parameters, key=lambda key: errors.parameters[key] / limits.parameters[key])
     named = comparison.batch.engine.tree.named_parameters().items()
     name = next((name for name, parameter in named if id(parameter) == key), "an input")
     return f"gradient of {name}", errors.parameters[key]

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import traceback
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,16 @@ from torch import Tensor, nn
 from safetrain.compat import autograd
 from safetrain.guard import gradients
 from safetrain.guard.passes import Batch, Failure, PassResult
-from safetrain.guard.samples import Decisions, Noise, SameDecisions, SameMasks, Sampler, sample
+from safetrain.guard.samples import (
+    Census,
+    Decisions,
+    Noise,
+    RoundedWeights,
+    SameDecisions,
+    SameMasks,
+    sample,
+)
+from safetrain.precision.mode import Observer
 from safetrain.precision.plan import Plan
 from safetrain.runtime.tensors import floats_in, is_mask, to_host
 
@@ -24,9 +33,16 @@ from safetrain.runtime.tensors import floats_in, is_mask, to_host
 TOLERANCE = {"fp16": 0.05, "bf16": 0.12}
 # Adam gives each parameter a say however small its gradient, so none may be mostly wrong.
 PARAMETER_TOLERANCE = 0.5
+# A 16-bit pass also rounds each layer's inputs and results. In timm's networks that gives about
+# twice the error of rounded weights alone, so a control rounds four times as coarsely. Its grid is
+# an odd one, or weights from a 16-bit checkpoint would round to themselves.
+_CONTROLS = 17**0.5, 15**0.5, 19**0.5
+_EXPLAINED = 1.5  # Times a control's error.
+_SCRAMBLED = 0.5  # Once rounding alone changes a gradient this much, its error says nothing more.
 # Beside the average element: fp32's own rounding error, where the truth is zero.
 _NEGLIGIBLE = 1e-4
 _DEFAULT_EPS = 1e-8
+_LARGEST = 1e6  # Of a finite pass's errors.
 _KERNEL_SEARCHES = 4  # Kinds of module that may turn out to refuse fp32.
 
 
@@ -37,14 +53,18 @@ class Errors(NamedTuple):
     parameters: dict[int, float]  # By id, of those whose gradient can move them.
     outputs: float  # The worst of the loss, the outputs and the buffers.
 
+    def excess(self, limits: Errors) -> float:
+        """The worst of them, as a multiple of its limit."""
+        each = (error / limits.parameters[key] for key, error in self.parameters.items())
+        return max(self.gradient / limits.gradient, self.outputs / limits.outputs, *each)
 
-FAILED = Errors(math.inf, defaultdict(lambda: math.inf), math.inf)
+
+FAILED = Errors(math.inf, {}, math.inf)
 
 
 class Trial(NamedTuple):
     result: PassResult  # Without its gradients.
     errors: Errors
-    sampler: Sampler
 
 
 class Comparison:
@@ -52,11 +72,13 @@ class Comparison:
 
     def __init__(self, batch: Batch) -> None:
         self.batch, self.tolerance = batch, TOLERANCE[batch.engine.dtype]
-        self.sampler, self._decisions = Sampler(batch.engine.tree), Decisions()
+        self._census, self._decisions = Census(batch.engine.tree), Decisions()
+        scales = batch.engine.dtype == "fp16" and batch.differentiates
+        self.scale_may_rise = scales and batch.engine.policy.loss_scale.dynamic
         self._unit = batch.unit()
         self.plan, noise = batch.all_fp32(), Noise()
         for _ in range(_KERNEL_SEARCHES):
-            observers = self.sampler, SameMasks(), self._decisions, noise
+            observers = self._census, SameMasks(), self._decisions, noise
             options = {"backward": batch.differentiates, "reference": True}
             result = batch.trial(self.plan, *observers, scale=1.0, **options)
             refusing = self._refusing(result)
@@ -70,7 +92,7 @@ class Comparison:
         others = () if batch.parallel.many else self._gradients
         self._keys = list(dict.fromkeys([*batch.engine.tree.parameters, *others]))
         known = [self._gradients.get(key, torch.empty(0)) for key in self._keys]
-        self.counts = dict(
+        self._counts = dict(
             zip(self._keys, batch.ranks.sum([g.numel() for g in known]), strict=True)
         )
         self._sizes = self._over_ranks([torch.linalg.vector_norm(each) for each in known])
@@ -80,14 +102,56 @@ class Comparison:
         self._units = [
             max(a, b / batch.ranks.size) for a, b in zip(self._sizes, floors, strict=True)
         ]
+        each = dict.fromkeys(self._keys, PARAMETER_TOLERANCE)
+        self.tolerated = Errors(self.tolerance, each, self.tolerance)
 
-    def trial(self, plan: Plan, scale: float, watched: frozenset[str] = frozenset()) -> Trial:
-        sampler = Sampler(self.batch.engine.tree, watched)
-        observers = sampler, SameMasks(), self._same_decisions
+    def trial(self, plan: Plan, scale: float, *more: Observer) -> Trial:
+        observers = *more, SameMasks(), self._same_decisions
         backward = self.batch.differentiates
         result = self.batch.trial(plan, *observers, scale=scale, backward=backward, probe=True)
-        errors = self.errors(result, values_of(self.batch, result))
-        return Trial(_without_gradients(result), errors, sampler)
+        return Trial(_without_gradients(result), self.errors(result, values_of(self.batch, result)))
+
+    def explained(self, errors: Errors) -> Errors:
+        """The limits within which rounding explains an error.
+
+        A control's error may be small by chance, so there are more while ``errors`` exceed them.
+        """
+        limits = self.tolerated
+        for coarseness in _CONTROLS:
+            control = self.trial(self.plan, 1.0, RoundedWeights(coarseness))
+            if not control.result.ok:
+                break
+            gradient, parameters, outputs = control.errors
+            gradient = _EXPLAINED * gradient if gradient < _SCRAMBLED else _LARGEST
+            limits = Errors(
+                max(limits.gradient, gradient),
+                {
+                    key: max(limits.parameters[key], gradient, _EXPLAINED * error)
+                    for key, error in parameters.items()
+                },
+                max(limits.outputs, _EXPLAINED * outputs),
+            )
+            if errors.excess(limits) <= 1:
+                break
+        return limits
+
+    @functools.cached_property
+    def costs(self) -> dict[str, int]:
+        """The multiply-adds of each place that has run on some rank, in the order of running."""
+        return {place: each.total() for place, each in self._operators.items()}
+
+    @functools.cached_property
+    def heaviest(self) -> dict[str, str]:
+        """By place, the operator with the most multiply-adds."""
+        return {place: each.most_common()[0][0] for place, each in self._operators.items() if each}
+
+    @functools.cached_property
+    def _operators(self) -> dict[str, Counter[str]]:
+        merged: dict[str, Counter[str]] = defaultdict(Counter)
+        for costs in self.batch.ranks.all_gather(self._census.costs):
+            for place, each in costs.items():
+                merged[place].update(each)
+        return merged
 
     def fitting_trial(self, plan: Plan, scale: float) -> Trial:
         """A trial, at a lower scale if its gradients overflow."""
@@ -110,24 +174,19 @@ class Comparison:
                 found = found - (expected.to(found.device) if found.ndim else expected)
             norms.append(torch.linalg.vector_norm(found))
         distances, size = self._over_ranks(norms), math.hypot(*self._units)
-        average = size / math.sqrt(max(1, sum(self.counts.values())))
+        average = size / math.sqrt(max(1, sum(self._counts.values())))
         parameters = {}
         for key, distance, own, unit in zip(
             self._keys, distances, self._sizes, self._units, strict=True
         ):
-            element = own / math.sqrt(max(1, self.counts[key]))
+            element = own / math.sqrt(max(1, self._counts[key]))
             # A negligible gradient may be drowned by rounding, but not lost.
             matters = element > _NEGLIGIBLE * average or distance <= 1.05 * own
             moves = element * self._unit > self._eps.get(key, _DEFAULT_EPS)
-            parameters[key] = distance / unit if matters and moves else 0.0
+            parameters[key] = min(distance / unit, _LARGEST) if matters and moves else 0.0
         outputs = max(map(_value_error, values, self._values), default=0.0)
         outputs = max(self.batch.ranks.all_gather(outputs))
-        return Errors(min(math.hypot(*distances) / max(size, 1e-30), 1e6), parameters, outputs)
-
-    def excess(self, errors: Errors) -> float:
-        """The worst error, as a multiple of what is let pass."""
-        worst = max(errors.parameters.values(), default=0.0) / PARAMETER_TOLERANCE
-        return max(errors.gradient / self.tolerance, errors.outputs / self.tolerance, worst)
+        return Errors(min(math.hypot(*distances) / max(size, 1e-30), _LARGEST), parameters, outputs)
 
     def _over_ranks(self, norms: list[Tensor]) -> list[float]:
         squares = self.batch.ranks.sum([norm * norm for norm in to_host(norms)])
@@ -178,7 +237,7 @@ def _value_error(found: Tensor, expected: Tensor) -> float:
     found, expected = found[shown].double().nan_to_num(), expected[shown].double()
     # A single number, such as a critic's loss, may be near zero by chance.
     size = max(float(expected.norm()), float(len(expected) == 1))
-    return min(float((found - expected).norm()) / size, 1e6) if size else 0.0
+    return min(float((found - expected).norm()) / size, _LARGEST) if size else 0.0
 
 
 def _true(result: PassResult, key: int) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from safetrain.compat import autograd, operators
+from safetrain.compat import autograd, modes, operators
 from safetrain.precision.scope import NOTHING
 from safetrain.runtime.tensors import floats_in
 
@@ -59,9 +59,9 @@ class Peak:
             self.hooks.enter_context(node.register_hook(self._note))
 
     def _note(self, *gradients: Any) -> None:
-        for gradient in floats_in(gradients):
-            if gradient.dtype is torch.float16:
-                self.sizes.append(gradient.detach().abs().amax())
+        with modes.without_torch_function():
+            narrow = (each for each in floats_in(gradients) if each.dtype is torch.float16)
+            self.sizes += [each.detach().abs().amax() for each in narrow]
 
 
 class EarlierGradients:

@@ -152,6 +152,10 @@ class Guard:
             return result
         return self._run(batch, finding.scale)
 
+    def _widen_all(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
+        self.use_fp32(finding.cause)
+        return self._run(batch, None)
+
     def _run_in_fp32(self, batch: Batch, finding: Finding, failed: PassResult) -> PassResult:
         """The last resort, for a fault that does not repeat or appears only when compiled."""
         with compiler.eagerly():
@@ -348,6 +352,7 @@ RESPONSES: dict[Verdict, Callable[[Guard, Batch, Finding, PassResult], PassResul
     Verdict.BAD_BATCH: Guard._drop,
     Verdict.ERROR: Guard._raise,
     Verdict.INACCURATE: Guard._cure,
+    Verdict.NEEDS_FP32: Guard._widen_all,
     Verdict.INCURABLE: Guard._report,
     Verdict.BOUNDED: Guard._report,
     Verdict.UNAUDITED: Guard._report,

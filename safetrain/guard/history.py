@@ -37,7 +37,7 @@ class Loss:
     scale: LossScale
     batches: int = 0
     faint_in_a_row: int = 0  # Batches whose gradient needed a higher scale.
-    incurable: float = 0.0  # The excess error for which the latest search found no cure.
+    incurable: float = 0.0  # The excess error that its latest search has left as it is.
     overdue: bool = False  # Whether its latest audit fell on a batch that could not be replayed.
     error: float = 0.0  # The relative error that its latest audit had to leave.
 

@@ -37,7 +37,12 @@ _ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch
 _SKIPPED = private.BOOKKEEPING | {"forward"}
 # What runs the training is no part of the batch, and putting it back would break it.
 _MACHINERY = ("torch.", "safetrain.", "lightning.", "pytorch_lightning.", "logging.", "tqdm.")
-_NOT_MACHINERY = ("torch.distributions.", "torch.quasirandom.", "safetrain.recipes.")
+_NOT_MACHINERY = (
+    "torch.distributions.",
+    "torch.quasirandom.",
+    "safetrain.recipes.",
+    "safetrain.guard.ranges.",
+)
 # An object that has one of these is shared with another thread, whose work must not be undone.
 _SIGNS_OF_THREADS = (
     *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event),

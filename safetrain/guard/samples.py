@@ -1,29 +1,36 @@
-"""Makes two passes in different dtypes comparable, and samples them to see where they part."""
+"""The observers of an audit's passes, which make two in different dtypes comparable."""
 
 from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from safetrain import emulation
-from safetrain.compat import modes
+from safetrain.compat import autograd, modes
 from safetrain.guard.locate import operator_name
 from safetrain.guard.writes import called_by_fsdp
 from safetrain.precision import operators
 from safetrain.precision.mode import Observer, PrecisionMode, Proceed
 from safetrain.precision.scope import running_place
 from safetrain.precision.tree import ModelTree
-from safetrain.runtime.tensors import Args, Function, Kwargs, floats_in, map_tensors, widen
+from safetrain.runtime.tensors import (
+    Args,
+    Function,
+    Kwargs,
+    floats_in,
+    map_call,
+    map_tensors,
+    tensors_in,
+    widen,
+)
 
 _SIZE = 257  # Elements kept of each tensor, which gives its error to about a tenth.
-_UNSAMPLED = {None, "conversion", "aliasing", "method", "to_numpy", "collective"}
+_NO_ARITHMETIC = {None, "conversion", "aliasing", "method", "to_numpy", "collective"}
 _LAYERS = {"linear", "embedding"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 # The result of these leaps, and that of the kinks bends, when rounding breaks a near tie.
@@ -37,8 +44,6 @@ _KINKS = {"relu", "relu_", "leaky_relu", "leaky_relu_", "prelu", "abs"}
 # pinned, at a bit an element: flipping a share p of them changes a gradient by up to sqrt(p).
 _MOST_PINNED, _MOST_PINNED_BYTES = 2**20, 2.0**28
 
-Key = tuple[str, int]  # An operator, and how often it has run before.
-
 
 def sample(tensor: Tensor, size: int = _SIZE) -> Tensor:
     values = tensor.detach().flatten()
@@ -46,17 +51,8 @@ def sample(tensor: Tensor, size: int = _SIZE) -> Tensor:
     return values[::stride].to(torch.float32, copy=True)
 
 
-@dataclass(frozen=True)
-class Step:
-    """An operator's run, with the share of the arithmetic that it is."""
-
-    place: str
-    operator: str
-    multiply_adds: int
-
-
-class Sampler(Observer):
-    """Keeps a sample of each operator's result, and of its gradient, in the order they come."""
+class Census(Observer):
+    """Lists the places that run, in order, with their multiply-adds and heaviest operators."""
 
     inspects = True
 
@@ -64,41 +60,56 @@ class Sampler(Observer):
         self._tree, self._watched = tree, watched
 
     def on_start(self) -> None:
-        self.steps: dict[Key, Step] = {}
-        self.results: dict[Key, Tensor] = {}
-        self.gradients: dict[Key, Tensor] = {}
+        self.costs: dict[str, Counter[str]] = defaultdict(Counter)  # By place and operator.
         self.sizes: list[Tensor] = []  # Of the watched places' 16-bit results.
-        self._calls: Counter[str] = Counter()
-        self._multiply_adds = 0
 
     def on_matmul(
         self, mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs, result: Any
     ) -> None:
-        self._multiply_adds = emulation.flops(func, args, kwargs, result)
+        if not mode.in_backward():
+            cost = emulation.flops(func, args, kwargs, result)
+            self.costs[running_place(self._tree)][operator_name(func)] += cost
 
     def call(
         self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
     ) -> Any:
         result = proceed(func, args, kwargs)
-        cost, self._multiply_adds = self._multiply_adds, 0
-        if operators.classes().get(func) in _UNSAMPLED or mode.in_backward() or not _is_models():
-            return result
-        name = operator_name(func)
-        # A place's wrapper copies what was written to its inputs, and only in some plans.
-        for tensor in floats_in(result)[:1] if name != "copy_" else ():
-            key = name, self._calls[name]
-            self._calls[name] += 1
-            self.steps[key] = Step(running_place(self._tree), name, cost)
-            self.results[key] = sample(tensor)
-            if tensor.grad_fn is not None:
-                tensor.register_hook(lambda gradient, key=key: self._keep(key, gradient))
-            if self.steps[key].place in self._watched and tensor.dtype is torch.float16:
-                self.sizes.append(tensor.detach().nan_to_num(0, neginf=0).abs().amax())
+        if next(tensors_in(result), None) is not None and not mode.in_backward():
+            self.costs.setdefault(place := running_place(self._tree), Counter())
+            if place in self._watched and operators.classes().get(func) not in _NO_ARITHMETIC:
+                narrow = (each for each in floats_in(result) if each.dtype is torch.float16)
+                self.sizes += [t.detach().nan_to_num(0, neginf=0).abs().amax() for t in narrow]
         return result
 
-    def _keep(self, key: Key, gradient: Tensor | None) -> None:
-        with modes.without_torch_function():
-            self.gradients.update((key, sample(each)) for each in floats_in(gradient))
+
+class RoundedWeights(Observer):
+    """The audit's control: matmuls read their weight matrices rounded, in fp32's range.
+
+    ``coarseness`` is the step of the rounding, as a multiple of the 16-bit dtype's.
+    """
+
+    def __init__(self, coarseness: float) -> None:
+        self._coarseness = coarseness
+
+    def call(
+        self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
+    ) -> Any:
+        def rounded(tensor: Tensor) -> Tensor:
+            # A layer's weight may be computed, as under weight_norm. A fixed filter is not one.
+            computed = is_layer and tensor.requires_grad and tensor is not args[0]
+            is_weight = computed or isinstance(autograd.base(tensor), nn.Parameter)
+            if not (is_weight and tensor.ndim > 1 and floats_in(tensor)):
+                return tensor
+            values = widen(tensor.detach())
+            step = (
+                self._coarseness * torch.finfo(mode.dtype).eps * values.abs().log2().floor().exp2()
+            )
+            return tensor + ((values / step).round() * step - values).nan_to_num(0, 0, 0)
+
+        if func in emulation.MATMULS and _is_models():
+            is_layer = bool(args) and operators.classes().get(func) == "layer"
+            args, kwargs = map_call(rounded, args, kwargs)
+        return proceed(func, args, kwargs)
 
 
 class Noise(Observer):
@@ -157,10 +168,12 @@ class SameMasks(Observer):
         if operator_name(func) in _RECURRENT and mode.device != "cpu":
             # cuDNN keeps a generator of its own. The probability is the only float.
             args = tuple(0.0 if type(value) is float else value for value in args)
-        fused = func is F.scaled_dot_product_attention and mode.device != "cpu"
-        if fused and (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
-            with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-                return proceed(func, args, kwargs)
+        if func is F.scaled_dot_product_attention and mode.device != "cpu":
+            # Each kernel draws its own mask, and the choice of kernel depends on the dtype.
+            if len(args) > 4:
+                args = (*args[:4], 0.0, *args[5:])
+            elif "dropout_p" in kwargs:
+                kwargs = {**kwargs, "dropout_p": 0.0}
         return proceed(func, args, kwargs)
 
 
@@ -168,7 +181,7 @@ class Decided(NamedTuple):
     """The fp32 operand of a decision, on the host."""
 
     sample: Tensor
-    whole: Tensor  # Of a kink, only which elements are positive, eight to a byte.
+    whole: Tensor  # Of a kink, only the side that each element is on.
 
 
 class Decisions(Observer):
@@ -183,11 +196,10 @@ class Decisions(Observer):
     ) -> Any:
         name = operator_name(func)
         if _decides(name, args) and not mode.in_backward():
-            operand, is_kink = args[0].detach(), name in _KINKS
-            size = operand.numel() / 8 if is_kink else operand.numel() * 4
-            if size <= self._room:
-                self._room -= size
-                whole = _packed(operand > 0) if is_kink else operand.float()
+            operand = args[0].detach()
+            whole = _sides(name, operand) if name in _KINKS else operand.float()
+            if whole.nbytes <= self._room:
+                self._room -= whole.nbytes
                 decided = Decided(sample(operand).cpu(), whole.to("cpu", copy=True))
                 self.operands[name, operand.shape].append(decided)
         return proceed(func, args, kwargs)
@@ -215,9 +227,10 @@ class SameDecisions(Observer):
             return proceed(func, args, kwargs)
         operand = args[0]
         if name in _KINKS:
-            pinned, positive = operand.clone(), _unpacked(expected, operand.shape)
-            flipped, tiny = (pinned > 0) != positive, torch.finfo(operand.dtype).tiny
-            pinned.data.masked_fill_(flipped, -tiny).masked_fill_(flipped & positive, tiny)
+            pinned, tiny = operand.clone(), torch.finfo(operand.dtype).tiny
+            signs = expected if name == "abs" else _unpacked(expected, operand.shape)
+            flipped = (pinned.data.sign() if name == "abs" else pinned.data > 0) != signs
+            pinned.data.copy_(torch.where(flipped, signs * tiny, pinned.data))
             result = proceed(func, (pinned, *args[1:]), kwargs).clone()
             # Only the slope is pinned. Other values would be rounded otherwise from here on, and
             # an error that depends on luck might not be the one that the batch has had.
@@ -248,6 +261,11 @@ class SameDecisions(Observer):
         values, found = expected[shown], found[shown]
         spread = values if name in _KINKS or len(values) < 2 else values - values.mean()
         return whole if (found - values).norm() <= self._tolerance * spread.norm() else None
+
+
+def _sides(name: str, operand: Tensor) -> Tensor:
+    """On which side of a kink each element is. Only ``abs`` has a third slope, at exactly zero."""
+    return operand.sign().to(torch.int8) if name == "abs" else _packed(operand > 0)
 
 
 def _packed(flags: Tensor) -> Tensor:

@@ -32,7 +32,8 @@ class Verdict(enum.Enum):
     BAD_BATCH = enum.auto()  # It is not finite in fp32 either.
     ERROR = enum.auto()  # It raises in fp32 too, and no non-finite value explains that.
     INACCURATE = enum.auto()  # It is finite and differs from fp32, and some places cure that.
-    INCURABLE = enum.auto()  # Likewise, and no affordable places do.
+    NEEDS_FP32 = enum.auto()  # Likewise, and only a model that is all fp32 and unscaled does.
+    INCURABLE = enum.auto()  # Likewise, and the policy or a 16-bit kernel rules that out.
     BOUNDED = enum.auto()  # The search for those places had to stop early.
     HEADROOM = enum.auto()  # Promoted places no longer need fp32.
     UNAUDITED = enum.auto()  # The comparison with fp32 could not be made.

@@ -9,6 +9,7 @@ from torch import nn
 from safetrain import MixedPrecision
 from safetrain.errors import PrecisionError
 from safetrain.guard import search
+from safetrain.guard.comparison import TOLERANCE
 from tests.cases.doors import DOORS
 from tests.cases.healthy import HEALTHY
 from tests.cases.judge import flat_gradient
@@ -41,12 +42,59 @@ def test_a_healthy_model_is_left_alone(name, dtype, seed):
 
 
 @pytest.mark.parametrize(("dtype", "seed"), SETTINGS)
-def test_a_chaotic_network_stays_in_16_bits_and_its_error_is_reported(dtype, seed):
-    precision, model, twin, batch = audited(CHAOTIC, dtype, seed)
+@pytest.mark.parametrize("from_16_bits", [False, True])
+def test_an_error_that_rounding_explains_is_no_finding(dtype, seed, from_16_bits):
+    torch.manual_seed(seed)
+    model, batch = HEALTHY[CHAOTIC]()
+    model = model.bfloat16().float() if from_16_bits else model
+    twin, precision = copy.deepcopy(model), MixedPrecision(model, dtype=dtype)
+    precision.backward(lambda: model(*batch))
     twin(*batch).backward()
+    assert relative_error(flat_gradient(model), flat_gradient(twin)) > 0.3
+    assert kinds(precision) == set() and precision.summary()["half_fraction"] == 1
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_an_error_in_every_block_is_cured_whatever_that_costs(dtype):
+    def block(m, x):
+        return x + (m.offset(x) - 1000).tanh()
+
+    torch.manual_seed(0)
+    blocks = [Net(block, offset=nn.Linear(8, 8)) for _ in range(12)]
+    for each in blocks:
+        nn.init.constant_(each.offset.bias, 1000)
+    model, x = nn.Sequential(*blocks, nn.Linear(8, 4)), torch.randn(32, 8)
+    twin, precision = copy.deepcopy(model), MixedPrecision(model, dtype=dtype)
+    precision.backward(lambda: model(x).square().mean())
+    twin(x).square().mean().backward()
     error = relative_error(flat_gradient(model), flat_gradient(twin))
-    assert kinds(precision) == {"inaccurate"} and precision.summary()["half_fraction"] == 1
-    assert error / 2 < precision.summary()["uncured_error"] < 2 * error
+    assert error < TOLERANCE[dtype] and "12" not in precision.promoted
+
+
+def test_an_error_that_no_module_causes_puts_the_model_in_fp32():
+    torch.manual_seed(0)
+    model = Net(lambda m, x: m.layer(x).half().float().sum(0), layer=nn.Linear(4, 4))
+    twin, x = copy.deepcopy(model), torch.randn(8, 4)
+    precision = MixedPrecision(model)
+
+    def loss(model):
+        output = model(x).square()
+        output.grad_fn.register_prehook(lambda gradients: (gradients[0].clamp(max=1),))
+        return output.sum()
+
+    precision.backward(lambda: loss(model))
+    loss(twin).backward()
+    assert torch.equal(flat_gradient(model), flat_gradient(twin))
+    assert kinds(precision) == {"fp32_model"} and precision.summary()["dtype"] == "fp32"
+
+
+def test_residuals_of_exactly_zero_are_no_error_in_an_l1_loss():
+    torch.manual_seed(0)
+    layer, x = nn.Linear(8, 8), torch.randn(4096, 8) + 1
+    y = layer(x).detach() + torch.randn(4096, 8) * (torch.rand(4096, 1) < 0.8)
+    precision = MixedPrecision(layer)
+    precision.backward(lambda: F.l1_loss(layer(x), y))
+    assert kinds(precision) == set()
 
 
 @pytest.mark.parametrize("rows", [1001, 20_001])
@@ -180,7 +228,7 @@ def test_the_search_takes_few_passes_in_a_large_model():
     precision.backward(lambda: 0 * next(calls) + case.model(*case.batch))
     assert precision.promoted == ["1:self"] and next(calls) < 40
     (event,) = (event for event in precision.events if event.kind == "promoted")
-    assert event.operator in ("sin", "cos") and "wrong in fp16" in event.message
+    assert event.operator == "matmul" and "wrong in fp16" in event.message
 
 
 def test_a_mismatch_obeys_on_overflow():

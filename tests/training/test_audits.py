@@ -56,17 +56,16 @@ def test_a_demotion_is_shown_and_survives_a_resume(tmp_path):
     assert_same_run(tmp_path / "copy", run)
 
 
-class Chaotic(Toy):
+class Offset(Toy):
     def build_model(self):
-        layers = [nn.Linear(4, 16), *(nn.Linear(16, 16) for _ in range(12))]
-        for layer in layers:
-            torch.nn.init.normal_(layer.weight, std=1.5)
-        return nn.Sequential(*(m for each in layers for m in (each, nn.Tanh())), nn.Linear(16, 1))
+        first = nn.Linear(4, 16)
+        torch.nn.init.constant_(first.bias, 100)
+        return nn.Sequential(first, nn.LayerNorm(16), nn.Linear(16, 1))
 
 
 def test_an_uncured_error_reaches_the_log_the_summary_and_the_report(tmp_path, caplog):
-    fit(Chaotic, tmp_path, "precision=bf16", "trainer.max_steps=1")
+    fit(Offset, tmp_path, "precision=bf16", "precision.on_overflow=skip", "trainer.max_steps=1")
     size = toy.summary(tmp_path)["precision"]["uncured_error"]
-    assert size > 0.2 and steps(tmp_path, "inaccurate")[0] == 1
+    assert size > 0.12 and steps(tmp_path, "inaccurate")[0] == 1
     assert f"relative error of {size:.1%} against fp32" in caplog.text
     assert f"relative error of {100 * size:.3g}% against fp32" in Page(tmp_path).source
