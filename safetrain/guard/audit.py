@@ -74,12 +74,10 @@ def _examine_error(
     if higher := _curing_scale(comparison, trial):
         return [Finding(Verdict.SCALE_TOO_LOW, higher)]
     limits = tolerated
-    # Moving a few layers to fp32 may halve any error by chance, so a slight one proves nothing.
-    is_gross = excess > cure.CURED * cure.GAIN
-    if (found := cure.find_local(comparison, trial) if is_gross else None) is None:
+    if (found := cure.find_local(comparison, trial)) is None:
         limits = comparison.explained(trial.errors)
         if trial.errors.excess(limits) <= 1:
-            loss.incurable = excess * is_gross
+            loss.incurable = excess if excess > cure.GROSS else 0.0
             return _with_headroom(comparison, history, trial.result.scale, excess)
         found = cure.find(comparison, trial, cure.candidates(comparison), limits)
     what, size = _worst(comparison, trial.errors, limits)

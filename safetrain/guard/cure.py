@@ -12,7 +12,8 @@ from safetrain.guard.comparison import Comparison, Errors, Trial
 from safetrain.guard.locate import Site
 
 CURED = 0.6  # As a share of the limit, so that a cure is not a near miss.
-GAIN = 3  # A cure divides the error by this. Any other rounding may halve it by chance.
+_GAIN = 3  # A cure divides the error by this. Any other rounding may halve it by chance.
+GROSS = CURED * _GAIN
 _FEW = 3  # Layers: as many as attention or a small network has.
 _SPARE_SHARE = 0.05  # Of the arithmetic: too little to matter for a step's time.
 
@@ -41,6 +42,8 @@ def find_local(comparison: Comparison, faulty: Trial) -> Cure | None:
     def cures(more: list[str]) -> bool:
         return _curing_trial(comparison, faulty, cheap + more, limits) is not None
 
+    if faulty.errors.excess(limits) <= GROSS:  # It may be chance, and is worth no costly layer.
+        others = [each for each in others if costs[each] <= spare]
     others = [] if cures([]) else others
     while len(others) > _FEW:
         middle = len(others) // 2
@@ -78,7 +81,7 @@ def find(comparison: Comparison, faulty: Trial, pool: list[str], limits: Errors)
 
 
 def _target(faulty: Trial, limits: Errors) -> float:
-    return min(1, max(CURED, faulty.errors.excess(limits) / GAIN))
+    return min(1, max(CURED, faulty.errors.excess(limits) / _GAIN))
 
 
 def _curing_trial(
