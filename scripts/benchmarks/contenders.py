@@ -121,15 +121,35 @@ class Safetrain(Plain):
         return self.precision.summary()
 
 
+class Captured(Safetrain):
+    """MixedPrecision.capture."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.captured = self.precision.capture(self.forward)
+
+    def backward(self) -> None:
+        self.captured(*self.batch)
+
+    def summary(self) -> dict[str, Any]:
+        return super().summary() | {"graph_steps": self.precision.captured_batches}
+
+
 class Wrapped(Plain):
-    """safetrain.wrap in fp16, with the fp32 loop."""
+    """safetrain.wrap, with the fp32 loop."""
 
     whole_graph = False  # The guard at the call's edge runs between graphs.
 
     def __init__(
-        self, workload: Workload, compiled: bool, audit_every: int, **options: Any
+        self,
+        workload: Workload,
+        compiled: bool,
+        audit_every: int,
+        dtype: str = "fp16",
+        **options: Any,
     ) -> None:
-        self.guard = safetrain.guard_of(safetrain.wrap(workload.model, audit_every=audit_every))
+        model = safetrain.wrap(workload.model, dtype=dtype, audit_every=audit_every)
+        self.guard = safetrain.guard_of(model)
         super().__init__(workload, compiled, **options)
 
     def summary(self) -> dict[str, Any]:

@@ -18,21 +18,21 @@ from typing import IO, Any, NamedTuple
 
 from gpu_check.results import Results
 
-LONGEST_TURN = 90  # Seconds. A turn alone takes about 5, and a stuck one would stall every job.
-
 
 class Job(NamedTuple):
     name: str
     function: str  # As "module:function". It takes a worker's Link, and then the arguments.
     arguments: tuple[Any, ...]
+    fresh: bool = True  # Whether it needs a process of its own.
 
 
 @dataclass
 class Lane:
-    """Jobs, and how many of them may run at once."""
+    """Jobs, how many of them may run at once, and the seconds after which one counts as stuck."""
 
     jobs: collections.deque[Job]
     width: int
+    limit: float
 
 
 class Worker:
@@ -54,7 +54,8 @@ class Worker:
 
     def take_job(self) -> None:
         self.job = self.lane.jobs.popleft()
-        self.send(tuple(self.job))
+        self.stuck_at = time.monotonic() + self.lane.limit
+        self.send(self.job[:3])
 
     def send(self, message: Any) -> None:
         with contextlib.suppress(OSError):  # Its death shows at the next read.
@@ -66,18 +67,25 @@ class Worker:
 
 
 class Supervisor:
+    """A stage is some lanes, and begins when the stage before it has ended."""
+
     def __init__(
-        self, lanes: Sequence[Lane], results: Results, log: IO[bytes], preloaded: Sequence[str] = ()
+        self,
+        stages: Sequence[Sequence[Lane]],
+        results: Results,
+        log: IO[bytes],
+        preloaded: Sequence[str] = (),
     ) -> None:
-        self.lanes, self.results, self.log, self.preloaded = lanes, results, log, preloaded
+        self.stages, self.results, self.log, self.preloaded = stages, results, log, preloaded
         self.workers: list[Worker] = []
         self.alone: Worker | None = None
-        self.turn_ends = 0.0
+        self.alone_since = 0.0
 
     def run(self, deadline: float) -> None:
         try:
-            while time.monotonic() < deadline and self._fill_lanes():
-                self._listen(deadline)
+            for lanes in self.stages:
+                while time.monotonic() < deadline and self._fill(lanes):
+                    self._listen(deadline)
         except KeyboardInterrupt:
             pass
         finally:
@@ -87,21 +95,22 @@ class Supervisor:
                 self.results.finish(worker.job.name, {"outcome": "cut short"})
                 self._end(worker)
 
-    def _fill_lanes(self) -> bool:
+    def _fill(self, lanes: Sequence[Lane]) -> bool:
         """Whether any work is left."""
-        for lane in () if self.alone else self.lanes:
+        for lane in () if self.alone else lanes:
             while lane.jobs and sum(each.lane is lane for each in self.workers) < lane.width:
                 self.workers.append(Worker(lane, self.log, self.preloaded))
         return bool(self.workers)
 
     def _listen(self, deadline: float) -> None:
         heard = [self.alone] if self.alone else self.workers
-        until = min(deadline, self.turn_ends) if self.alone else deadline
+        oldest = min(heard, key=lambda each: each.stuck_at)
+        until = min(deadline, oldest.stuck_at)
         ready = wait([each.connection for each in heard], until - time.monotonic())
         if worker := next((each for each in heard if each.connection in ready), None):
             self._answer(worker)
-        elif self.alone and until < deadline:
-            self._fail(self.alone, f"a measurement took over {LONGEST_TURN} s")
+        elif until < deadline:
+            self._fail(oldest, f"it took over {oldest.lane.limit:g} s")
 
     def _answer(self, worker: Worker) -> None:
         try:
@@ -112,7 +121,7 @@ class Supervisor:
             self._fail(worker, f"its process ended with status {worker.process.returncode}")
             return
         if kind == "row":
-            self.results.add_row(value)
+            self.results.add_row(*value)
         elif kind == "alone":
             self._leave_alone(worker)
             worker.send("go")
@@ -120,16 +129,18 @@ class Supervisor:
             self._leave_alone(None)
         else:
             self.results.finish(worker.job.name, value)
-            if kind == "finished" and worker.lane.jobs:
+            if kind == "finished" and worker.lane.jobs and not worker.job.fresh:
                 worker.take_job()
             else:
                 self._end(worker)
 
     def _leave_alone(self, worker: Worker | None) -> None:
-        self.alone, self.turn_ends = worker, time.monotonic() + LONGEST_TURN
+        """With None, the others go on, and the pause does not count against their limits."""
         for other in self.workers:
-            if other is not worker:
+            if other not in (worker, self.alone):
                 other.signal(signal.SIGSTOP if worker else signal.SIGCONT)
+                other.stuck_at += 0 if worker else time.monotonic() - self.alone_since
+        self.alone, self.alone_since = worker, time.monotonic()
 
     def _fail(self, worker: Worker, why: str) -> None:
         self.results.finish(worker.job.name, {"outcome": "failed", "error": why})

@@ -6,9 +6,12 @@ import pkgutil
 import sys
 import time
 import traceback
+import unittest
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
+
+OURS = ("safetrain", "tests", "gpu_check", "torch")  # To miss a part of these is a failure.
 
 
 class Link:
@@ -17,8 +20,8 @@ class Link:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
 
-    def report(self, row: dict[str, Any]) -> None:
-        self.connection.send(("row", row))
+    def report(self, table: str, row: dict[str, Any]) -> None:
+        self.connection.send(("row", (table, row)))
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -32,9 +35,14 @@ class Link:
 
 
 def described(error: Exception) -> dict[str, str]:
+    """The outcome of a job that raised ``error``."""
+    if isinstance(error, unittest.SkipTest):
+        return {"outcome": "skipped", "error": str(error)}
+    if isinstance(error, ModuleNotFoundError) and str(error.name).split(".")[0] not in OURS:
+        return {"outcome": "skipped", "error": f"{error.name} is not installed"}
     first_line = str(error).strip().partition("\n")[0]
-    trace = "".join(traceback.format_exception(error))
-    return {"error": f"{type(error).__name__}: {first_line[:200]}", "traceback": trace}
+    text, trace = f"{type(error).__name__}: {first_line[:300]}", traceback.format_exception(error)
+    return {"outcome": "failed", "error": text, "traceback": "".join(trace)}
 
 
 def device_works() -> bool:
@@ -59,7 +67,7 @@ def main() -> None:
         try:
             pkgutil.resolve_name(function)(Link(connection), *arguments)
         except Exception as error:
-            outcome = {"outcome": "failed", **described(error)}
+            outcome = described(error)
         outcome["seconds"] = round(time.monotonic() - started, 1)
         connection.send(("finished" if device_works() else "spent", outcome))
 
