@@ -27,6 +27,7 @@ _LAZY = {
     "Diagnosis": "safetrain.inference.diagnosis",
     "HalfModel": "safetrain.inference.half_model",
     "Logger": "safetrain.training.loggers",
+    "ResultFile": "safetrain.training.task_files",
     "Trainer": "safetrain.training.trainer",
     "diagnose": "safetrain.inference.measurement",
     "load_config": "safetrain.training.config.loading",
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from safetrain.training.config.loading import load_config
     from safetrain.training.config.schema import Config
     from safetrain.training.loggers import Logger
+    from safetrain.training.task_files import ResultFile
     from safetrain.training.trainer import Trainer
 
 __all__ = [
@@ -52,6 +54,7 @@ __all__ = [
     "Logger",
     "MixedPrecision",
     "Policy",
+    "ResultFile",
     "SafetrainError",
     "Trainer",
     "diagnose",

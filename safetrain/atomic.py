@@ -17,7 +17,8 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
         sync(path.parent)
     finally:
-        partial.unlink(missing_ok=True)
+        if os.path.lexists(partial):  # On a read-only disk, even removing nothing fails.
+            partial.unlink()
 
 
 def sync(path: Path) -> None:

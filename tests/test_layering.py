@@ -24,7 +24,8 @@ CORE = [
 ]
 LAYERS = [
     *CORE,
-    {"atomic", "html"},
+    {"atomic", "html", "plain_state"},
+    {"state_dicts"},
     {"inference", "integrations", "report"},
     {"training"},
     {"__main__", "__init__"},

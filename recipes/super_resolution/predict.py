@@ -4,19 +4,16 @@ import itertools
 import logging
 import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from PIL import Image, PngImagePlugin
-
+import safetrain
 from safetrain.errors import ConfigError
 
 from .data.images import MAX_PIXELS, check_image, list_images
-from .files import writing
 
 # The result is in memory whole, at four bytes a pixel.
 MAX_RESULT_PIXELS = 16 * MAX_PIXELS
-_SOFTWARE = "safetrain"
 
 logger = logging.getLogger("safetrain")
 
@@ -39,31 +36,19 @@ def find_inputs(source: Path | None, scale: int = 1) -> list[Path]:
     return inputs
 
 
-def plan_outputs(inputs: Sequence[Path], output_dir: Path) -> dict[Path, Path]:
+def plan_outputs(
+    inputs: Sequence[Path], claim: Callable[[str, Path], safetrain.ResultFile]
+) -> dict[Path, safetrain.ResultFile]:
     """Where each input's result goes."""
-    outputs = {path: output_dir / name for path, name in _result_names(inputs).items()}
-    # Beside an input, or beside the file that it links to, any picture may be an original.
-    folders = {folder for path in inputs for folder in (path.parent, path.resolve().parent)}
+    outputs = {path: claim(name, path) for path, name in _result_names(inputs).items()}
+    # An earlier result may be an input now.
+    originals = {path.resolve() for path in inputs}
     for output in outputs.values():
-        if output.exists() and (any(map(output_dir.samefile, folders)) or not _is_result(output)):
-            raise ConfigError(f"the result would overwrite {output}; choose another output_dir")
+        if output.path.resolve() in originals:
+            raise ConfigError(
+                f"the result would overwrite {output.path}; choose another output_dir"
+            )
     return outputs
-
-
-def save_png(picture: Image.Image, path: Path) -> None:
-    text = PngImagePlugin.PngInfo()
-    text.add_text("Software", _SOFTWARE)
-    with writing(path) as partial:
-        picture.save(partial, "PNG", pnginfo=text)
-
-
-def _is_result(path: Path) -> bool:
-    """Whether ``save_png`` wrote it. Unlike ``Image.open``, this takes a picture of any size."""
-    try:
-        with PngImagePlugin.PngImageFile(path) as picture:
-            return picture.info.get("Software") == _SOFTWARE
-    except (OSError, SyntaxError, ValueError):
-        return False
 
 
 def _result_names(inputs: Sequence[Path]) -> dict[Path, str]:

@@ -6,7 +6,6 @@ difference is left, from context beyond the margin, is cross-faded away.
 """
 
 import itertools
-import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -26,7 +25,9 @@ from .models import Upscaler
 _SAMPLE_GRID = 5
 _SAMPLE_SIDE = 64
 
-logger = logging.getLogger("safetrain")
+
+class NotFinite(FloatingPointError):
+    """The network gave NaN or infinite pixels, which no picture can hold."""
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,8 @@ def _enlarge(model: Enlarger | Upscaler, pixels: np.ndarray) -> np.ndarray:
     """The enlarged tile in 0-255, not yet rounded."""
     rgb = model(_batch(model, [pixels]))[0].permute(1, 2, 0).cpu().numpy().astype(np.float32)
     if not np.isfinite(rgb).all():
-        logger.warning("the network gave NaN or infinite pixels, which come out black or white")
-    rgb = np.nan_to_num(rgb).clip(0, 1) * 255
+        raise NotFinite
+    rgb = rgb.clip(0, 1) * 255
     if pixels.shape[-1] == 3:
         return rgb
     return np.concatenate([rgb, bicubic.upscale(pixels[..., 3:], model.scale)], axis=-1)

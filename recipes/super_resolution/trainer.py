@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import safetrain
+from safetrain.errors import ConfigError
 
 from . import exchange, own_network, predict, score_table, tiling, weights
 from .comparison import side_by_side
@@ -29,7 +30,6 @@ from .data.images import read_image, read_rgb, to_tensor
 from .data.memory import enough_memory
 from .data.patches import Patches, PoolSampler, pool_size
 from .enlarger import Enlarger, enlarged
-from .files import writing
 from .models.base import pad_to_multiple
 from .scoring import psnr, ssim
 
@@ -60,7 +60,11 @@ class SuperResolutionTrainer(safetrain.Trainer):
 
     def load_weights(self, path: Path) -> None:
         if self.config.model._target_:
-            weights.load_own_weights(self.model, path)
+            entries = self.model.state_dict().values()
+            if all(isinstance(each, Tensor) and each.layout is torch.strided for each in entries):
+                weights.load_own_weights(self.model, path)
+            else:  # The Trainer knows how its files hold extra state and sparse buffers.
+                super().load_weights(path)
             return
         training = self.config.task == "train"
         try:
@@ -99,16 +103,20 @@ class SuperResolutionTrainer(safetrain.Trainer):
         with enough_memory(pair.high.path):
             low, truth = pair.load()
             tile = self.config.tile.size if max(low.shape) > _WHOLE_SIDE else 0
-            result = np.asarray(self._upscale(Image.fromarray(low), tile))
             baseline = bicubic.upscale(low, pair.scale)
+            try:
+                result = np.asarray(self._upscale(Image.fromarray(low), tile))
+            except tiling.NotFinite:
+                logger.warning(f"the network gives NaN or infinite pixels for {pair.high.path}")
+                result = None
         scores = {
-            "psnr": psnr(result, truth, pair.scale),
-            "ssim": ssim(result, truth, pair.scale),
+            "psnr": math.nan if result is None else psnr(result, truth, pair.scale),
+            "ssim": math.nan if result is None else ssim(result, truth, pair.scale),
             "bicubic_psnr": psnr(baseline, truth, pair.scale),
             "bicubic_ssim": ssim(baseline, truth, pair.scale),
         }
         self._rows[pair.set_name, index] = {"picture": pair.high.path.name, **scores}
-        if index < _PICTURES_SAVED:
+        if index < _PICTURES_SAVED and result is not None:
             panels = {
                 f"bicubic {scores['bicubic_psnr']:.2f} dB": baseline,
                 f"ours {scores['psnr']:.2f} dB": result,
@@ -142,31 +150,42 @@ class SuperResolutionTrainer(safetrain.Trainer):
 
     def task_eval(self) -> Mapping[str, Any] | None:
         """Scores each set, and writes each picture's scores to ``scores.csv``."""
+        table = self.result_file("scores.csv")
         means = super().task_eval()
-        score_table.write(self._rows, self.output_dir / "scores.csv", self.rank, self.world_size)
+        score_table.write(self._rows, table, self.rank, self.world_size)
         return means
 
     def task_predict(self) -> None:
         """Enlarges the picture or the folder of pictures named by ``input``."""
         inputs = predict.find_inputs(self.config.input, self._scale)
-        outputs = predict.plan_outputs(inputs, self.output_dir)
+        outputs = predict.plan_outputs(inputs, self.result_file)
+        failed = []
         for number, (source, output) in enumerate(outputs.items(), start=1):
             label = f"{source.name} ({number}/{len(outputs)})"
             bar = partial(tqdm, desc=label, unit="tile", disable=not self.config.trainer.progress)
-            with enough_memory(source):
-                with self.precision.autocast():
+            try:
+                with enough_memory(source), self.precision.autocast():
                     result = self._upscale(read_image(source), self.config.tile.size, bar)
-                predict.save_png(result, output)
-            logger.info("saved %s", output)
+            except tiling.NotFinite:
+                failed.append(source)
+                continue
+            with enough_memory(source), output.writing() as partial_file:
+                result.save(partial_file, "PNG")
+            logger.info("saved %s", output.path)
             del result  # Or it would stay in memory beside the next one.
+        if failed:
+            raise ConfigError(
+                f"the network gives NaN or infinite pixels for {len(failed)} of {len(outputs)} "
+                f"pictures, such as {failed[0]}, so those have no result; check its weights"
+            )
 
     def task_spandrel(self) -> Mapping[str, Any]:
         """Saves the network for chaiNNer, ComfyUI and whatever else loads through spandrel."""
-        path = self.output_dir / "model-spandrel.safetensors"
+        file = self.result_file("model-spandrel.safetensors")
         content = safetensors.torch.save(exchange.for_spandrel(self.model), {"format": "pt"})
-        with writing(path) as partial_file:
+        with file.writing() as partial_file:
             partial_file.write_bytes(content)
-        return {"file": path}
+        return {"file": file.path}
 
     @cached_property
     def _rows(self) -> score_table.Rows:

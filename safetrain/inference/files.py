@@ -6,12 +6,13 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
 from torch import Tensor, nn
 
-from safetrain import atomic
+from safetrain import atomic, state_dicts
 from safetrain.errors import ConfigError
 
 FORMAT_VERSION = 1
@@ -28,11 +29,7 @@ def write(path: str | os.PathLike[str], model: nn.Module, header: Header) -> Non
     """Write the file whole or not at all."""
     policy = {"dtype": "fp16", "fp32_modules": header.fp32_modules}
     record = {"format_version": FORMAT_VERSION, "policy": policy, "error": header.error}
-    # Copies, because safetensors refuses tensors that share memory, as an RNN's weights do.
-    tensors = {
-        name: tensor.detach().to("cpu", copy=True).contiguous()
-        for name, tensor in _distinct_tensors(model).items()
-    }
+    tensors = state_dicts.pack(_distinct_entries(model))
     write_bytes(path, safetensors.torch.save(tensors, {"format": "pt", _KEY: json.dumps(record)}))
 
 
@@ -46,27 +43,28 @@ def write_bytes(path: str | os.PathLike[str], content: bytes) -> None:
         raise ConfigError(f"cannot write {path} ({error.strerror}); choose another path") from error
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Header, dict[str, Tensor]]:
+def read(path: str | os.PathLike[str]) -> tuple[Header, dict[str, Any]]:
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             header = _header(path, (file.metadata() or {}).get(_KEY))
             names = file.keys()
-            return header, {name: file.get_tensor(name) for name in names}
+            return header, state_dicts.unpack({name: file.get_tensor(name) for name in names}, path)
     except (OSError, safetensors.SafetensorError) as error:
         raise ConfigError(
             f"cannot read {path} ({error}); pass a file that HalfModel.save() wrote"
         ) from error
 
 
-def fill(model: nn.Module, tensors: dict[str, Tensor], path: str | os.PathLike[str]) -> None:
-    """Load a file's tensors strictly."""
-    expected = _distinct_tensors(model)
-    fitting = {n: t for n, t in tensors.items() if _shape(t) == _shape(expected.get(n))}
+def fill(model: nn.Module, state: dict[str, Any], path: str | os.PathLike[str]) -> None:
+    """Load a file's entries strictly."""
+    expected = _distinct_entries(model)
+    state = state_dicts.completed(state, expected, path)
+    fitting = {n: value for n, value in state.items() if _shape(state, n) == _shape(expected, n)}
     # The model says what it misses: one that has gained an entry may still take its older files.
     missing = model.load_state_dict(fitting, strict=False).missing_keys
     # The other names of a tied weight are absent from both.
-    for name in (*missing, *tensors):
-        ours, theirs = (_shape(each.get(name)) for each in (expected, tensors))
+    for name in (*missing, *state):
+        ours, theirs = _shape(expected, name), _shape(state, name)
         if ours != theirs:
             raise ConfigError(
                 f"{name} is {theirs} in {path}, but {ours} in the model; "
@@ -91,14 +89,19 @@ def _header(path: str | os.PathLike[str], text: str | None) -> Header:
     )
 
 
-def _distinct_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict's tensors, a tied one under its first name only."""
-    first: dict[int, tuple[str, Tensor]] = {}
+def _distinct_entries(model: nn.Module) -> dict[str, Any]:
+    """The state dict, with a tied tensor under its first name only."""
+    first: dict[int | str, tuple[str, Any]] = {}
     for name, value in model.state_dict(keep_vars=True).items():
-        if isinstance(value, Tensor):
-            first.setdefault(id(value), (name, value))
+        first.setdefault(id(value) if _has_shape(name, value) else name, (name, value))
     return dict(first.values())
 
 
-def _shape(tensor: Tensor | None) -> str:
-    return "absent" if tensor is None else f"of shape {tuple(tensor.shape)}"
+def _has_shape(name: str, value: Any) -> bool:
+    return isinstance(value, Tensor) and not state_dicts.is_extra_state(name)
+
+
+def _shape(state: dict[str, Any], name: str) -> str:
+    if name not in state:
+        return "absent"
+    return f"of shape {tuple(state[name].shape)}" if _has_shape(name, state[name]) else "present"

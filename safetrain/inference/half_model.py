@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from safetrain.inference import files
 from safetrain.inference.copies import frozen_copy
@@ -53,9 +53,14 @@ class HalfModel(nn.Module):
         engine.refresh()
         return fix_dtypes(frozen_copy(engine.tree, engine.plan.places), engine.plan.places)
 
-    def half(self) -> Self:
-        """Nothing to do: what is still in fp32 has to be."""
-        return self
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """``to``, ``half`` and their kin, also a parent's, move the weights and convert none."""
+
+        def move(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return result if result.dtype == tensor.dtype else tensor.to(result.device)
+
+        return super()._apply(move, recurse)
 
     def extra_repr(self) -> str:
         return f"fp32_modules={self.fp32_modules}, error={self.error:.2g}"

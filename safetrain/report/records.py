@@ -14,6 +14,7 @@ from safetrain.report.series import Marks, Series
 PLACEMENTS = ("promoted", "demoted")  # The events that change where fp32 runs.
 KEPT_EVENTS = (*PLACEMENTS, "audit", "inaccurate")  # The Trainer writes every one of these.
 AUDITED = "audited"  # The kind of row that says that a step was compared with fp32.
+PICTURE_LIST = ".pictures.json"  # The names of those in pictures/ that the run has saved.
 _LATEST_EVENTS = 200  # Of each kind but the placements.
 _CURVE_POINTS, _HEADROOM_POINTS, _MARKS = 240, 60, 120
 # Far beyond fp32, yet small enough for the arithmetic of a chart to stay finite.
@@ -75,6 +76,17 @@ def read_run(folder: Path) -> Run:
         if line.strip():
             run.add(_parsed(line))
     return run
+
+
+def own_pictures(folder: Path) -> list[Path]:
+    """The pictures that a run has saved. Any other in ``pictures/`` is the user's private one."""
+    # A report gets passed around, so a link must not pull in a file from elsewhere.
+    files = (path for path in sorted((folder / "pictures").glob("[!.]*")) if path.is_file())
+    files = (path for path in files if not path.is_symlink() and path.suffix in (".png", ".gif"))
+    if not (folder / PICTURE_LIST).exists():  # The run of an earlier release.
+        return list(files)
+    names = _parsed((folder / PICTURE_LIST).read_bytes()).get("pictures")
+    return [path for path in files if isinstance(names, list) and path.name in names]
 
 
 def mapping(value: object) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import math
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
@@ -15,14 +14,21 @@ from safetrain import html
 from safetrain.html import number
 from safetrain.report import charts
 from safetrain.report.charts import Curve
-from safetrain.report.records import AUDITED, KEPT_EVENTS, PLACEMENTS, Run, as_number, mapping
+from safetrain.report.records import (
+    AUDITED,
+    KEPT_EVENTS,
+    PLACEMENTS,
+    Run,
+    as_number,
+    mapping,
+    own_pictures,
+)
 from safetrain.report.series import Series
 
 FP16_LARGEST = 65504.0
 _MOST_CHARTS, _MOST_CURVES, _LAYERS_SHOWN, _MOST_LAYERS = 60, 5, 10, 2000
 _EVENTS_SHOWN = 10
 _PICTURE_BYTES = 20 * 2**20
-_PICTURE_TYPES = {".png": "png", ".gif": "gif", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
 _TITLES = {"train": "Training", "eval": "Evaluation"}
 _BASELINES = ("bicubic", "baseline")  # ``bicubic_psnr`` is drawn on the chart of ``psnr``.
 _TIMELINE_LABELS = {AUDITED: "audit", "audit": "audit finding"}
@@ -250,18 +256,12 @@ def _layer(name: str, series: Series) -> tuple[str, float, tuple[str, ...]]:
 def _pictures(run: Run) -> tuple[list[tuple[str, str]], list[str]]:
     """Each picture's name and data address, and the files that are beyond the page's budget."""
     pictures, left_out, budget = [], [], _PICTURE_BYTES
-    for path in sorted(filter(_is_picture, (run.folder / "pictures").glob("*"))):
+    for path in own_pictures(run.folder):
         if path.stat().st_size > budget:
             left_out.append(path.name)
             continue
         content = path.read_bytes()
         budget -= len(content)
-        kind, encoded = _PICTURE_TYPES[path.suffix.lower()], base64.b64encode(content).decode()
+        kind, encoded = path.suffix[1:], base64.b64encode(content).decode()
         pictures.append((path.stem, f"data:image/{kind};base64,{encoded}"))
     return pictures, left_out
-
-
-def _is_picture(path: Path) -> bool:
-    # A report gets passed around, so a link must not pull in a file from elsewhere.
-    own_file = path.is_file() and not path.is_symlink() and not path.name.startswith(".")
-    return own_file and path.suffix.lower() in _PICTURE_TYPES

@@ -1,7 +1,8 @@
 """``trainer.ema``: an exponential moving average of the trained weights."""
 
+import collections
 import contextlib
-import logging
+import math
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -13,8 +14,6 @@ from safetrain.runtime.tensors import widen
 from safetrain.training.checkpoints import shards
 from safetrain.training.optimizers import parameters_of
 
-logger = logging.getLogger("safetrain")
-
 
 class WeightAverage:
     """Follows each of the model's parameters that an optimizer trains. No decay, no average."""
@@ -22,14 +21,7 @@ class WeightAverage:
     def __init__(self, model: nn.Module, decay: float | None) -> None:
         self._model, self._decay = model, decay
         self._averages: dict[torch.Tensor, torch.Tensor] = {}
-
-    def warn_if_slow(self, steps: int | None) -> None:
-        """Say so if the run is too short for the average to leave the initial weights behind."""
-        if self._decay and steps and (share := self._decay**steps) >= 0.01:
-            logger.warning(
-                f"after {steps:,} steps at trainer.ema={self._decay}, the initial weights will "
-                f"still be {share:.0%} of the average; lower it, unless you want them"
-            )
+        self._updates: dict[torch.Tensor, float] = collections.defaultdict(int)
 
     def before_update(self, optimizer: Optimizer) -> None:
         """Start from the present value of each parameter that has no average yet."""
@@ -43,9 +35,21 @@ class WeightAverage:
         """Move the averages of the optimizer's parameters towards their new values."""
         if self._decay is None:
             return
-        if moved := [p for p in parameters_of([optimizer]) if p in self._averages]:
+        by_age = collections.defaultdict(list)
+        for parameter in (p for p in parameters_of([optimizer]) if p in self._averages):
+            self._updates[parameter] += 1
+            by_age[self._updates[parameter]].append(parameter)
+        for updates, moved in by_age.items():
+            # TensorFlow's warm-up: until the decay takes over, about the last ninth of the run.
+            weight = max(1 - self._decay, 9 / (10 + updates))
             averages = [shards.local(self._averages[p]) for p in moved]
-            foreach.lerp_(averages, [widen(shards.local(p)) for p in moved], 1 - self._decay)
+            foreach.lerp_(averages, [widen(shards.local(p)) for p in moved], weight)
+
+    def update_counts(self) -> dict[str, float]:
+        """How far each average is in its warm-up."""
+        return {
+            n: self._updates[p] for n, p in self._model.named_parameters() if p in self._averages
+        }
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[dict[str, torch.Tensor]]:
@@ -61,11 +65,13 @@ class WeightAverage:
         """Put the average into the model."""
         _assign(self._averages)
 
-    def resume(self, trained: Mapping[str, torch.Tensor]) -> None:
+    def resume(self, trained: Mapping[str, torch.Tensor], counts: Mapping[str, float]) -> None:
         """Undo a saved ``applied``: the model holds the average, and goes on from ``trained``."""
         parameters = dict(self._model.named_parameters())
         if self._decay:
             self._averages = {parameters[name]: _wide_copy(parameters[name]) for name in trained}
+            # An average that was saved without a count has never had a warm-up.
+            self._updates |= {parameters[name]: counts.get(name, math.inf) for name in trained}
         _assign({parameters[n]: shards.like(value, parameters[n]) for n, value in trained.items()})
 
 

@@ -2,20 +2,22 @@
 
 import argparse
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+import torch
 from omegaconf import OmegaConf
 
 from safetrain.errors import ConfigError, Interrupted, SafetrainError
 from safetrain.training import help_text
-from safetrain.training.config import classes, overrides
-from safetrain.training.config.conversion import to_data
+from safetrain.training.config import classes, overrides, untrusted
 from safetrain.training.config.files import Catalogue, is_yaml_path
 from safetrain.training.config.loading import load_config
+from safetrain.training.config.origin import origin_of, shareable
 from safetrain.training.config.schema import Config
 from safetrain.training.hooks import Hooks
 
@@ -47,6 +49,24 @@ def _print_error(error: SafetrainError) -> None:
     sys.stderr.write(f"error: {' '.join(str(error).splitlines())}\n")
 
 
+def _run(trainer: Hooks) -> None:
+    """Out of memory is one line here. In Python it stays torch's error, which programs catch."""
+    try:
+        trainer.run()
+    except (MemoryError, RuntimeError) as error:
+        on_device = isinstance(error, torch.OutOfMemoryError)
+        # On the CPU, torch has no class for it.
+        if not (on_device or isinstance(error, MemoryError) or "allocate memory" in str(error)):
+            raise
+        asked = re.search(r"(?i)allocate ([\d.]+ \w+)", str(error))
+        raise SafetrainError(
+            f"out of memory on {trainer.device if on_device else 'the host'} after {trainer.step} "
+            f"steps{f', asking for {asked[1]}' if asked else ''}; lower trainer.batch_size from "
+            f"{trainer.config.trainer.batch_size} and raise trainer.accumulate to match, or choose "
+            "a smaller model"
+        ) from error
+
+
 class _Command:
     def __init__(self, cls: type[Hooks], is_base: bool, arguments: Sequence[str]) -> None:
         parser = _Parser(add_help=False, allow_abbrev=False)
@@ -64,11 +84,11 @@ class _Command:
         if options.help:
             self._print_help()
         elif options.show_config:
-            print(OmegaConf.to_yaml(to_data(self._trainer(options.overrides).config)), end="")
+            print(OmegaConf.to_yaml(shareable(self._trainer(options.overrides).config)), end="")
         elif options.multirun:
             return self._multirun()
         else:
-            self._trainer(options.overrides).run()
+            _run(self._trainer(options.overrides))
         return 0
 
     def _print_help(self) -> None:
@@ -90,7 +110,7 @@ class _Command:
             if folder is not None and folders.count(folder) > 1:
                 trainer.config.output_dir = folder / str(number)
             try:
-                trainer.run()
+                _run(trainer)
             except Interrupted:
                 raise
             except SafetrainError as error:
@@ -109,7 +129,8 @@ class _Command:
             )
         folders = self._code_folders(arguments, config.get("trainer_path"))
         name = str(config.trainer_class)
-        return classes.import_class("trainer_class", name, self._class, folders)(config)
+        with untrusted.no_code_from(origin_of(config).untrusted, self._class):
+            return classes.import_class("trainer_class", name, self._class, folders)(config)
 
     def _code_folders(self, arguments: Sequence[str], trainer_path: str | None) -> list[Path]:
         """Where a user's Trainer may be: beside the config that names it, or one folder up."""

@@ -7,10 +7,11 @@ from typing import Any
 
 from safetrain.errors import ConfigError
 from safetrain.runtime import random_streams
-from safetrain.training import monitor, preflight, results, run_folder
+from safetrain.training import monitor, pictures, preflight, results, run_folder
 from safetrain.training.checkpoints import state
 from safetrain.training.checkpoints.store import CheckpointStore
-from safetrain.training.config.conversion import to_data
+from safetrain.training.config.origin import origin_of, shareable
+from safetrain.training.config.untrusted import no_code_from
 from safetrain.training.loop import Loop
 from safetrain.training.training_session import TrainingSession
 
@@ -24,6 +25,7 @@ def fit(session: TrainingSession) -> dict[str, Any]:
         remedy = "add task=eval or another task, or use resume=RUN_DIR to train on"
         raise ConfigError(f"checkpoint= is not for training; {remedy}")
     with contextlib.ExitStack() as exits:
+        exits.enter_context(no_code_from(origin_of(config).untrusted, type(trainer)))
         exits.callback(session.close)
         trainer.step = 0
         if config.resume is None:
@@ -36,8 +38,6 @@ def fit(session: TrainingSession) -> dict[str, Any]:
             logger.handle(record)
         if session.eval_sets or "evaluate" in session.own_hooks:
             monitor.announce(config.trainer)
-        if config.resume is None:
-            session.updates.average.warn_if_slow(trainer.total_steps)
         exits.callback(session.journal.close)
         _open_journal(session)
         return Loop(session).run()
@@ -74,6 +74,7 @@ def _resume(session: TrainingSession, path: Path, exits: contextlib.ExitStack) -
         _build(session, session.config.weights)
     else:
         saved = state.read_run(checkpoint, trainer)
+        monitor.keep_saved_direction(session.config.trainer, saved["progress"])
         _build(session, initial_weights=None, saved=saved)
         state.restore(session, checkpoint, saved)
     has_steps = trainer.total_steps is None or trainer.step < trainer.total_steps
@@ -85,6 +86,7 @@ def _build(
     session: TrainingSession, initial_weights: Path | None, saved: dict[str, Any] | None = None
 ) -> None:
     trainer, ranks = session.trainer, session.ranks
+    monitor.require_direction(session.config.trainer)
     session.build(initial_weights, saved)
     preflight.require_evaluable(session)
     session.loggers = trainer.build_loggers()
@@ -95,7 +97,8 @@ def _build(
 
 def _prepare_folder(session: TrainingSession) -> None:
     trainer, config, folder = session.trainer, session.config, session.trainer.output_dir
-    run_folder.write_config(folder, to_data(config))
+    pictures.begin_list(folder, is_new=config.resume is None)
+    run_folder.write_config(folder, shareable(config))
     (folder / run_folder.SUMMARY).unlink(missing_ok=True)  # It would say that the run is over.
     session.store.set_aside_after(trainer.step)
     verb = f"resuming after step {trainer.step}" if config.resume else "training"

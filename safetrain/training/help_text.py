@@ -3,8 +3,9 @@
 import json
 import textwrap
 
-from safetrain.training.config.conversion import default_keys, flatten, to_data
+from safetrain.training.config.conversion import default_keys, flatten
 from safetrain.training.config.files import Catalogue
+from safetrain.training.config.origin import shareable
 from safetrain.training.config.schema import Config
 
 _WIDTH = 100
@@ -17,7 +18,8 @@ options:
   -h, --help          this text; after recipe=NAME, with that recipe's keys and values
   -m, --multirun      run every combination of KEY=A,B
   --config-dir DIR    also read DIR/recipe/*.yaml, DIR/model/*.yaml and so on
-  --show-config       print the complete config, and stop"""
+  --show-config       print the complete config, and stop
+  trust_code=true     import code that lies inside the run folder"""
 
 
 def compose(
@@ -27,7 +29,7 @@ def compose(
     usage = _USAGE.format(program=program, recipe="recipe=NAME " if recipes else "")
     found = dict.fromkeys(name.partition("/")[0] for name in catalogue.files if "/" in name)
     groups = ["recipe", *found] if recipes else ["precision", "optimizer"]
-    keys = default_keys(schema) if config is None else flatten(to_data(config))
+    keys = default_keys(schema) if config is None else flatten(shareable(config))
     return "\n\n".join([usage, *(_group(catalogue, g) for g in dict.fromkeys(groups)), _keys(keys)])
 
 

@@ -14,7 +14,7 @@ from safetrain.report.records import AUDITED, KEPT_EVENTS
 from safetrain.runtime.ranks import Ranks
 from safetrain.training import metrics, run_folder
 from safetrain.training.loggers import Logger
-from safetrain.training.pictures import Pictures
+from safetrain.training.pictures import Pictures, write_pictures
 from safetrain.training.strategies import SharedPrecision
 
 # Of each kind, this many events are written, and later only those whose count is a power of two.
@@ -102,16 +102,15 @@ class Journal:
                     self.latest = metrics.mean((part, 1) for part in next(train_parts))
                     row.parts = [self.latest]
             self._write(rows)
-        for path, logger in itertools.product(
-            self._pictures.write(self._run / run_folder.PICTURES, self._ranks), self._loggers
-        ):
+        saved = write_pictures(self._run, self._pictures.collect(self._ranks))
+        for path, logger in itertools.product(saved, self._loggers):
             logger.picture(step, path)
 
     def _write(self, rows: Sequence[_Row]) -> None:
         records = []
         for row in rows:
             head = {"step": row.step, "kind": row.kind}
-            records.append(run_folder.strict_json(head | row.parts[0] | head))
+            records.append(run_folder.strict_json(head | metrics.beside(row.parts[0], head)))
         with run_folder.writing(self._path), self._path.open("ab") as file:
             file.write("".join(json.dumps(record) + "\n" for record in records).encode())
         self._lines += len(records)

@@ -12,7 +12,7 @@ from safetrain.errors import ConfigError
 from safetrain.runtime import random_streams
 from safetrain.training import run_folder
 from safetrain.training.config.classes import import_class
-from safetrain.training.config.conversion import to_data
+from safetrain.training.config.origin import shareable
 from safetrain.training.config.schema import Config
 
 
@@ -69,7 +69,7 @@ class WandbLogger(Logger):
             import wandb
         except ImportError as error:
             raise _missing("wandb", error) from None
-        self._wandb, self._settings = wandb, to_data(config)
+        self._wandb, self._settings = wandb, shareable(config)
 
     def open(self, run_dir: Path, step: int) -> None:
         id_file = run_dir / "wandb-id.txt"  # So that a resume goes on in the same W&B run.

@@ -117,7 +117,7 @@ class Loop:
             common = {"loss_scale": trainer.precision.loss_scale, **updates.finish_step()}
             trainer.step += 1
             if trainer.step % self._settings.log_every == 0 or trainer.step == trainer.total_steps:
-                rows = [part | common | part for part in parts] or [common]
+                rows = [metrics.beside(part, common) for part in parts] or [common]
                 self._journal.add(trainer.step, "train", *rows)
             self._bar.update()
         self._between_steps = True
@@ -206,8 +206,8 @@ class Loop:
             comfort = f"Earlier checkpoints are intact. {self._how_to_resume()}"
             raise RunFolderError(f"{error}. {comfort}") from None
         self._saved_at = step
-        keep, best = self._settings.keep_checkpoints, session.progress.best_step
-        self._ranks.on_main(lambda: session.store.prune(keep, best))
+        best = [session.progress.best_step, *session.progress.former_best_steps]
+        self._ranks.on_main(lambda: session.store.prune(self._settings.keep_checkpoints, best))
 
     def _finish(self) -> None:
         trainer = self._trainer

@@ -38,7 +38,17 @@ def _scalar(value: Any, name: str, source: str) -> Any:
 def loss_metrics(result: Any) -> dict[str, Any]:
     """The metrics in ``compute_loss``'s result, which is a loss or ``(loss, metrics)``."""
     loss, metrics = result if isinstance(result, tuple | list) else (result, None)
-    return scalars({"loss": loss}, "compute_loss") | scalars(metrics, "compute_loss")
+    own = scalars(metrics, "compute_loss")
+    return scalars({"optimized_loss" if "loss" in own else "loss": loss}, "compute_loss") | own
+
+
+def beside(values: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A Trainer's ``values`` and the run's ``fields``. One with a field's name gets ``own_``."""
+
+    def free(name: str) -> str:
+        return free(f"own_{name}") if name in fields or name in values else name
+
+    return {free(name) if name in fields else name: values[name] for name in values} | dict(fields)
 
 
 def read(rows: Iterable[dict[str, Any]]) -> None:

@@ -3,8 +3,10 @@
 import itertools
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
+from safetrain.errors import ConfigError
 from safetrain.training.config.schema import TrainerConfig
 
 logger = logging.getLogger("safetrain")
@@ -19,7 +21,11 @@ _HIGHER_IS_BETTER = re.compile(
     r"accuracy|return|reward|success|psnr|ssim|precision|recall|"
     r"(?<![a-z])(acc|f1|auc|auroc|m?ap|m?iou|dice|bleu|rouge|r2|mrr|ndcg)(?![a-z])"
 )
-_NEGATED = re.compile(r"(?<![a-z])(neg|negative|minus|inv|inverse)(?![a-z])")
+# Words that can turn the sense round, as in ``accuracy_drop`` and ``error_free``.
+_MODIFIERS = re.compile(
+    r"(?<![a-z])(neg|negative|minus|inv|inverse|no|non|not|free|lossless|drop|gap|gain|decrease|"
+    r"reduction|improvement|delta|diff|difference|std|var|variance)(?![a-z])"
+)
 
 
 def find_metric(wanted: str, names: Iterable[str]) -> str | None:
@@ -30,24 +36,45 @@ def find_metric(wanted: str, names: Iterable[str]) -> str | None:
     return next(itertools.chain(exact, of_a_set), None)
 
 
-def direction(metric: str, mode: str) -> tuple[str, bool]:
-    """``min`` or ``max`` under ``trainer.monitor_mode``, and whether that is a guess."""
+def direction(metric: str, mode: str) -> str | None:
+    """``min`` or ``max`` under ``trainer.monitor_mode``; None if the metric's name does not say."""
     if mode != "auto":
-        return mode, False
+        return mode
     # A set's name says nothing of its metric, but ``loss/total`` has only its first part to go by.
     for name in reversed(metric.lower().split("/")):
         lower, higher = bool(_LOWER_IS_BETTER.search(name)), bool(_HIGHER_IS_BETTER.search(name))
+        if _MODIFIERS.search(name) or (lower and higher):
+            return None
         if lower or higher:
-            return "min" if lower else "max", lower == higher or bool(_NEGATED.search(name))
-    return "max", True
+            return "min" if lower else "max"
+    return None
+
+
+def require_direction(settings: TrainerConfig) -> None:
+    """Refuse to guess: the wrong end of a metric would get the best checkpoint deleted."""
+    if direction(settings.monitor or "loss", settings.monitor_mode) is None:
+        raise ConfigError(
+            f"trainer.monitor is {settings.monitor}, and that name does not say whether lower or "
+            "higher is better; set trainer.monitor_mode=min or trainer.monitor_mode=max"
+        )
+
+
+def keep_saved_direction(settings: TrainerConfig, progress: Mapping[str, Any]) -> None:
+    """A run that was saved with a guessed direction goes on in it, and says so."""
+    metric, saved = settings.monitor or "loss", progress["monitor"]
+    if direction(metric, settings.monitor_mode) or not (saved and find_metric(metric, [saved])):
+        return
+    guess: Literal["min", "max"] = "min" if _LOWER_IS_BETTER.search(metric.lower()) else "max"
+    settings.monitor_mode = progress.get("monitor_mode") or guess
+    logger.warning(
+        f"the run was saved with trainer.monitor_mode={settings.monitor_mode} for {metric}, which "
+        "was a guess; if it is wrong, resume with the other of min and max"
+    )
 
 
 def announce(settings: TrainerConfig) -> None:
-    """Say what chooses the best checkpoint, with a warning if its direction is a guess."""
+    """Say what chooses the best checkpoint."""
     metric = settings.monitor or "loss"
-    mode, is_guess = direction(metric, settings.monitor_mode)
-    rule = f"the best checkpoint has the {'lowest' if mode == 'min' else 'highest'} {metric}"
-    if is_guess:
-        logger.warning(f"{rule}, which is a guess; set trainer.monitor_mode=min or max")
-    else:
-        logger.info(rule if settings.required_metric else f"{rule}, if evaluation gives one")
+    end = "lowest" if direction(metric, settings.monitor_mode) == "min" else "highest"
+    rule = f"the best checkpoint has the {end} {metric}"
+    logger.info(rule if settings.required_metric else f"{rule}, if evaluation gives one")

@@ -4,18 +4,19 @@ import importlib
 import logging
 import math
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from safetrain import atomic
 from safetrain.errors import ConfigError
 from safetrain.inference.copies import detached_copy
 from safetrain.inference.examples import Examples, as_call, describe_failure
 from safetrain.inference.half_model import HalfModel
 from safetrain.runtime.tensors import tensors_in
+from safetrain.training.task_files import ResultFile
 
 FORMAT_VERSION = 1
 _PACKAGES = ("onnxruntime", "onnx", "onnxscript")
@@ -35,8 +36,15 @@ def require_packages() -> None:
             raise ConfigError(f"export_onnx needs {name}; {remedy}") from None
 
 
-def write(half: HalfModel, model: nn.Module, examples: list[Any], path: Path) -> dict[str, Any]:
+def write(
+    half: HalfModel,
+    model: nn.Module,
+    examples: list[Any],
+    name: str,
+    claim: Callable[[str], ResultFile],
+) -> dict[str, Any]:
     """The file gets its name only if it agrees with ``model``. Returns what was measured."""
+    path = claim(name).path
     logger.info("tracing the model for ONNX, which can take minutes")
     program = _traced(half.unguarded(), examples[0])
     program.model.metadata_props["safetrain.format_version"] = str(FORMAT_VERSION)
@@ -47,8 +55,8 @@ def write(half: HalfModel, model: nn.Module, examples: list[Any], path: Path) ->
             program.save(Path(folder, path.name))
             measured = _check(Path(folder, path.name), model, examples, draws=draws)
             for file in sorted(Path(folder).iterdir(), reverse=True):
-                atomic.sync(file)
-                file.replace(path.parent / file.name)
+                with claim(file.name).writing() as partial:
+                    file.replace(partial)
     except OSError as error:
         raise ConfigError(f"cannot write {path} ({error.strerror}); choose another path") from error
     return {"onnx_file": path, **measured}

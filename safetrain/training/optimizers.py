@@ -87,7 +87,11 @@ def build_scheduler(
     cycles = "betas" in optimizer.defaults or isinstance(optimizer, torch.optim.SGD)
     cycles = cycles or bool(optimizer.defaults.get("momentum"))
     return lr_scheduler.OneCycleLR(
-        optimizer, rates, total, pct_start=rising / total, cycle_momentum=cycles
+        optimizer,
+        rates,
+        total,
+        pct_start=rising / total,
+        cycle_momentum=cycles and config.cycle_momentum,
     )
 
 

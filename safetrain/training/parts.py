@@ -7,6 +7,7 @@ import contextlib
 import copy
 import inspect
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -21,6 +22,8 @@ from safetrain.runtime.tensors import map_tensors
 from safetrain.training.config.conversion import suggestion
 from safetrain.training.hooks import Hooks
 from safetrain.training.optimizers import by_name
+
+logger = logging.getLogger("safetrain")
 
 _CALLS = 16
 
@@ -67,6 +70,12 @@ def inputs_from_steps(trainer: Hooks, part: nn.Module, batches: Iterable[Any]) -
     for run in (trainer.evaluate, train):
         calls, failure = _overheard(part, run)
         if calls:
+            if failure:
+                logger.warning(
+                    f"{trainer.config.model_part} has only {len(calls)} examples, as the code that "
+                    f"calls it then fails with {describe_failure(failure)}; to have more, return "
+                    "them from example_inputs()"
+                )
             return calls
         failures += [failure] if failure else []
     cause = f" before they fail with {describe_failure(failures[-1])}" if failures else ""

@@ -1,7 +1,10 @@
 """Pictures that a Trainer saves to the run folder."""
 
 import io
+import itertools
+import os
 import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,7 @@ import torch
 from PIL import Image
 
 from safetrain.errors import ConfigError
+from safetrain.report.records import PICTURE_LIST, own_pictures
 from safetrain.runtime.ranks import Ranks
 from safetrain.training import run_folder
 
@@ -24,7 +28,7 @@ class Pictures:
 
     def add(self, name: str, image: Any) -> None:
         """Encode one image as PNG, or a list of frames as GIF."""
-        stem, content = re.sub(r'[/\\:*?"<>|]', "_", name), io.BytesIO()
+        stem, content = re.sub(r'^\.|[/\\:*?"<>|]', "_", name), io.BytesIO()
         if isinstance(image, list | tuple):
             first, *rest = map(_as_image, image)
             options = {"append_images": rest, "duration": _FRAME_MILLISECONDS, "loop": 0}
@@ -34,15 +38,40 @@ class Pictures:
             _as_image(image).save(content, "PNG")
             self.waiting[f"{stem}.png"] = content.getvalue()
 
-    def write(self, folder: Path, ranks: Ranks) -> list[Path]:
-        """Write all ranks' pictures, the lowest rank's of each name. Every rank must call this."""
+    def collect(self, ranks: Ranks) -> dict[str, bytes]:
+        """All ranks' files, the lowest rank's of each name. Every rank must call this."""
         gathered, self.waiting = ranks.gather(self.waiting), {}
-        files = {name: content for share in reversed(gathered) for name, content in share.items()}
-        for name, content in files.items():
-            run_folder.create(folder, run_folder.PICTURES)
-            with run_folder.replacing(folder / name) as partial:
-                partial.write_bytes(content)
-        return [folder / name for name in files]
+        return {name: content for share in reversed(gathered) for name, content in share.items()}
+
+
+def begin_list(run: Path, *, is_new: bool) -> None:
+    """From now on, tell the run's pictures from whatever else is in its ``pictures/``."""
+    _write_list(run, [] if is_new else own_pictures(run))
+
+
+def write_pictures(run: Path, files: Mapping[str, bytes]) -> list[Path]:
+    """Save a run's pictures over its earlier ones, but beside a user's file of the same name."""
+    if not files:
+        return []
+    folder, own = run / run_folder.PICTURES, set(own_pictures(run))
+
+    def place(wanted: Path) -> Path:
+        others = (wanted.with_stem(f"{wanted.stem}-{n}") for n in itertools.count(2))
+        paths = itertools.chain([wanted], (path for path in others if path.name not in files))
+        return next(path for path in paths if path in own or not os.path.lexists(path))
+
+    contents = {place(folder / name): content for name, content in files.items()}
+    if not own.issuperset(contents):
+        run_folder.create(folder, run_folder.PICTURES)
+        _write_list(run, own.union(contents))
+    for path, content in contents.items():
+        with run_folder.replacing(path) as partial:
+            partial.write_bytes(content)
+    return list(contents)
+
+
+def _write_list(run: Path, pictures: Iterable[Path]) -> None:
+    run_folder.write_json(run / PICTURE_LIST, {"pictures": sorted(path.name for path in pictures)})
 
 
 def _as_image(image: Any) -> Image.Image:

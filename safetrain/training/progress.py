@@ -29,13 +29,16 @@ class Progress:
     headroom_warnings: int = 0
     evaluations_without_gain: int = 0
     stopped_at_limits: list[int | None] | None = None  # Those in force when ``stop()`` was called.
+    former_best_steps: list[int] = field(default_factory=list)  # By earlier monitors.
 
     def follow(self, config: TrainerConfig) -> None:
         """Monitor what ``config`` says. Another metric or direction has no best yet."""
         wanted = config.monitor or "loss"
         monitor = find_metric(wanted, self.metrics) or wanted
-        mode, _ = direction(monitor, config.monitor_mode)
+        mode = direction(wanted, config.monitor_mode)
         if (monitor, mode) != (self.monitor, self.monitor_mode or mode):
+            if self.best_step is not None:
+                self.former_best_steps.append(self.best_step)
             self.best_step, self.best_value, self.evaluations_without_gain = None, None, 0
         self.monitor, self.monitor_mode = monitor, mode
 

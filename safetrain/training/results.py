@@ -9,7 +9,7 @@ from pathlib import Path
 
 from safetrain import atomic
 from safetrain.errors import RunFolderError
-from safetrain.report.records import read_run
+from safetrain.report.records import own_pictures, read_run
 from safetrain.training import run_folder
 from safetrain.training.run_folder import CONFIG, METRICS, PICTURES, REPORT, SUMMARY, WEIGHTS
 
@@ -48,8 +48,9 @@ def keep_replaced(folder: Path, step: int, *, trains_on: bool) -> None:
         for name in (CONFIG, METRICS, SUMMARY, REPORT, WEIGHTS):
             if (folder / name).exists():
                 atomic.sync(Path(shutil.copy2(folder / name, target)))
-        if (folder / PICTURES).exists():
-            shutil.copytree(folder / PICTURES, target / PICTURES, symlinks=True)
+        for picture in own_pictures(folder):
+            (target / PICTURES).mkdir(exist_ok=True)
+            shutil.copy2(picture, target / PICTURES)
         atomic.sync(target)
     if reached > step:
         logger.warning(

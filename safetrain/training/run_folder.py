@@ -2,9 +2,11 @@
 
 import contextlib
 import errno
+import hashlib
 import itertools
 import json
 import math
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,6 +17,7 @@ from omegaconf import OmegaConf
 
 from safetrain import atomic
 from safetrain.errors import ConfigError, RunFolderError
+from safetrain.report.records import PICTURE_LIST
 
 FORMAT_VERSION = 1
 CONFIG = "config.yaml"
@@ -71,11 +74,13 @@ def require_unused(folder: Path) -> None:
     if holds_run(folder):
         remedy = f"continue it with resume={folder}, or choose another output_dir"
         raise RunFolderError(f"{folder} already holds a run; {remedy}")
+    if (folder / SUMMARY).exists():
+        raise RunFolderError(f"a run would replace {folder / SUMMARY}; choose another output_dir")
 
 
 def release(folder: Path) -> None:
     """Undo the start of a run that failed in its first step, so that the folder can be reused."""
-    for name in (CONFIG, METRICS):
+    for name in (CONFIG, METRICS, PICTURE_LIST):
         (folder / name).unlink(missing_ok=True)
 
 
@@ -84,12 +89,19 @@ def create(requested: Path | None, name: str) -> Path:
     if requested is not None:
         with writing(requested):
             requested.mkdir(parents=True, exist_ok=True)
+        require_writable(requested)
         return requested
     stem = Path("runs").absolute() / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     candidates = (Path(f"{stem}-{n}") if n > 1 else stem for n in itertools.count(1))
     with writing(stem):
         stem.parent.mkdir(exist_ok=True)
         return next(filter(_made_anew, candidates))
+
+
+def require_writable(folder: Path) -> None:
+    """Find a read-only folder now, and not when the work is done."""
+    with writing(folder):
+        tempfile.TemporaryFile(dir=folder).close()
 
 
 def _made_anew(folder: Path) -> bool:
@@ -103,6 +115,7 @@ def _made_anew(folder: Path) -> bool:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the folder against other processes. The system frees it however this process ends."""
+    require_writable(folder)
     lock = filelock.FileLock(folder / _LOCK, blocking=False)
     with writing(folder / _LOCK):
         try:
@@ -132,6 +145,12 @@ def replacing(path: Path) -> Iterator[Path]:
     """``atomic.replacing``, with the errors of ``writing``."""
     with writing(path), atomic.replacing(path) as partial:
         yield partial
+
+
+def digest(path: Path) -> str:
+    """A file's SHA-256."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_config(folder: Path, data: Mapping[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,9 @@ from safetrain.training.data.evaluation import EvaluationData, open_sets
 from safetrain.training.hooks import Hooks
 from safetrain.training.pictures import Pictures
 from safetrain.training.strategies import Sharded, SharedPrecision, Strategy
+from safetrain.training.task_files import ResultFile
+
+logger = logging.getLogger("safetrain")
 
 
 class Session(abc.ABC):
@@ -30,10 +34,15 @@ class Session(abc.ABC):
         self.trainer, self.config, self.ranks = trainer, trainer.config, ranks
         self.pictures = Pictures()
         self.stop_requested = False  # By this rank's Trainer.
+        self._differentiates = False  # Whether evaluation does.
 
     @abc.abstractmethod
     def log(self, kind: str, values: dict[str, Any]) -> None:
         """Record a row of the Trainer's own."""
+
+    def result_file(self, name: str, source: Path | None = None) -> ResultFile:
+        """A file that the task may write."""
+        raise ConfigError("result_file() is for tasks; in training, write to self.output_dir")
 
     @property
     def name(self) -> str:
@@ -64,16 +73,27 @@ class Session(abc.ABC):
 
     def evaluate(self) -> dict[str, Any]:
         """``Trainer.evaluate``, guarded, averaged over ranks, with no effect on training."""
+        try:
+            return self._evaluate()
+        except RuntimeError as error:
+            if self._differentiates or "does not require grad" not in str(error):
+                raise
+        logger.info("evaluation takes a gradient, so it runs with autograd on")
+        self._differentiates = True
+        return self._evaluate()
+
+    def _evaluate(self) -> dict[str, Any]:
         trainer = self.trainer
 
         def guarded() -> Any:
-            with torch.no_grad(), trainer.precision.autocast():
+            with torch.set_grad_enabled(self._differentiates), trainer.precision.autocast():
                 return trainer.evaluate()
 
         with random_streams.set_aside(trainer.device), evaluation_mode(trainer.model):
             rank, _ = self._share
             random_streams.reseed(self.config.seed, "evaluate", rank, device=trainer.device)
-            values = self.strategy.with_parameters(guarded)
+            with _gradients_set_aside(trainer.model):
+                values = self.strategy.with_parameters(guarded)
         self.precision.share_promotions()
         return metrics.mean_over_ranks([(metrics.scalars(values, "evaluate"), 1)], self.ranks)
 
@@ -104,6 +124,18 @@ class Session(abc.ABC):
     def _share(self) -> tuple[int, int]:
         # Under FSDP each forward pass needs every rank, so all of them evaluate the same batches.
         return (0, 1) if isinstance(self.strategy, Sharded) else (self.ranks.rank, self.ranks.size)
+
+
+@contextlib.contextmanager
+def _gradients_set_aside(model: nn.Module) -> Iterator[None]:
+    """An evaluation that calls ``backward`` must add nothing to the next update."""
+    held = {parameter: parameter.grad for parameter in model.parameters()}
+    model.zero_grad()
+    try:
+        yield
+    finally:
+        for parameter, gradient in held.items():
+            parameter.grad = gradient
 
 
 @contextlib.contextmanager

@@ -25,27 +25,31 @@ _EXAMPLE_BATCHES = 8
 
 def diagnose(session: Session, *, own_examples: bool) -> None:
     """``own_examples`` says whether the Trainer has an ``example_inputs`` of its own."""
+    stem = "-".join(filter(None, ["diagnosis", session.config.model_part]))
+    files = [session.result_file(f"{stem}.{suffix}") for suffix in ("json", "html")]
     diagnosis = measurement.diagnose(*_subject(session, own_examples))
     print(diagnosis)
-    stem = "-".join(filter(None, ["diagnosis", session.config.model_part]))
-    for suffix in ("json", "html"):
-        diagnosis.save(session.trainer.output_dir / f"{stem}.{suffix}")
-    logger.info(f"saved {session.trainer.output_dir / stem}.html")
+    for file in files:
+        with file.writing() as partial:
+            diagnosis.save(partial)
+    logger.info(f"saved {file.path}")
 
 
 def export(session: Session, *, own_examples: bool) -> dict[str, Any]:
-    config, folder = session.config, session.trainer.output_dir
+    config = session.config
+    stem = "-".join(filter(None, ["model", config.model_part, "fp16"]))
+    file = session.result_file(f"{stem}.safetensors")
     if config.export_onnx:
         onnx_file.require_packages()
+        session.result_file(f"{stem}.onnx")  # Refused now, and not after minutes of tracing.
     part, examples = _subject(session, own_examples)
     kept = _within(part, session.trainer.model, config.precision.fp32_modules)
     half = conversion.to_half(part, examples, fp32_modules=kept)
-    stem = "-".join(filter(None, ["model", config.model_part, "fp16"]))
-    path = folder / f"{stem}.safetensors"
-    half.save(path)
-    result = {"file": path, "error": half.error, "fp32_modules": list(half.fp32_modules)}
+    with file.writing() as partial:
+        half.save(partial)
+    result = {"file": file.path, "error": half.error, "fp32_modules": list(half.fp32_modules)}
     if config.export_onnx:
-        result |= onnx_file.write(half, part, examples, folder / f"{stem}.onnx")
+        result |= onnx_file.write(half, part, examples, f"{stem}.onnx", session.result_file)
     return result
 
 

@@ -13,8 +13,11 @@ from safetrain.errors import ConfigError, RunFolderError
 from safetrain.training import console, run_folder
 from safetrain.training.checkpoints import state, store, weights
 from safetrain.training.config.conversion import suggestion
+from safetrain.training.config.origin import origin_of
+from safetrain.training.config.untrusted import no_code_from
 from safetrain.training.session import Session
 from safetrain.training.strategies import SharedPrecision, Strategy
+from safetrain.training.task_files import ResultFile, TaskFiles
 
 logger = logging.getLogger("safetrain")
 
@@ -28,11 +31,20 @@ def names(trainer_class: type) -> list[str]:
 class TaskSession(Session):
     """One call of a ``task_NAME`` method."""
 
+    files: TaskFiles
+
+    def result_file(self, name: str, source: Path | None = None) -> ResultFile:
+        return self.files.claim(name, source)
+
     def log(self, kind: str, values: dict[str, Any]) -> None:
         logger.info(f"{kind}: {console.describe(run_folder.strict_json(values))}")
 
     def run(self) -> dict[str, Any]:
         """Do the task, and return its summary."""
+        with no_code_from(origin_of(self.config).untrusted, type(self.trainer)):
+            return self._run()
+
+    def _run(self) -> dict[str, Any]:
         trainer, config = self.trainer, self.config
         self._require_runnable()
         self._load_model()
@@ -41,10 +53,12 @@ class TaskSession(Session):
             lambda: run_folder.create(config.output_dir, f"{self.name}-{config.task}")
         )
         try:
+            self.files = TaskFiles(trainer.output_dir, config)
+            self.ranks.on_main(lambda: self._summary_file().path)
             with torch.no_grad():
                 values = getattr(trainer, f"task_{config.task}")()
-            self.pictures.write(self._beside_a_run(run_folder.PICTURES), self.ranks)
-            return self.ranks.on_main(lambda: self._summarise(values))
+            pictures = self.pictures.collect(self.ranks)
+            return self.ranks.on_main(lambda: self._summarise(values, pictures))
         finally:
             if is_new:
                 with contextlib.suppress(OSError):  # It goes only if nothing was put there.
@@ -92,13 +106,28 @@ class TaskSession(Session):
             raise RunFolderError(f"{folder} has no checkpoint yet; train on with resume={folder}")
         return newest or final
 
-    def _beside_a_run(self, name: str) -> Path:
-        """Where a task's ``name`` goes: in a run's folder, not over the run's own."""
-        path = self.trainer.output_dir / name
-        shared = run_folder.holds_run(path.parent)
-        return path.with_stem(f"{path.stem}-{self.config.task}") if shared else path
+    def _summary_file(self) -> ResultFile:
+        """``summary.json``, or ``summary-TASK.json`` where that name is a run's or another's."""
+        folder, task = self.trainer.output_dir, self.config.task
+        taken = (folder / run_folder.SUMMARY).exists()
+        shared = run_folder.holds_run(folder) or (
+            taken and run_folder.read_summary(folder).get("task") != task
+        )
+        return self.files.claim(f"summary-{task}.json" if shared else run_folder.SUMMARY)
 
-    def _summarise(self, values: Mapping[str, Any] | None) -> dict[str, Any]:
+    def _write_pictures(self, pictures: Mapping[str, bytes]) -> None:
+        """In ``pictures/``, or ``pictures-TASK/`` where that name is a run's or another's."""
+        folder, name = self.trainer.output_dir, run_folder.PICTURES
+        taken = (folder / name).exists() and not self.files.has_written_in(name)
+        if taken or run_folder.holds_run(folder):
+            name = f"{name}-{self.config.task}"
+        for picture, content in pictures.items():
+            with self.files.claim(f"{name}/{picture}").writing() as partial:
+                partial.write_bytes(content)
+
+    def _summarise(
+        self, values: Mapping[str, Any] | None, pictures: Mapping[str, bytes]
+    ) -> dict[str, Any]:
         summary = run_folder.strict_json(
             {
                 "format_version": run_folder.FORMAT_VERSION,
@@ -108,8 +137,10 @@ class TaskSession(Session):
             }
         )
         if values:
-            run_folder.write_json(self._beside_a_run(run_folder.SUMMARY), summary)
             print(console.describe(summary["metrics"]))
+            with self._summary_file().writing() as partial:
+                run_folder.write_json(partial, summary)
+        self._write_pictures(pictures)
         return summary
 
 

@@ -1,5 +1,7 @@
 """The class that users subclass. It holds the hooks and their defaults; a session does the work."""
 
+import copy
+import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -20,6 +22,7 @@ from safetrain.training.config.schema import Config, OptimizerConfig
 from safetrain.training.devices import choose_device
 from safetrain.training.loggers import Logger, build_loggers
 from safetrain.training.session import Session
+from safetrain.training.task_files import ResultFile
 from safetrain.training.training_session import TrainingSession
 
 
@@ -145,7 +148,10 @@ class Trainer:
     ) -> torch.optim.Optimizer:
         """The optimizer of the ``optimizer.`` keys, with ``changes`` to them such as ``lr=0.1``."""
         settings = from_data(OptimizerConfig, changes, "optimizer.", base=self.config.optimizer)
-        return optimizers.build_optimizer(parameters, settings, self.config)
+        config = copy.copy(self.config)
+        if "eps" in changes and config.precision.adam_eps == "auto":
+            config.precision = dataclasses.replace(config.precision, adam_eps=None)
+        return optimizers.build_optimizer(parameters, settings, config)
 
     def optimize(
         self,
@@ -174,6 +180,14 @@ class Trainer:
     def save_picture(self, name: str, image: Any) -> None:
         """Save a PIL image or uint8 array as ``pictures/NAME.png``, or a list of them as a GIF."""
         self._session.pictures.add(name, image)
+
+    def result_file(self, name: str, source: Path | None = None) -> ResultFile:
+        """A task's file in ``output_dir``. Ask before the work, and write in its ``writing()``.
+
+        An existing file is refused, unless this task made it from the same input. ``source`` is
+        the one file that the result comes from, where ``input`` is a folder of them.
+        """
+        return self._session.result_file(name, source)
 
     # Entry points.
 

@@ -90,3 +90,21 @@ def assert_untouched_by(function):
     assert all(each.training and "forward" not in vars(each) for each in model.modules())
     assert all(each.requires_grad for each in model.parameters())
     return result
+
+
+class Tempered(nn.Module):
+    """Has state that safetensors cannot hold."""
+
+    def __init__(self, temperature=1.0, gain=1.0):
+        super().__init__()
+        self.temperature = temperature
+        self.register_buffer("mixing", (gain * torch.eye(8)).to_sparse())
+
+    def forward(self, x):
+        return torch.sparse.mm(self.mixing, x.T).T / self.temperature
+
+    def get_extra_state(self):
+        return {"temperature": self.temperature}
+
+    def set_extra_state(self, state):
+        self.temperature = state["temperature"]

@@ -8,6 +8,7 @@ import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -19,6 +20,7 @@ from tests.inference.models import (
     Angles,
     Lambda,
     Loud,
+    Tempered,
     around,
     assert_untouched_by,
     inputs,
@@ -349,3 +351,52 @@ def test_what_a_forward_pass_left_behind_does_not_stop_a_copy(keep, tmp_path):
 def test_bad_arguments_are_refused(model, examples, options, message):
     with pytest.raises(ConfigError, match=message):
         safetrain.to_half(model, examples, **options)
+
+
+def test_a_saved_model_has_its_extra_state_and_sparse_buffers(tmp_path):
+    path = tmp_path / "half.safetensors"
+    model = nn.Sequential(nn.Linear(8, 8), Tempered(temperature=4.0, gain=3.0))
+    safetrain.to_half(model, [inputs()]).save(path)
+    loaded = safetrain.load_half(nn.Sequential(nn.Linear(8, 8), Tempered()), path)
+    assert relative_error(loaded(inputs()), model(inputs())) < 2e-3
+
+
+@pytest.mark.parametrize("state", [4, None, torch.arange(3.0), np.arange(2), ("a", b"b")], ids=repr)
+def test_extra_state_may_be_any_plain_data_and_no_object(tmp_path, state):
+    class Keeper(nn.Linear):
+        kept = torch.zeros(1)
+
+        def get_extra_state(self):
+            return self.kept
+
+        def set_extra_state(self, state):
+            self.kept = state
+
+    half, path = safetrain.to_half(Keeper(8, 8), [inputs()]), tmp_path / "half.safetensors"
+    half.kept = state
+    half.save(path)
+    assert repr(safetrain.load_half(Keeper(8, 8), path).kept) == repr(state)
+    half.kept = types.SimpleNamespace()
+    with pytest.raises(ConfigError, match="_extra_state, of type SimpleNamespace"):
+        half.save(path)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda half: half.to("cpu", torch.float16),
+        lambda half: half.to(torch.bfloat16),
+        lambda half: half.float().half(),
+        lambda half: half.type(torch.float16),
+        lambda half: nn.Sequential(half).half(),
+    ],
+)
+def test_a_dtype_given_to_a_half_model_converts_nothing(convert):
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 2))
+    model[0].weight.data *= 1e6
+    half = safetrain.to_half(model, [inputs()])
+    expected = half(inputs())
+    assert half.fp32_modules and expected.isfinite().all()
+    assert torch.equal(convert(half)(inputs()), expected)
+    moved = half.to("meta", torch.float16)[0].weight
+    assert (moved.device.type, moved.dtype) == ("meta", torch.float32)

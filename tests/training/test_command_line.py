@@ -95,6 +95,7 @@ def test_a_shown_config_is_a_recipe_for_the_same_run(run, tmp_path, capsys):
 
 def test_eval_gives_the_metrics_of_the_checkpoint_or_file_that_it_is_given(run, tmp_path):
     def evaluated(*arguments):
+        shutil.rmtree("out", ignore_errors=True)
         assert main([*arguments, toy.CPU, "task=eval", "output_dir=out"]) == 0
         return toy.summary(tmp_path / "out")["metrics"]["loss"]
 

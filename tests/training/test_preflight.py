@@ -43,9 +43,9 @@ class OwnEvaluation(Toy):
 )
 def test_a_misspelt_monitor_stops_the_run_and_loses_nothing(tmp_path, cls, eval_every, stops_at):
     run, settings = tmp_path / "run", ("trainer.max_steps=5", f"trainer.eval_every={eval_every}")
-    message = rf"is mea, but evaluation gives loss, mae\. .*resume={run} trainer\.monitor=NAME"
+    message = rf"is val_mae, but evaluation gives loss, mae\. .*resume={run} trainer\.monitor=NAME"
     with pytest.raises(ConfigError, match=message):
-        fit(cls, run, *settings, "trainer.monitor=mea")
+        fit(cls, run, *settings, "trainer.monitor=val_mae")
     assert toy.saved_steps(run) == [stops_at]
     with pytest.raises(ConfigError, match="is mse, but"):
         resume(cls, run, "trainer.monitor=mse")
@@ -87,5 +87,6 @@ def test_the_trial_of_a_right_monitor_takes_one_batch_and_leaves_no_trace(tmp_pa
     ids=["only the last batch has it", "it fails at the first step"],
 )
 def test_the_trial_does_not_stop_a_run_whose_evaluation_works(tmp_path, eval_step):
-    fit(type("Late", (Toy,), {"eval_step": eval_step}), tmp_path, "trainer.monitor=score")
+    monitor = ("trainer.monitor=score", "trainer.monitor_mode=max")
+    fit(type("Late", (Toy,), {"eval_step": eval_step}), tmp_path, *monitor)
     assert toy.summary(tmp_path)["best"]["value"] == 1

@@ -102,7 +102,8 @@ def test_a_task_in_a_runs_folder_changes_none_of_its_files(run):
     before = contents(run)
     assert main(["task=eval", f"checkpoint={checkpoint(run, 2)}", f"output_dir={run}"]) == 0
     after = contents(run)
-    assert after.keys() - before.keys() == {"summary-eval.json", "pictures-eval/shade.png"}
+    made = {"summary-eval.json", "pictures-eval/shade.png", ".results.jsonl"}
+    assert after.keys() - before.keys() == made
     assert before.items() <= after.items()
 
 

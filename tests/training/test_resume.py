@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
+from safetrain import plain_state
 from safetrain.errors import ConfigError, DivergenceError, Interrupted, RunFolderError
 from safetrain.training.checkpoints import encoding, store
 from tests.training import toy
@@ -266,7 +267,7 @@ def test_state_comes_back_with_its_types(tmp_path):
         "scalars": (np.float32(0.1), np.int64(7), 2**100, math.inf, None, b"", b"\x00\xff", "é"),
         (1, "key"): collections.Counter({3: 2}),
     }
-    encoding.write(encoding.encode(state, "state"), tmp_path / "state.pt")
+    encoding.write(plain_state.encode(state, "state"), tmp_path / "state.pt")
     assert repr(encoding.read(tmp_path / "state.pt")) == repr(state)
 
 

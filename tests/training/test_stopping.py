@@ -21,13 +21,13 @@ def scoring(name, values):
 @pytest.mark.parametrize(
     ("names", "expected"),
     [
-        ("loss val_loss niqe kl KL_div FID lpips loss/total return_set/mse", ("min", False)),
-        ("psnr Set5/ssim eval_return top1_acc mAP lossy_jpegs/psnr", ("max", False)),
-        ("quality score sparkle Set5/energy", ("max", True)),
-        ("reward_loss neg_mse", ("min", True)),
+        ("loss val_loss niqe kl KL_div FID lpips loss/total return_set/mse", "min"),
+        ("psnr Set5/ssim eval_return top1_acc mAP lossy_jpegs/psnr", "max"),
+        ("quality score sparkle Set5/energy", None),
+        ("reward_loss neg_mse psnr_drop error_free", None),
     ],
 )
-def test_a_name_gives_a_direction_or_a_guess(names, expected):
+def test_a_name_gives_a_direction_or_none(names, expected):
     assert {direction(name, "auto") for name in names.split()} == {expected}
 
 
@@ -35,7 +35,7 @@ def test_a_name_gives_a_direction_or_a_guess(names, expected):
     ("name", "mode", "best", "said", "level"),
     [
         ("niqe", "auto", 2, "has the lowest niqe", logging.INFO),
-        ("energy", "auto", 1, "highest energy, which is a guess; set trainer.monitor_mode", 30),
+        ("energy", "max", 1, "has the highest energy", logging.INFO),
         ("energy", "min", 2, "has the lowest energy", logging.INFO),
     ],
 )
@@ -62,7 +62,8 @@ def test_patience_ends_a_finished_run_and_survives_a_resume(tmp_path):
 
 def test_a_resume_that_corrects_the_direction_looks_for_the_best_anew(tmp_path):
     cls = scoring("energy", [9, 8, 7, 6, 5, 7, 8, 1, 1, 1, 1, 1])
-    assert fit(cls, tmp_path, *EVERY_STEP, "trainer.monitor=energy", "trainer.patience=2").step == 3
+    wrong = ("trainer.monitor=energy", "trainer.monitor_mode=max")
+    assert fit(cls, tmp_path, *EVERY_STEP, *wrong, "trainer.patience=2").step == 3
     assert resume(cls, tmp_path, "trainer.monitor_mode=min").step == 7
     assert toy.summary(tmp_path)["best"]["step"] == 5
 

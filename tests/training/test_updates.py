@@ -6,11 +6,12 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel
 
 import safetrain
 from safetrain.__main__ import main
 from safetrain.errors import ConfigError, DivergenceError
+from safetrain.training.average import WeightAverage
 from tests.training import toy
 from tests.training.test_trainer import TwoLosses, assert_same_model, batches, on, poisoned
 from tests.training.toy import Toy, assert_same_run, checkpoint, fit, resume, rows
@@ -51,11 +52,13 @@ def test_after_update_follows_each_applied_update_of_each_optimizer(tmp_path):
 def test_the_average_is_torchs_and_is_evaluated_saved_and_exported(tmp_path):
     good, run = batches(6), tmp_path / "run"
     cls = on([*good[:2], poisoned(good[0]), *good[2:]])
-    trainer = fit(cls, run, *SAVING, "precision=fp32", "dropout=0", "trainer.ema=0.7")
+    trainer = fit(cls, run, *SAVING, "precision=fp32", "dropout=0", "trainer.ema=0.3")
 
     torch.manual_seed(0)
     model = trainer.build_model().to(trainer.device)
-    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.7))
+    average = AveragedModel(
+        model, avg_fn=lambda a, p, n: a.lerp(p, 1 - min(0.3, (1 + n) / (10 + n)))
+    )
     average.update_parameters(model)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     points = torch.utils.data.default_collate(list(toy.Points(11)))
@@ -88,10 +91,9 @@ class Tied(Toy):
         return model.insert(0, torch.nn.BatchNorm1d(4))
 
 
-def test_an_average_changes_no_training_and_resumes_bit_for_bit(tmp_path, caplog):
+def test_an_average_changes_no_training_and_resumes_bit_for_bit(tmp_path):
     run, plain = tmp_path / "run", tmp_path / "plain"
     fit(Tied, run, *SAVING, "trainer.ema=0.9")
-    assert "the initial weights will still be 53% of the average" in caplog.text
     fit(Tied, plain, *SAVING)
     assert rows(run, "train") == rows(plain, "train")
     resume(Tied, toy.killed_after(run, 3, tmp_path / "same"))
@@ -100,8 +102,28 @@ def test_an_average_changes_no_training_and_resumes_bit_for_bit(tmp_path, caplog
     resume(Tied, toy.killed_after(run, 3, tmp_path / "off"), "trainer.ema=null")
     torch.testing.assert_close(toy.weights(tmp_path / "off"), toy.weights(plain), rtol=0, atol=0)
     resume(Tied, toy.killed_after(plain, 3, tmp_path / "on"), "trainer.ema=0.9999")
-    start = toy.weights(checkpoint(plain, 3))["1.weight"]
-    torch.testing.assert_close(toy.weights(tmp_path / "on")["1.weight"], start, rtol=0, atol=1e-4)
+    start, end = (toy.weights(each)["1.weight"] for each in (checkpoint(plain, 3), plain))
+    assert 0 < (toy.weights(tmp_path / "on")["1.weight"] - end).norm() < 0.3 * (start - end).norm()
+
+
+def test_a_short_runs_average_is_near_its_end_and_far_from_its_start(tmp_path):
+    for name, setting in {
+        "mean": "trainer.ema=0.999",
+        "end": "seed=0",
+        "start": "optimizer.lr=0",
+    }.items():
+        fit(toy.Toy, tmp_path / name, "trainer.max_steps=40", "precision=fp32", setting)
+    mean, end, start = (toy.weights(tmp_path / n)["0.weight"] for n in ("mean", "end", "start"))
+    assert (mean - end).norm() < 0.15 * (start - end).norm()
+
+
+def test_an_average_that_was_saved_with_no_warm_up_gets_none():
+    model = torch.nn.Linear(1, 1)
+    average, start = WeightAverage(model, 0.99), model.weight.item()
+    average.resume({"weight": model.weight.detach() + 1}, counts={})
+    average.after_update(torch.optim.SGD(model.parameters()))
+    average.apply()
+    assert model.weight.item() == pytest.approx(start + 0.01)
 
 
 @pytest.mark.parametrize(

@@ -27,10 +27,11 @@ _FORMATS = {"PNG", "JPEG", "BMP", "TIFF", "WEBP", "AVIF", "GIF", "PPM", "JPEG200
 _SUFFIXES = {
     suffix: name for suffix, name in Image.registered_extensions().items() if name in _FORMATS
 }
-# Pictures that a user would miss if they were passed over like a stray file.
-_UNREADABLE_SUFFIXES = {".heic", ".heif", ".jxl", ".exr", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
+# What lies beside pictures, and is none. Anything else may be one, in some camera's own format.
+_COMPANIONS = {".txt", ".md", ".json", ".csv", ".xml", ".yaml", ".xmp", ".aae", ".db", ".ini"}
 # Pillow's decoders raise all of these on damaged files.
 _DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error)
+_NAMED = 8  # Of the files that are left out, in a line.
 
 logger = logging.getLogger("safetrain")
 
@@ -47,13 +48,22 @@ class ImageFile:
 def list_images(folder: Path) -> list[Path]:
     """The pictures directly in ``folder``, without hidden files such as macOS's ``._x.png``."""
     try:
-        paths = sorted(p for p in folder.iterdir() if not p.name.startswith(".") and not p.is_dir())
+        paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        files = [path for path in paths if not path.is_dir()]
+        folders = [path for path in paths if path.is_dir()]
     except OSError as error:
         raise ConfigError(f"cannot list the folder {folder}: {error.strerror}") from error
-    if unreadable := [path for path in paths if path.suffix.lower() in _UNREADABLE_SUFFIXES]:
-        message = "leaving out %d files such as %s; convert them to PNG or JPEG to use them"
-        logger.warning(message, len(unreadable), unreadable[0])
-    return [path for path in paths if path.suffix.lower() in _SUFFIXES]
+    known = {*_SUFFIXES, *_COMPANIONS}
+    others = [path for path in files if path.suffix.lower() not in known]
+    _note_left_out(others, "files", "convert pictures to PNG or JPEG to use them")
+    _note_left_out(folders, "subfolders", "only the pictures directly in a folder are used")
+    return [path for path in files if path.suffix.lower() in _SUFFIXES]
+
+
+def _note_left_out(paths: list[Path], what: str, remedy: str) -> None:
+    if paths:
+        names = ", ".join(path.name for path in paths[:_NAMED]) + ", ..." * (len(paths) > _NAMED)
+        logger.warning(f"leaving out {len(paths)} {what} of {paths[0].parent} ({names}); {remedy}")
 
 
 def check_image(path: Path) -> ImageFile:

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed import tensor as sharding
 from torch.distributed.device_mesh import DeviceMesh
 
-from safetrain.training.checkpoints import encoding
+from safetrain import plain_state
 
 FOLDER = "shards"
 _KEY = "__sharded__"
@@ -25,7 +25,7 @@ class ShardWriter:
         self.tensors: dict[str, torch.Tensor] = {}
 
     def stand_in(self, tensor: torch.Tensor, where: str) -> Any:
-        """What ``encoding.encode`` keeps for ``tensor``."""
+        """What ``plain_state.encode`` keeps for ``tensor``."""
         if not isinstance(tensor, sharding.DTensor):
             return tensor.cpu()
         self.tensors[where] = tensor
@@ -62,7 +62,7 @@ def fill(state: Any, checkpoint: Path, mesh: DeviceMesh | None) -> Any:
         )
         return wanted[part[_KEY]]
 
-    state = encoding.transform(state, allocate)
+    state = plain_state.transform(state, allocate)
     if wanted:
         reader = dcp.HuggingFaceStorageReader(str(checkpoint / FOLDER))
         with warnings.catch_warnings():

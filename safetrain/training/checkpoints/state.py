@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from safetrain import plain_state
 from safetrain.errors import ConfigError
 from safetrain.runtime import random_streams
 from safetrain.runtime.tensors import tensors_in, to_host
@@ -30,14 +31,11 @@ def save(session: TrainingSession) -> None:
     with session.updates.average.applied() as trained:
         entries = session.trainer.model.state_dict()
         # Whole weights get a file of their own, which any program, or weights=FILE, can load.
-        whole = session.strategy.mesh is None
-        tensors = {
-            key: item for key, item in entries.items() if whole and weights.is_storable(item)
-        }
-        others = {key: item for key, item in entries.items() if key not in tensors}
-        shared = _shared_parts(session, others)
+        whole = entries if session.strategy.mesh is None else {}
+        shared = _shared_parts(session, {} if whole else entries)
         shared["updates"]["trained_weights"] = trained
-        session.store.save(session.trainer.step, tensors, shared, _own_part(session))
+        shared["updates"]["average_counts"] = session.updates.average.update_counts()
+        session.store.save(session.trainer.step, whole, shared, _own_part(session))
 
 
 def _shared_parts(session: TrainingSession, model_entries: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +48,7 @@ def _shared_parts(session: TrainingSession, model_entries: dict[str, Any]) -> di
             "step": trainer.step,
             "total_steps": trainer.total_steps,
             "pace": session.data.pace(),
-            "config": compatibility.fixed_settings(trainer.config),
+            **compatibility.saved_settings(trainer.config),
             "position": session.data.position,
             "precision": trainer.precision.state_dict(),
             "progress": dataclasses.asdict(session.progress),
@@ -62,7 +60,7 @@ def _shared_parts(session: TrainingSession, model_entries: dict[str, Any]) -> di
 def require_saveable(session: TrainingSession) -> None:
     """Find state that a checkpoint cannot hold now, and not hours into the run."""
     parts = _shared_parts(session, session.trainer.model.state_dict()) | _own_part(session)
-    encoding.encode(parts, "state", tensor=lambda *_: None)
+    plain_state.encode(parts, "state", tensor=lambda *_: None)
     find_non_finite(session)  # It raises for a kind of tensor that it cannot look into.
 
 
@@ -112,7 +110,7 @@ def _outside_the_model(trainer: Hooks) -> list[torch.Tensor]:
 def read_run(checkpoint: Path, trainer: Hooks) -> dict[str, Any]:
     """A checkpoint's small part, which says whether this config can resume it."""
     run = encoding.read(checkpoint / "run.pt")
-    compatibility.require_compatible(run["config"], trainer.config, trainer.resumable_keys)
+    compatibility.require_compatible(run, trainer.config, trainer.resumable_keys)
     return run
 
 
@@ -139,7 +137,8 @@ def restore(session: TrainingSession, checkpoint: Path, run: Mapping[str, Any]) 
         )
     load_model(checkpoint, trainer.model, mesh)
     updates = _read_part(checkpoint, "updates", mesh)
-    session.updates.average.resume(updates.get("trained_weights", {}))
+    trained, counts = (updates.get(key, {}) for key in ("trained_weights", "average_counts"))
+    session.updates.average.resume(trained, counts)
     for parameter, saved in zip(_outside_the_model(trainer), updates["parameters"], strict=True):
         parameter.detach().copy_(saved)
     session.updates.load_state_dict(updates, same_length=run["total_steps"] == trainer.total_steps)

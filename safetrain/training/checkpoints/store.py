@@ -1,15 +1,14 @@
 """The ``checkpoints/`` folder. Each is written aside, checksummed, then renamed into place."""
 
-import hashlib
 import json
 import logging
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from safetrain import atomic
+from safetrain import atomic, plain_state
 from safetrain.errors import RunFolderError
 from safetrain.runtime.ranks import Ranks
 from safetrain.training import run_folder
@@ -44,9 +43,9 @@ class CheckpointStore:
         """Save the weights, the ``shared`` parts and each rank's ``own``. All ranks call this."""
         shards = ShardWriter()
         parts = {
-            name: encoding.encode(part, name, shards.stand_in) for name, part in shared.items()
+            name: plain_state.encode(part, name, shards.stand_in) for name, part in shared.items()
         }
-        parts["ranks"] = self._ranks.gather(encoding.encode(own, "state"))
+        parts["ranks"] = self._ranks.gather(plain_state.encode(own, "state"))
         try:
             self._ranks.on_main(lambda: self._begin(step))
             with run_folder.writing(self.path(step)):
@@ -69,7 +68,9 @@ class CheckpointStore:
             for name, part in parts.items():
                 encoding.write(part, partial / f"{name}.pt")
             files = sorted(path for path in partial.rglob("*") if path.is_file())
-            digests = {path.relative_to(partial).as_posix(): _digest(path) for path in files}
+            digests = {
+                path.relative_to(partial).as_posix(): run_folder.digest(path) for path in files
+            }
             manifest = {"format_version": run_folder.FORMAT_VERSION, "sha256": digests}
             (partial / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
             for path in (*partial.rglob("*"), partial):
@@ -78,10 +79,10 @@ class CheckpointStore:
             atomic.sync(self._folder)
             atomic.sync(self._folder.parent)
 
-    def prune(self, keep: int, best: int | None) -> None:
-        """Remove all but the newest ``keep`` checkpoints and the best."""
+    def prune(self, keep: int, best: Collection[int | None]) -> None:
+        """Remove all but the newest ``keep`` checkpoints and those of the ``best`` steps."""
         for step in self.steps()[:-keep]:
-            if step != best:
+            if step not in best:
                 with run_folder.writing(self._folder):
                     # Renamed first, so that a kill leaves no half of a checkpoint under its name.
                     self.path(step).rename(self._partial)
@@ -117,13 +118,8 @@ def find_damage(checkpoint: Path) -> str | None:
         manifest = json.loads((checkpoint / name).read_bytes())
         run_folder.require_known_version(manifest["format_version"], checkpoint)
         for name, digest in manifest["sha256"].items():
-            if _digest(checkpoint / name) != digest:
+            if run_folder.digest(checkpoint / name) != digest:
                 return f"{checkpoint} is damaged: {name} is truncated or corrupt"
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return f"{checkpoint} is damaged: {name} is missing or unreadable"
     return None
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -10,38 +10,32 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from safetrain import state_dicts
 from safetrain.errors import ConfigError
 from safetrain.runtime.ranks import Ranks
 from safetrain.training import run_folder
 from safetrain.training.checkpoints import shards
 
 
-def is_storable(value: Any) -> bool:
-    """Whether safetensors can hold a state dict's entry. A checkpoint keeps the others too."""
-    dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
-    return dense and not value.is_quantized and value.dtype != torch.complex128
-
-
 def save(model: nn.Module, path: Path, ranks: Ranks) -> None:
-    """Write the model's tensors, gathered from FSDP's shards. Every rank must call this."""
-    tensors = {}
+    """Write the model's state, gathered from FSDP's shards. Every rank must call this."""
+    state = {}
     for name, value in model.state_dict().items():
-        if is_storable(value):
-            value = shards.whole(value)
-            if ranks.is_main:
-                tensors[name] = value.cpu()
+        if state_dicts.is_dense(value):
+            value = shards.whole(value).cpu()
+        if ranks.is_main:
+            state[name] = value
 
     def replace() -> None:
         with run_folder.replacing(path) as partial:
-            write(tensors, partial)
+            write(state, partial)
 
     ranks.on_main(replace)
 
 
-def write(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
+def write(state: Mapping[str, Any], path: Path) -> None:
     """Write a safetensors file. A full disk raises ``OSError``, as for any other file."""
-    # Copied, because safetensors refuses tied or strided weights.
-    copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    copies = state_dicts.pack(state)
     metadata = {"format": "pt", "format_version": str(run_folder.FORMAT_VERSION)}
     path.touch()
     usual_mode = path.stat().st_mode  # safetensors would make the file private to its owner.
@@ -58,7 +52,7 @@ def read(path: Path) -> Mapping[str, Any]:
     """The state dict in a safetensors or ``torch.save`` file, without unpickling code."""
     try:
         if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
+            return state_dicts.unpack(safetensors.torch.load_file(path), path)
         state = torch.load(path, map_location="cpu", weights_only=True)
     except MemoryError:
         raise
@@ -73,10 +67,11 @@ def read(path: Path) -> Mapping[str, Any]:
 def load(model: nn.Module, state: Mapping[str, Any], source: Path) -> None:
     """Load strictly, and say in one line what does not fit."""
     own = model.state_dict()
-    state = {name: value for name, value in own.items() if not is_storable(value)} | dict(state)
+    state = state_dicts.completed(state, own, source)
     faults = {name: f"the model has no {name}" for name in state if name not in own}
     for name, tensor in own.items():
-        if name in state and isinstance(tensor, torch.Tensor) and not nn.parameter.is_lazy(tensor):
+        shaped = isinstance(tensor, torch.Tensor) and not state_dicts.is_extra_state(name)
+        if name in state and shaped and not nn.parameter.is_lazy(tensor):
             saved, built = (tuple(getattr(item, "shape", ())) for item in (state[name], tensor))
             if saved != built:
                 faults[name] = f"{name} has the shape {saved} there and {built} in the model"

@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+import dataclasses
 import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import hydra
 import yaml
@@ -20,15 +21,19 @@ from safetrain.errors import ConfigError
 from safetrain.precision.policy import dtype_name
 from safetrain.training import run_folder
 from safetrain.training.config import overrides as override_grammar
-from safetrain.training.config.conversion import Section, from_data, suggestion, takes_text, to_data
+from safetrain.training.config import references
+from safetrain.training.config.conversion import from_data, suggestion, takes_text, to_data
 from safetrain.training.config.files import Catalogue, is_yaml_path, read_yaml
-from safetrain.training.config.schema import Config
+from safetrain.training.config.origin import Origin, origin_of
+from safetrain.training.config.schema import Config, OptimizerConfig
+from safetrain.training.config.untrusted import lies_in
 
 # Sections that a bare name can stand for, as in ``precision: bf16``, and the key that it sets.
 _SHORTHANDS = {"precision": "dtype", "optimizer": "name", "scheduler": "name"}
 _SECTIONS = ("trainer", *_SHORTHANDS)
-# Only a Trainer knows which of its own keys are paths, so a config carries their text to it.
-_SPELLINGS = "_safetrain_spellings"
+# Typed with a place inside a run folder, these vouch for its code as ``trust_code=true`` does.
+_CODE_FOLDERS = ("trainer_path", "model.folder")
+_Schema = TypeVar("_Schema", bound=Config)
 _Folder = str | os.PathLike[str]
 
 
@@ -38,18 +43,20 @@ def load_config(*overrides: str, config_dir: _Folder | Iterable[_Folder] = ()) -
     ``config_dir`` adds folders of config groups, such as ``recipe/``. A Trainer checks the result
     against its own keys and fills in the defaults; ``trainer.config`` is the complete config.
     """
-    folders = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir
-    catalogue = Catalogue(Path(folder).expanduser() for folder in folders)
+    given = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir
+    folders = [Path(folder).expanduser() for folder in given]
+    catalogue = Catalogue(folders)
     values, spellings = override_grammar.parse(overrides), override_grammar.spellings(overrides)
     values |= {key: text for key, (_, text) in spellings.items() if takes_text(Config, key)}
-    recipe = _recipe_name(values)
+    recipe, trusts_code = _recipe_name(values), _take_trust(values)
     choices = _take_choices(values, catalogue)
     with _one_line_errors():
         if values.get("resume") or values.get("checkpoint"):
-            config = _saved_config(values, recipe)
+            run, config = _saved_config(values, recipe)
             direct = [group for group in choices if group != "recipe"]
         else:
             config = _compose(catalogue, _own_choices(values, catalogue) | choices, recipe)
+            run = _run_of_recipe(catalogue, choices.get("recipe"))
             # precision=bf16 on the command line also beats a dtype that the recipe spells out.
             direct = [group for group in choices if group in _SHORTHANDS]
         for group in direct:
@@ -58,20 +65,48 @@ def load_config(*overrides: str, config_dir: _Folder | Iterable[_Folder] = ()) -
             _assign(config, key, value, catalogue)
         data = _plain_data(config)
     from_data(Config, {name: data[name] for name in _SECTIONS if name in data})
-    vars(config)[_SPELLINGS] = spellings
+    typed = [Path(str(values[key])).expanduser() for key in _CODE_FOLDERS if values.get(key)]
+    trusts_code |= any(run and lies_in(path, run) for path in (*typed, *folders))
+    Origin(spellings, frozenset(values), untrusted=None if trusts_code else run).attach(config)
     return config
 
 
-def checked_config(schema: type[Section], config: Config | Mapping[str, Any]) -> Section:
+def checked_config(schema: type[_Schema], config: Config | Mapping[str, Any]) -> _Schema:
     """Any form of config as an instance of ``schema``, its paths and text as they were typed."""
+    origin = origin_of(config)
     if isinstance(config, DictConfig):
-        spellings, config = vars(config).get(_SPELLINGS, {}), copy.deepcopy(config)
+        config = copy.deepcopy(config)
         with _one_line_errors(), read_write(config):
-            for key, (value, text) in spellings.items():
+            for key, (value, text) in origin.spellings.items():
                 # The caller may have set another value since.
                 if takes_text(schema, key) and repr(OmegaConf.select(config, key)) == repr(value):
                     OmegaConf.update(config, key, text)
-    return from_data(schema, _plain_data(config))
+    data = _plain_data(config)
+    checked = from_data(schema, data)
+    _protect_typed(checked, _typed_optimizer_keys(data, origin), origin)
+    if isinstance(config, DictConfig):
+        origin = dataclasses.replace(origin, from_environment=references.find(config, checked))
+    origin.attach(checked)
+    return checked
+
+
+def _typed_optimizer_keys(data: Mapping[str, Any], origin: Origin) -> set[str]:
+    """Where every key is spelt out, as in a dataclass or a run's config, those that differ."""
+    given, usual = data.get("optimizer") or {}, to_data(OptimizerConfig())
+    values = {key: value for key, value in given.items() if value is not None}
+    if not given.keys() >= {"_target_", "kwargs", *OptimizerConfig.OPTIONAL}:
+        return set(values)
+    return {k for k in values if values[k] != usual.get(k) or f"optimizer.{k}" in origin.typed}
+
+
+def _protect_typed(config: Config, typed: set[str], origin: Origin) -> None:
+    """Turn off what would override a typed value. A run saves that, and so a resume follows it."""
+    if config.resume is not None:
+        return
+    if "eps" in typed and config.precision.adam_eps == "auto":
+        config.precision = dataclasses.replace(config.precision, adam_eps=None)
+    if typed & {"betas", "momentum"}:
+        config.scheduler.cycle_momentum &= "scheduler.cycle_momentum" in origin.typed
 
 
 def _plain_data(config: Config | Mapping[str, Any]) -> dict[str, Any]:
@@ -84,6 +119,24 @@ def _plain_data(config: Config | Mapping[str, Any]) -> dict[str, Any]:
 
 def _recipe_name(values: Mapping[str, Any]) -> str | None:
     return None if values.get("recipe") is None else Path(str(values["recipe"])).stem
+
+
+def _take_trust(values: dict[str, Any]) -> bool:
+    """``trust_code`` is no key of the config, so that no file can set it."""
+    trust = values.pop("trust_code", False)
+    if not isinstance(trust, bool):
+        raise ConfigError(f"trust_code is {trust!r}; it must be true or false")
+    return trust
+
+
+def _run_of_recipe(catalogue: Catalogue, recipe: str | None) -> Path | None:
+    """The run folder whose ``config.yaml`` is the recipe, if it is one's."""
+    path = catalogue.files.get(f"recipe/{recipe}")
+    if path is None or path.name != run_folder.CONFIG:
+        return None
+    outputs = (run_folder.METRICS, run_folder.WEIGHTS, run_folder.CHECKPOINTS)
+    is_run = "format_version" in read_yaml(path) or any(path.with_name(n).exists() for n in outputs)
+    return path.absolute().parent if is_run else None
 
 
 def _take_choices(values: dict[str, Any], catalogue: Catalogue) -> dict[str, str]:
@@ -122,8 +175,8 @@ def _assign(config: DictConfig, key: str, value: Any, catalogue: Catalogue) -> N
     OmegaConf.update(config, key, value)
 
 
-def _saved_config(values: dict[str, Any], recipe: str | None) -> DictConfig:
-    """The config of the run that ``resume=`` or ``checkpoint=`` names."""
+def _saved_config(values: dict[str, Any], recipe: str | None) -> tuple[Path | None, DictConfig]:
+    """The run folder that ``resume=`` or ``checkpoint=`` names, and its config."""
     key = "resume" if values.get("resume") else "checkpoint"
     for other in {"resume": ["checkpoint"], "checkpoint": ["weights"]}[key]:
         if values.get(other):
@@ -134,7 +187,7 @@ def _saved_config(values: dict[str, Any], recipe: str | None) -> DictConfig:
         raise ConfigError(f"recipe is {recipe}, but {folder} was run with {config.get('recipe')}")
     if key == "checkpoint":
         config.merge_with({"weights": None, "trainer": {"device": "auto"}})
-    return config
+    return folder, config
 
 
 def _compose(catalogue: Catalogue, choices: Mapping[str, str], recipe: str | None) -> DictConfig:
@@ -179,6 +232,14 @@ def _tidy(config: DictConfig, source: object) -> DictConfig:
     for dotted in [str(key) for key in config if "." in str(key)]:
         OmegaConf.update(config, dotted, config.pop(dotted))
     return config
+
+
+def _value_for(key: Any, values: Mapping[Any, Any], default: Any) -> Any:
+    """``${safetrain.for:KEY,{KEY: VALUE},DEFAULT}``: a value that depends on another setting."""
+    return values.get(key, default)
+
+
+OmegaConf.register_new_resolver("safetrain.for", _value_for, replace=True)
 
 
 @contextlib.contextmanager

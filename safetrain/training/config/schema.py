@@ -109,6 +109,7 @@ class SchedulerConfig:
     warmup_steps: int = 0
     milestones: tuple[int, ...] = ()
     gamma: float = 0.1
+    cycle_momentum: bool = True
 
     def __post_init__(self) -> None:
         _require_positive("scheduler", self, "gamma")

@@ -95,12 +95,12 @@ def test_broken_metadata_is_reported_and_left_out(tmp_path, caplog, key, message
 
 def test_stray_files_are_passed_over_and_unreadable_formats_reported(tmp_path, caplog):
     picture = save(tmp_path / "x.png", RGB)
-    for name in ("Thumbs.db", "._x.png", ".DS_Store", "notes.txt", "phone.HEIC"):
+    for name in ("Thumbs.db", "._x.png", ".DS_Store", "notes.txt", "phone.HEIC", "a.RAF", "b.rw2"):
         (tmp_path / name).write_bytes(b"\0")
     (tmp_path / "folder.png").mkdir()
     assert list_images(tmp_path) == [picture]
-    [warning] = caplog.messages
-    assert "phone.HEIC" in warning
+    files, folders = caplog.messages
+    assert "(a.RAF, b.rw2, phone.HEIC)" in files and "(folder.png)" in folders
 
 
 @pytest.mark.parametrize("suffix", [".png", ".jpg", ".bmp", ".webp", ".gif"])

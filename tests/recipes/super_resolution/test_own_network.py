@@ -43,6 +43,10 @@ class Pair(Net):
     def forward(self, x):
         return super().forward(x), x
 
+class Dark(Net):
+    def forward(self, x):
+        return super().forward(x) * (x.mean() - 0.01).sqrt()
+
 class Fixed(nn.Module):
     def __init__(self):
         super().__init__()
@@ -139,3 +143,26 @@ def test_a_mistake_is_named_before_the_run_starts(tmp_path, capsys, settings, me
     assert main([*SHORT, *settings]) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert not (tmp_path / "run").exists()
+
+
+def test_a_picture_that_comes_out_nan_has_no_file_and_no_score(tmp_path, capsys):
+    assert main([*SHORT, "model._target_=my_networks.Dark", "trainer.max_steps=1"]) == 0
+    save(tmp_path / "in/black.png", np.zeros((16, 16, 3), np.uint8))
+    save(tmp_path / "in/photo.png", photo(16, 16))
+    assert main(["task=predict", "checkpoint=run", "input=in", "output_dir=out"]) == 1
+    assert "black.png, so those have no result" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.glob("out/*.png")] == ["photo.png"]
+    assert main(["task=eval", "checkpoint=run", "data.eval=in", "output_dir=scored"]) == 0
+    assert metrics(tmp_path / "scored")["psnr"] is None
+
+
+def test_a_network_inside_the_run_folder_is_imported_only_on_request(tmp_path, capsys):
+    assert main([*SHORT, "model._target_=my_networks.Net", "trainer.max_steps=1"]) == 0
+    del sys.modules["my_networks"]
+    (tmp_path / "my_networks.py").rename(tmp_path / "run/my_networks.py")
+    config = tmp_path / "run/config.yaml"
+    config.write_text(config.read_text().replace(f"folder: {tmp_path}", "folder: run"))
+    assert main(["task=eval", "checkpoint=run"]) == 1
+    assert "inside the run folder" in capsys.readouterr().err
+    assert "my_networks" not in sys.modules
+    assert main(["task=eval", "checkpoint=run", "model.folder=run"]) == 0

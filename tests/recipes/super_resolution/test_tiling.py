@@ -6,7 +6,7 @@ from PIL import Image
 from safetrain.recipes.super_resolution.data import bicubic
 from safetrain.recipes.super_resolution.data.images import to_tensor
 from safetrain.recipes.super_resolution.enlarger import Enlarger
-from safetrain.recipes.super_resolution.tiling import upscale
+from safetrain.recipes.super_resolution.tiling import NotFinite, upscale
 from tests.recipes.super_resolution.samples import largest_difference, photo, tiny
 
 
@@ -90,8 +90,8 @@ def test_each_use_of_a_pooling_layer_has_means_of_its_own():
     assert largest_difference(tiled, (pixels + 125.0) / 3) < 0.55
 
 
-def test_pixels_that_are_not_finite_are_reported(caplog):
+def test_pixels_that_are_not_finite_make_no_picture():
     model = tiny("edsr")
     model.register_forward_hook(lambda _, __, output: output * torch.nan)
-    assert not np.any(upscale(model, Image.fromarray(photo()), 0, 0))
-    assert "NaN or infinite pixels" in caplog.text
+    with pytest.raises(NotFinite):
+        upscale(model, Image.fromarray(photo()), 0, 0)

@@ -128,7 +128,7 @@ def test_several_sets_are_each_scored_as_they_are_alone(tmp_path, data):
     assert scored == pytest.approx(trained)
     names = ["Set5_HR", "Set14_HR", "B100"]
     for name, folder in zip(names, folders, strict=True):
-        alone = command(tmp_path / "one", "task=eval", f"checkpoint={run}", f"data.eval=[{folder}]")
+        alone = command(tmp_path / name, "task=eval", f"checkpoint={run}", f"data.eval=[{folder}]")
         assert {key: scored[f"{name}/{key}"] for key in alone["metrics"]} == alone["metrics"]
         assert (run / "pictures" / f"comparison_{name}_1.png").is_file()
     rows = csv.DictReader((tmp_path / "all" / "scores.csv").read_text().splitlines())
@@ -187,14 +187,32 @@ def test_predict_overwrites_no_picture_beside_its_input(tmp_path, run, capsys, n
 
 def test_predict_replaces_its_own_results_and_no_other_picture(tmp_path, run, capsys):
     arguments = ["task=predict", f"checkpoint={run}", f"input={tmp_path / 'lr'}"]
-    for side in (8, 9):
-        save(tmp_path / "lr" / "a.png", photo(side, side))
-        command(tmp_path / "out", *arguments)
-        assert Image.open(tmp_path / "out" / "a.png").size == (2 * side, 2 * side)
+    save(tmp_path / "lr" / "a.png", photo(8, 8))
+    command(tmp_path / "out", *arguments)
+    save(tmp_path / "lr" / "b.png", photo(8, 8))
+    command(tmp_path / "out", *arguments, "tile.size=0")
+    for folder in ("other", "lr"):  # The second is the next memory card, at the same path.
+        save(tmp_path / folder / "a.png", photo(9, 9))
+        assert main([*arguments, f"input={tmp_path / folder}", f"output_dir={tmp_path}/out"]) != 0
+        assert Image.open(tmp_path / "out" / "a.png").size == (16, 16)
     original = save(tmp_path / "hr" / "a.png", photo()).read_bytes()
     assert main([*arguments, f"output_dir={tmp_path / 'hr'}"]) != 0
     assert "would overwrite" in capsys.readouterr().err
     assert (tmp_path / "hr" / "a.png").read_bytes() == original
+
+
+def test_scores_are_no_formulas_and_replace_no_table_of_the_users(tmp_path, run):
+    names = ["+1.png", "=1+1.png", "@x.png", "a-b.png", "a;=b.png"]
+    for name in names:
+        save(tmp_path / "-set" / name, photo(16, 16))
+    arguments = ["task=eval", f"checkpoint={run}", f"data.eval={tmp_path / '-set'}"]
+    command(tmp_path / "out", *arguments)
+    rows = list(csv.DictReader((tmp_path / "out/scores.csv").read_text().splitlines()))
+    expected = ["'+1.png", "'=1+1.png", "'@x.png", "a-b.png", "a;'=b.png"]
+    assert [(row["set"], row["picture"]) for row in rows] == [("'-set", n) for n in expected]
+    (tmp_path / "scores.csv").write_text("mine")
+    assert main([*arguments, f"output_dir={tmp_path}"]) != 0
+    assert (tmp_path / "scores.csv").read_text() == "mine"
 
 
 def test_predict_names_a_corrupt_picture_before_it_writes_any(tmp_path, run, capsys):
