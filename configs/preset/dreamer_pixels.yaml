@@ -2,6 +2,7 @@
 # Pendulum-v1 from 32x32 frames alone, for recipe=dreamer. Drawing them needs pygame-ce.
 env:
   id: Pendulum-v1
+  action_repeat: ${safetrain.for:${env.id},{Pendulum-v1:2},1}
   pixels: true
   copies: 8
   steps_per_update: 8

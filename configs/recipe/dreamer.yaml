@@ -7,8 +7,9 @@ defaults:
 trainer_class: safetrain.recipes.world_model.trainer.DreamerTrainer
 env:
   id: CartPole-v1
-  # Each imagined step then covers twice the time, which shows the agent the cart's slow drift.
-  action_repeat: 2
+  float_images: true
+  # On CartPole each imagined step then covers twice the time, which shows the cart's slow drift.
+  action_repeat: ${safetrain.for:${env.id},{CartPole-v1:2},1}
 replay:
   capacity: 100000
   length: 12

@@ -5,7 +5,10 @@ defaults:
   - _self_
 
 trainer_class: safetrain.recipes.world_model.trainer.OfflineTrainer
+data:
+  by_shape: true
 replay:
+  capacity: 1000000000  # The buffer takes only what the files need.
   length: 16
 loss:
   vector: 30.0

@@ -9,7 +9,7 @@ import numpy as np
 
 from safetrain.errors import ConfigError
 
-from .observations import is_image, merge
+from .observations import PIXEL_RANGES, as_pixels, has_image_shape, merge
 from .settings import EnvSettings
 from .spaces import Arrays, Spaces
 from .suites import import_suite
@@ -131,12 +131,11 @@ class Environment:
     def _record(
         self, observation: Any, action: list[float], reward: float, is_terminal: bool
     ) -> None:
-        if self.settings.wrappers:
-            parts = _parts(self.env.observation_space, observation, stacks=True)
-        elif self.settings.pixels:
+        settings = self.settings
+        if settings.pixels and not settings.wrappers:
             parts = [self._render()]
         else:
-            parts = _parts(self.env.observation_space, observation, stacks=False)
+            parts = _parts(self.env.observation_space, observation, settings)
         rows = merge([part[None] for part in parts], self.image_size)
         self.latest: Arrays = {key: value[0] for key, value in rows.items()} | {
             "action": np.array(action, np.float32),
@@ -190,18 +189,30 @@ def _has_time_limit(env: gym.Env[Any, Any]) -> bool:
     return isinstance(env, gym.wrappers.TimeLimit)
 
 
-def _parts(space: gym.Space[Any], observation: Any, *, stacks: bool) -> list[np.ndarray]:
-    """The images, ``stacks`` of them and flat vectors in an observation, however it is nested."""
+def _parts(space: gym.Space[Any], observation: Any, settings: EnvSettings) -> list[np.ndarray]:
+    """The images, wrappers' stacks of them and flat vectors in an observation, however nested."""
     if isinstance(space, gym.spaces.Dict):
         pairs = [(space[key], observation[key]) for key in space.spaces]
-        return [part for pair in pairs for part in _parts(*pair, stacks=stacks)]
+        return [part for pair in pairs for part in _parts(*pair, settings)]
     if isinstance(space, gym.spaces.Tuple):
         pairs = list(zip(space, observation, strict=True))
-        return [part for pair in pairs for part in _parts(*pair, stacks=stacks)]
-    if isinstance(space, gym.spaces.Box) and is_image(space.dtype, space.shape):
-        return [np.asarray(observation, np.uint8)]
-    if stacks and isinstance(space, gym.spaces.Box) and is_image(space.dtype, space.shape[1:]):
-        return list(np.asarray(observation, np.uint8))
+        return [part for pair in pairs for part in _parts(*pair, settings)]
+    if isinstance(space, gym.spaces.Box):
+        is_stack = bool(settings.wrappers) and has_image_shape(space.shape[1:])
+        if has_image_shape(space.shape) or is_stack:
+            pixels = _pixels(space, np.asarray(observation), settings)
+            if pixels is not None:
+                return [pixels] if has_image_shape(space.shape) else list(pixels)
     if not space.is_np_flattenable:
         raise ConfigError(f"env.id observes {space}, which has no fixed size; wrap it as a Box")
     return [np.asarray(gym.spaces.flatten(space, observation))]
+
+
+def _pixels(space: gym.spaces.Box, values: np.ndarray, settings: EnvSettings) -> np.ndarray | None:
+    """``values`` as uint8, if the space's dtype or its bounds are those of a picture."""
+    if space.dtype == np.uint8:
+        return values.astype(np.uint8)
+    bounds = (float(space.low.min()), float(space.high.max()))
+    is_picture = settings.float_images and values.dtype.kind == "f" and bounds in PIXEL_RANGES
+    # A value that is not finite stays one, to be reported.
+    return as_pixels(values, *bounds) if is_picture and np.isfinite(values).all() else None

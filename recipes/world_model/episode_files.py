@@ -1,16 +1,21 @@
 """Reads the ``.npz`` files that DreamerV2, DreamerV3 and the PyTorch ports write."""
 
+import contextlib
+import logging
 import zipfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from safetrain.errors import ConfigError
 
-from .observations import merge
+from .observations import PIXEL_RANGES, as_pixels, has_image_shape, merge
+from .settings import DataSettings
 from .spaces import Arrays
+
+logger = logging.getLogger("safetrain")
 
 REQUIRED = ("action", "reward", "is_first", "is_terminal")
 # Only current DreamerV3 writes this key, and only there does a row's action follow its observation.
@@ -20,6 +25,15 @@ BOOKKEEPING = {*REQUIRED, CHUNK_MARK, "is_last", "discount", "logprob", "reset",
 BOOKKEEPING_PREFIXES = ("log_", "log/", "enc/", "dyn/", "dec/", "deter", "stoch")
 # Each index becomes a one-hot vector: at this limit, 256 MiB for a batch of 16 x 64.
 MAX_ACTION_INDEX = 65_535
+# Where Windows, macOS, NAS boxes and fsck keep deleted files and copies. Linux hides its own.
+SYSTEM_FOLDERS = {
+    "$RECYCLE.BIN",
+    "System Volume Information",
+    "__MACOSX",
+    "@eaDir",
+    "#recycle",
+    "lost+found",
+}
 READ_ERRORS = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, NotImplementedError)
 
 
@@ -29,10 +43,42 @@ def find_files(folder: Path | None, key: str) -> list[Path]:
         raise ConfigError(f"{key} is not set; give {key}=DIR, a folder of .npz episodes")
     if not folder.is_dir():
         raise ConfigError(f"{key}={folder} is not a folder; give a folder of .npz episodes")
-    files = [path for path in folder.rglob("*.npz") if not path.name.startswith(".")]
+    files = list(_walk(folder, set()))
     if not files:
         raise ConfigError(f"{key}={folder} holds no .npz file; give a folder of episodes")
-    return sorted(files)
+    return files
+
+
+def identity(path: Path) -> tuple[int, int]:
+    """The same for every name of one file or folder."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _walk(folder: Path, seen: set[tuple[int, int]]) -> Iterator[Path]:
+    """Each .npz once, in order, also through links, and none that is hidden or thrown away."""
+    try:
+        seen.add(identity(folder))
+        for path in sorted(folder.iterdir()):
+            if path.name.startswith(".") or path.name in SYSTEM_FOLDERS:
+                continue
+            if (path.is_dir() or path.suffix.lower() == ".npz") and identity(path) not in seen:
+                seen.add(identity(path))
+                yield from _walk(path, seen) if path.is_dir() else [path]
+    except OSError as error:
+        remedy = "repair or remove it"
+        raise ConfigError(f"cannot read {error.filename}: {error.strerror}; {remedy}") from None
+
+
+def count_steps(path: Path) -> int:
+    """A file's rows, without reading its observations. Its faults are the reader's to report."""
+    with (
+        contextlib.suppress(KeyError, MemoryError, *READ_ERRORS),
+        path.open("rb") as file,
+        np.lib.npyio.NpzFile(file, allow_pickle=False) as archive,
+    ):
+        return np.size(archive["reward"])
+    return 0
 
 
 class EpisodeReader:
@@ -41,31 +87,64 @@ class EpisodeReader:
     A discrete action that is stored as an index stays one: only all files tell how many there are.
     """
 
-    def __init__(self, observations: Sequence[str], image_size: int) -> None:
-        self.observations, self.image_size = observations, image_size
+    def __init__(self, settings: DataSettings, image_size: int) -> None:
+        self.settings, self.image_size = settings, image_size
+        # Black and white of each array with a picture's shape, or None if it is no picture.
+        self._pixel_ranges: dict[str, tuple[float, float] | None] = {}
         self._first: tuple[Path, dict[str, str]] | None = None
 
     def read(self, path: Path) -> Arrays:
         arrays, is_chunk = self._load(path)
+        actions = arrays["action"]
+        is_column = actions.ndim > 1 and actions.size == len(actions) and actions.dtype.kind != "f"
+        if self.settings.by_shape and is_column:
+            arrays["action"] = actions.ravel()
         for key, value in arrays.items():
             if fault := _find_fault(key, value, arrays["reward"]):
                 raise ConfigError(f"{path}: {key!r} {fault}; repair or remove the file")
         parts = {key: value for key, value in arrays.items() if key not in REQUIRED}
-        steps = merge(list(parts.values()), self.image_size) | {
-            "action": _actions(arrays["action"], is_chunk),
+        observations = [self._observation(path, key, value) for key, value in parts.items()]
+        actions = _actions(arrays["action"], is_chunk)
+        self._require_same_layout(path, parts | {"action": actions})
+        steps = merge(observations, self.image_size) | {
+            "action": actions,
             "reward": arrays["reward"].ravel().astype(np.float32),
             "is_first": arrays["is_first"].ravel().astype(bool),
             "is_terminal": arrays["is_terminal"].ravel().astype(bool),
         }
         # Whatever came before a file's first row, it was not the end of the file read before it.
         steps["is_first"][0] = True
-        self._require_same_layout(path, parts | {"action": steps["action"]})
         return steps
+
+    def _observation(self, path: Path, key: str, values: np.ndarray) -> np.ndarray:
+        """A picture as uint8, whatever it was stored as, and anything else as it is."""
+        shape = values.shape[1:]
+        has_colours = len(shape) == 3 and min(shape) in (1, 3, 4)
+        # Integers on a grid of another depth are more likely symbols.
+        may_be_pixels = values.dtype.kind == "f" or (values.dtype.itemsize > 1 and has_colours)
+        if not (self.settings.by_shape and has_image_shape(shape) and may_be_pixels):
+            return values
+        low, high, given = values.min(), values.max(), self.settings.pixel_range
+        if key not in self._pixel_ranges:
+            usual = PIXEL_RANGES if values.dtype.kind == "f" else [(0, 255)]
+            fitting = (span for span in usual if span[0] <= low and high <= span[1])
+            self._pixel_ranges[key] = span = given or next(fitting, None)
+            if span:
+                logger.info(f"{key!r} is read as pictures with pixels from {span[0]} to {span[1]}")
+        span = self._pixel_ranges[key]
+        if span is None and not has_colours:
+            return values
+        if span is None or not (given or (span[0] <= low and high <= span[1])):
+            raise ConfigError(
+                f"{path}: {key!r} has a picture's shape, and values from {low:g} to {high:g}; set "
+                "data.pixel_range=[BLACK,WHITE], or data.by_shape=false to read it as a vector"
+            )
+        return as_pixels(values, *span)
 
     def _load(self, path: Path) -> tuple[Arrays, bool]:
         try:
             with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                keys = [*REQUIRED, *(self.observations or _observation_keys(archive))]
+                keys = [*REQUIRED, *(self.settings.observations or _observation_keys(archive))]
                 arrays = {key: np.asarray(archive[key]) for key in keys if key in archive}
                 present = sorted(archive)
         except READ_ERRORS as error:
@@ -111,7 +190,7 @@ def _find_fault(key: str, value: np.ndarray, rewards: np.ndarray) -> str | None:
     if key in REQUIRED and key != "action" and value.size != len(value):
         return f"has the shape {value.shape}, not one number a row"
     if key == "action" and _is_index(value) and value.min() < 0:
-        return f"has the negative index {value.min()}"
+        return f"has the negative index {value.min()}, and continuous actions must be floats"
     if key == "action" and _is_index(value) and int(value.max()) > MAX_ACTION_INDEX:
         limit = f"the limit is {MAX_ACTION_INDEX:,}"
         return f"has the index {value.max():,} in row {value.argmax()}, and {limit}"

@@ -9,11 +9,23 @@ from .spaces import Arrays
 
 # Anything smaller is a grid of symbols, which resizing would blur.
 MIN_IMAGE_SIDE = 8
+# Black and white in pictures that are not uint8, the narrowest first.
+PIXEL_RANGES = ((0, 1), (-0.5, 0.5), (-1, 1), (0, 255))
 
 
 def is_image(dtype: object, shape: Sequence[int]) -> bool:
     """Whether one step's array is a uint8 picture, grey or with channels first or last."""
-    return dtype == np.uint8 and len(shape) in (2, 3) and sorted(shape)[-2] >= MIN_IMAGE_SIDE
+    return dtype == np.uint8 and has_image_shape(shape)
+
+
+def has_image_shape(shape: Sequence[int]) -> bool:
+    return len(shape) in (2, 3) and sorted(shape)[-2] >= MIN_IMAGE_SIDE
+
+
+def as_pixels(values: np.ndarray, black: float, white: float) -> np.ndarray:
+    """Values from ``black`` to ``white`` as uint8."""
+    scaled = (values.astype(np.float32) - black) * (255 / (white - black))
+    return scaled.round().clip(0, 255).astype(np.uint8)
 
 
 def merge(parts: Sequence[np.ndarray], image_size: int) -> Arrays:

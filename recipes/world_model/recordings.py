@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from safetrain.errors import ConfigError
 
 from . import open_loop
-from .episode_files import EpisodeReader, find_files
+from .episode_files import EpisodeReader, count_steps, find_files, identity
 from .replay import Replay
 from .settings import DataSettings, OfflineConfig
 from .spaces import Arrays, Spaces, Steps, tensors
@@ -26,15 +26,20 @@ class Recordings:
 
     def __init__(self, config: OfflineConfig) -> None:
         self.config = config
-        self.replay = Replay(config.replay.capacity)
         self._classes = 0
-        self.reader = EpisodeReader(config.data.observations, config.model.image_size)
+        self.reader = EpisodeReader(config.data, config.model.image_size)
         training, held_out = _split(config.data)
-        self._fill(training)
-        files = [self._read(path) for path in held_out]
-        self.held_out = [episode for file in files for episode in _episodes(file)]
+        if held_out:
+            self._fill(map(self._read, training), sum(map(count_steps, training)))
+            evaluated = [self._read(path) for path in held_out]
+        else:
+            first, last = _cut(self._read(training[0]))
+            self._fill([first], len(first["reward"]))
+            evaluated = [last]
+        self.held_out = [episode for file in evaluated for episode in _episodes(file)]
         if all(len(episode["reward"]) < 2 for episode in self.held_out):
-            raise ConfigError(f"{held_out[0]} has no episode of two steps or more to evaluate on")
+            file = (held_out or training)[0]
+            raise ConfigError(f"{file} has no episode of two steps or more to evaluate on")
         self.spaces = Spaces.of(self.windows(), discrete=self._classes > 0)
 
     def __iter__(self) -> Iterator[Steps]:
@@ -53,12 +58,11 @@ class Recordings:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """With these two methods the Trainer neither shards the batches nor skips ahead."""
 
-    def _fill(self, files: list[Path]) -> None:
-        total, settings, folder = 0, self.config.replay, self.config.data.train
-        for path in files:
-            steps = self._read(path)
+    def _fill(self, files: Iterable[Arrays], total: int) -> None:
+        settings, folder = self.config.replay, self.config.data.train
+        self.replay = Replay(max(1, min(total, settings.capacity)))
+        for steps in files:
             self.replay.extend({key: value[:, None] for key, value in steps.items()})
-            total += len(steps["reward"])
         if total < settings.length:
             raise ConfigError(
                 f"data.train={folder} has {total} steps to train on; add episodes, or lower "
@@ -84,15 +88,32 @@ class Recordings:
 
 
 def _split(data: DataSettings) -> tuple[list[Path], list[Path]]:
-    """The files to train on and to evaluate on. Without ``data.eval``, a tenth is held out."""
+    """The files to train on, and the others to evaluate on: none, if there is only one file."""
     files = find_files(data.train, "data.train")
     if data.eval is not None:
-        return files, _spread(find_files(data.eval, "data.eval"))
-    if len(files) == 1:
-        logger.warning(f"{files[0]} serves for evaluation too; add files, or set data.eval")
-        return files, files
-    held_out = _spread(files[::-10])
-    return [path for path in files if path not in held_out], held_out
+        scored = find_files(data.eval, "data.eval")
+        # Where one folder holds the other, the inner one has its files to itself.
+        if rest := _without(files, scored):
+            return rest, _spread(scored)
+        if rest := _without(scored, files):
+            return files, _spread(rest)
+        logger.info("data.eval has the files of data.train, so a tenth of them is held out")
+    held_out = _spread(files[::-10]) if files[1:] else []
+    return _without(files, held_out), held_out
+
+
+def _without(files: list[Path], others: list[Path]) -> list[Path]:
+    taken = set(map(identity, others))
+    return [path for path in files if identity(path) not in taken]
+
+
+def _cut(steps: Arrays) -> tuple[Arrays, Arrays]:
+    """A lone file's steps to train on, and its last tenth, or enough for an open-loop window."""
+    count = len(steps["reward"])
+    cut = count - max(count // 10, min(open_loop.CONTEXT + open_loop.HORIZON, count // 3), 1)
+    first, last = ({key: value[part] for key, value in steps.items()} for part in np.s_[:cut, cut:])
+    last["is_first"][0] = True
+    return first, last
 
 
 def _spread(files: list[Path]) -> list[Path]:

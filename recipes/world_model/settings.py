@@ -121,6 +121,7 @@ class EnvSettings:
     eval_explores: bool = False
     wrappers: list[Any] = field(default_factory=list)
     max_frames: int | None = None
+    float_images: bool = False
 
     def __post_init__(self) -> None:
         _at_least(1, self, "env", "action_repeat", "copies", "steps_per_update", "eval_episodes")
@@ -136,6 +137,12 @@ class DataSettings:
     train: Path | None = None
     eval: Path | None = None
     observations: tuple[str, ...] = ()
+    by_shape: bool = False
+    pixel_range: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        if span := self.pixel_range:
+            _require(span[0] < span[1], "data.pixel_range", list(span), "[black, white]")
 
 
 @dataclass

@@ -11,6 +11,8 @@ OLD = Path(__file__).parent / "d0405fe"
 NAMES, SETTINGS = (json.loads((OLD / f"{name}.json").read_text()) for name in ("names", "settings"))
 # Users get these from a function, and the manual gave no way to construct one.
 RESULTS = ("safetrain.HalfModel", "safetrain.Diagnosis")
+# Defaults that have changed on purpose, by recipe. CHANGELOG.md has the step back for each.
+CHANGED = {"recipe=dreamer_offline": {"replay.capacity": 10**9}}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -29,5 +31,5 @@ def test_an_old_call_still_binds_with_its_defaults(name):
 
 @pytest.mark.parametrize("command", SETTINGS)
 def test_a_command_gives_every_key_its_old_value(command):
-    found, old = surface.settings(command), SETTINGS[command]
+    found, old = surface.settings(command), SETTINGS[command] | CHANGED.get(command, {})
     assert {key: found.get(key, "absent") for key in old} == old

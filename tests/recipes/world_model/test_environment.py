@@ -119,3 +119,11 @@ def test_a_restored_episode_goes_on_as_the_original_does(name):
 def test_an_unusable_environment_is_explained(build, message):
     with pytest.raises(ConfigError, match=message):
         build()
+
+
+@pytest.mark.parametrize(("low", "high", "channels"), [(0, 1, 3), (0, 255, 3), (-3, 3, 0)])
+def test_floats_within_the_bounds_of_pixels_are_a_picture(low, high, channels):
+    spaces = {"observations": Box(low, high, (16, 16, 3), np.float32), "actions": Discrete(2)}
+    environment = make("Echo-v0", kwargs=spaces, float_images=True)
+    assert environment.spaces.image_channels == channels
+    assert not channels or environment.latest["image"].std() > 60  # As of uniform bytes.

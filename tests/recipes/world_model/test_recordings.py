@@ -109,7 +109,7 @@ def test_the_largest_action_index_is_one_hot_in_batches_alone(tmp_path):
     np.savez(tmp_path / "0.npz", **episode() | {"action": np.full(12, 65_535, np.uint16)})
     data = recordings(tmp_path)
     assert data.spaces.action_size == 65_536
-    assert data.held_out[0]["action"].shape == (12,)
+    assert data.held_out[0]["action"].ndim == 1
     assert next(iter(data))["action"][..., -1].all() and data.windows()["action"][..., -1].all()
 
 
@@ -120,3 +120,83 @@ def test_a_folder_without_enough_steps_is_explained(tmp_path):
         recordings(tmp_path)
     with pytest.raises(ConfigError, match=r"has 36 steps.*replay\.length"):
         recordings(episode_folder(tmp_path / "data"), "replay.length=50")
+
+
+def numbered(folder, *names):
+    """Files whose rewards say which they are."""
+    for number, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with (folder / name).open("wb") as file:
+            np.savez(file, **episode() | {"reward": np.full(12, number)})
+
+
+def rewards(folder, *overrides):
+    """Those that are trained on, and those that are scored."""
+    data = recordings(folder, "trainer.batch_size=2000", *overrides)
+    scored = np.concatenate([steps["reward"] for steps in data.held_out])
+    return set(next(iter(data))["reward"].unique().tolist()), set(scored.tolist())
+
+
+@pytest.mark.parametrize(
+    ("train", "scored", "expected"),
+    [
+        ("all", "all/inner", ({0, 1}, {2})),
+        ("all", "link", ({0, 1}, {2})),
+        ("all/inner", "all", ({2}, {0, 1})),
+        ("all", "all", ({0, 1}, {2})),
+    ],
+)
+def test_no_file_is_both_trained_on_and_scored(tmp_path, train, scored, expected):
+    numbered(tmp_path, "all/a.npz", "all/b.npz", "all/inner/c.npz")
+    (tmp_path / "link").symlink_to(tmp_path / "all/inner")
+    assert rewards(tmp_path / train, f"data.eval={tmp_path / scored}") == expected
+
+
+def test_a_lone_file_is_scored_on_its_end(tmp_path):
+    np.savez(tmp_path / "0.npz", **episode(300))
+    assert rewards(tmp_path) == (set(range(270)), set(range(270, 300)))
+
+
+def test_links_and_capitals_are_followed_and_the_trash_is_not(tmp_path):
+    kept = ("data/a.NPZ", "elsewhere/b.npz", "data/z.npz")
+    numbered(tmp_path, *kept, "data/.Trash-1000/c.npz", "data/$RECYCLE.BIN/d.npz")
+    for name, target in {"linked": "elsewhere", "twice": "elsewhere", "loop": "data"}.items():
+        (tmp_path / "data" / name).symlink_to(tmp_path / target)
+    assert rewards(tmp_path / "data") == ({0, 1}, {2})
+    assert len(recordings(tmp_path / "data").replay) == 24
+
+
+def test_a_column_of_integers_is_a_choice_of_action(tmp_path):
+    def as_column(steps):
+        return steps | {"action": np.arange(12)[:, None] % 3}
+
+    folder = episode_folder(tmp_path / "data", convert=as_column)
+    assert recordings(folder).spaces == Spaces(1, 0, 3, discrete=True)
+    assert recordings(folder, "data.by_shape=false").spaces == Spaces(1, 0, 1, discrete=False)
+
+
+PIXELS = np.random.default_rng(0).integers(256, size=(12, 8, 8, 3))
+
+
+@pytest.mark.parametrize(
+    ("stored", "overrides"),
+    [
+        (PIXELS, ()),
+        (PIXELS / 255, ()),
+        ((PIXELS / 255 - 0.5).astype(np.float32), ()),
+        (np.moveaxis(PIXELS / 127.5 - 1, -1, 1), ()),
+        (PIXELS.astype(np.float16), ()),
+        (PIXELS * 257.0, ("data.pixel_range=[0,65535]",)),
+    ],
+)
+def test_a_picture_is_one_however_it_is_stored(tmp_path, stored, overrides):
+    folder = episode_folder(tmp_path / "data", convert=lambda steps: steps | {"camera": stored})
+    np.testing.assert_equal(recordings(folder, *overrides).held_out[0]["image"], PIXELS)
+
+
+def test_pixels_of_an_unknown_range_are_refused_and_a_matrix_stays_a_vector(tmp_path):
+    odd = episode_folder(tmp_path / "odd", convert=lambda steps: steps | {"x": PIXELS - 100.0})
+    with pytest.raises(ConfigError, match=r"from -100 to 155; set data\.pixel_range"):
+        recordings(odd)
+    flat = episode_folder(tmp_path / "flat", convert=lambda s: s | {"x": PIXELS[..., 0] - 100.0})
+    assert recordings(flat).spaces.vector_size == 65

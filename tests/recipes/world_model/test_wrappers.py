@@ -25,7 +25,24 @@ def trainer_of(*overrides):
 
 
 def make(*overrides):
-    return Environment(trainer_of("env.id=Flicker-v0", *overrides).config.env, image_size=16)
+    settings = trainer_of("env.id=Flicker-v0", "env.action_repeat=2", *overrides).config.env
+    return Environment(settings, image_size=16)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "repeat"),
+    [
+        ("", 2),
+        ("env.id=CartPole-v1", 2),
+        ("env.id=Acrobot-v1", 1),
+        ("env.id=package:ALE/Pong-v5", 1),
+        ("env.id=Acrobot-v1 env.action_repeat=5", 5),
+        ("preset=dreamer_pendulum", 2),
+        ("preset=dreamer_pixels env.id=Acrobot-v1", 1),
+    ],
+)
+def test_actions_are_repeated_only_where_that_was_tuned_or_typed(overrides, repeat):
+    assert trainer_of(*overrides.split()).config.env.action_repeat == repeat
 
 
 def test_wrappers_apply_in_order_and_the_score_stays_the_games_own():
