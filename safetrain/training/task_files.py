@@ -8,9 +8,8 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetrain.errors import RunFolderError
 from safetrain.training import run_folder
@@ -18,7 +17,7 @@ from safetrain.training.config.conversion import flatten
 from safetrain.training.config.origin import shareable
 from safetrain.training.config.schema import Config
 
-LIST = ".results.jsonl"
+_LIST = ".results.jsonl"
 # These say how a task works and where it writes, or are judged by more than their text.
 _NOT_INPUTS = (
     *("trainer", "precision", "optimizer", "scheduler", "trainer_path", "output_dir", "model_part"),
@@ -26,78 +25,73 @@ _NOT_INPUTS = (
 )
 
 
+class Maker(NamedTuple):
+    task: str
+    inputs: str  # A checksum of them all.
+
+
 class TaskFiles:
     """The files of one task in ``folder``."""
 
     def __init__(self, folder: Path, config: Config) -> None:
-        self.folder, self.config = folder, config
+        self.folder, self._task = folder, config.task
         self._inputs = [self._identity(config.checkpoint or config.weights), _names_in(config)]
         self._input = self._identity(config.input)
-        self._lines: set[bytes] = set()
+        self._makers: dict[tuple[str, str], set[Maker]] = {}  # By a file's name and checksum.
         self._bytes_read = 0
 
     def claim(self, name: str, source: Path | None = None) -> "ResultFile":
         """The file ``name``, if it may be written. ``source`` stands for the ``input`` setting."""
-        inputs = [*self._inputs, self._identity(source) if source else self._input]
-        file = ResultFile(
-            self, self.folder / name, hashlib.sha256(ascii(inputs).encode()).hexdigest()
+        inputs = ascii([*self._inputs, self._identity(source) if source else self._input])
+        maker = Maker(self._task, hashlib.sha256(inputs.encode()).hexdigest())
+        return ResultFile(self, name, maker)
+
+    def makers(self, name: str) -> set[Maker]:
+        """What made the file as it is now. Nothing, if it is the user's or has been edited."""
+        path = self.folder / name
+        return self._read().get((name, run_folder.digest(path)), set()) if path.is_file() else set()
+
+    def has_written_in(self, subfolder: str) -> bool:
+        """Whether this task has made a file there, from whatever input."""
+        return any(
+            name.startswith(f"{subfolder}/") and maker.task == self._task
+            for (name, _), makers in self._read().items()
+            for maker in makers
         )
-        self.require_free(file)
-        return file
 
-    def require_free(self, file: "ResultFile") -> None:
-        path = file.path
-        if os.path.lexists(path) and not (
-            path.is_file() and self._entry(file, path) in self._list()
-        ):
-            raise RunFolderError(
-                f"the result would overwrite {path}, which task={self.config.task} did not make "
-                "from this input; choose another output_dir, or remove that file"
-            )
+    def note(self, name: str, content: Path, maker: Maker) -> None:
+        """Enter ``content`` as a version of the file ``name``, before it takes that name."""
+        with (self.folder / _LIST).open("a", encoding="ascii") as entries:
+            entries.write(json.dumps([name, run_folder.digest(content), *maker]) + "\n")
 
-    def has_written_in(self, name: str) -> bool:
-        """Whether this task has made a file in the subfolder ``name``, from whatever input."""
-        start = json.dumps([self.config.task, f"{name}/"])[:-2].encode()
-        return any(line.startswith(start) for line in self._list())
-
-    def note(self, file: "ResultFile", content: Path) -> None:
-        """Enter ``content`` as a version of ``file``, before it takes that name."""
-        with (self.folder / LIST).open("ab") as entries:
-            entries.write(self._entry(file, content) + b"\n")
-
-    def _entry(self, file: "ResultFile", content: Path) -> bytes:
-        name = Path(os.path.relpath(file.path, self.folder)).as_posix()
-        return json.dumps(
-            [self.config.task, name, file.inputs, run_folder.digest(content)]
-        ).encode()
-
-    def _list(self) -> set[bytes]:
-        with contextlib.suppress(OSError), (self.folder / LIST).open("rb") as entries:
+    def _read(self) -> dict[tuple[str, str], set[Maker]]:
+        with contextlib.suppress(OSError), (self.folder / _LIST).open("rb") as entries:
             entries.seek(self._bytes_read)
-            self._lines.update(entries.read().splitlines())
+            for line in entries:
+                with contextlib.suppress(ValueError, TypeError):  # A torn line vouches for nothing.
+                    name, checksum, *maker = json.loads(line)
+                    self._makers.setdefault((name, checksum), set()).add(Maker(*maker))
             self._bytes_read = entries.tell()
-        return self._lines
+        return self._makers
 
     def _identity(self, path: Path | None) -> str | None:
         """A file is its content. A folder is its place, so a run stays itself as it trains on."""
         if path is None:
             return None
-        with contextlib.suppress(
-            OSError, ValueError
-        ):  # Or whoever reads it will say what is wrong.
+        with contextlib.suppress(OSError, ValueError):  # Its reader will say what is wrong.
             if path.is_file():
                 return run_folder.digest(path)
             return os.path.relpath(path.resolve(), self.folder.resolve())
         return str(path)
 
 
-@dataclass(frozen=True)
 class ResultFile:
-    """A file that a task may write."""
+    """A file that a task may write, from ``Trainer.result_file``."""
 
-    _files: TaskFiles
-    path: Path
-    inputs: str
+    def __init__(self, files: TaskFiles, name: str, maker: Maker) -> None:
+        self.path = files.folder / name
+        self._files, self._name, self._maker = files, name, maker
+        self._require_free()
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Path]:
@@ -105,8 +99,15 @@ class ResultFile:
         with run_folder.replacing(self.path) as partial:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             yield partial
-            self._files.require_free(self)  # Another process may have written it meanwhile.
-            self._files.note(self, partial)
+            self._require_free()  # Another process may have written it meanwhile.
+            self._files.note(self._name, partial, self._maker)
+
+    def _require_free(self) -> None:
+        if os.path.lexists(self.path) and self._maker not in self._files.makers(self._name):
+            raise RunFolderError(
+                f"the result would overwrite {self.path}, which task={self._maker.task} did not "
+                "make from this input; choose another output_dir, or remove that file"
+            )
 
 
 def _names_in(config: Config) -> list[tuple[str, Any]]:

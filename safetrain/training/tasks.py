@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,7 @@ class TaskSession(Session):
         )
         try:
             self.files = TaskFiles(trainer.output_dir, config)
-            self.ranks.on_main(lambda: self._summary_file().path)
+            self.ranks.on_main(self._require_room_for_summary)
             with torch.no_grad():
                 values = getattr(trainer, f"task_{config.task}")()
             pictures = self.pictures.collect(self.ranks)
@@ -106,14 +107,26 @@ class TaskSession(Session):
             raise RunFolderError(f"{folder} has no checkpoint yet; train on with resume={folder}")
         return newest or final
 
-    def _summary_file(self) -> ResultFile:
-        """``summary.json``, or ``summary-TASK.json`` where that name is a run's or another's."""
-        folder, task = self.trainer.output_dir, self.config.task
-        taken = (folder / run_folder.SUMMARY).exists()
-        shared = run_folder.holds_run(folder) or (
-            taken and run_folder.read_summary(folder).get("task") != task
-        )
-        return self.files.claim(f"summary-{task}.json" if shared else run_folder.SUMMARY)
+    def _require_room_for_summary(self) -> None:
+        self.files.claim(_summary_of(self.config.task))
+        if run_folder.read_summary(self.files.folder).get("task") == self.config.task:
+            self.files.claim(run_folder.SUMMARY)
+
+    def _write_summary(self, summary: Mapping[str, Any]) -> None:
+        """``summary.json`` is the latest task's, unless it is a run's or the user's."""
+        files, task = self.files, self.config.task
+        latest, named = files.folder / run_folder.SUMMARY, files.claim(_summary_of(task))
+        other = next((m for m in files.makers(run_folder.SUMMARY) if m.task != task), None)
+        if other:
+            with ResultFile(files, _summary_of(other.task), other).writing() as partial:
+                shutil.copy(latest, partial)
+            latest.unlink()
+        is_taken = latest.exists() and not files.makers(run_folder.SUMMARY)
+        shared = is_taken or run_folder.holds_run(files.folder)
+        with (named if shared else files.claim(run_folder.SUMMARY)).writing() as partial:
+            run_folder.write_json(partial, summary)
+        if not shared:
+            named.path.unlink(missing_ok=True)  # This task's earlier one, from the same input.
 
     def _write_pictures(self, pictures: Mapping[str, bytes]) -> None:
         """In ``pictures/``, or ``pictures-TASK/`` where that name is a run's or another's."""
@@ -138,10 +151,13 @@ class TaskSession(Session):
         )
         if values:
             print(console.describe(summary["metrics"]))
-            with self._summary_file().writing() as partial:
-                run_folder.write_json(partial, summary)
+            self._write_summary(summary)
         self._write_pictures(pictures)
         return summary
+
+
+def _summary_of(task: str) -> str:
+    return f"summary-{task}.json"
 
 
 def evaluate(session: Session) -> dict[str, Any]:

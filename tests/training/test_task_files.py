@@ -87,6 +87,9 @@ def test_tasks_share_a_folder_and_a_run_keeps_out_of_it(runs, tmp_path, capsys):
     assert [task(name, runs / "a", tmp_path) for name in [*MADE, "eval"]] == [0] * 5
     assert toy.summary(tmp_path)["task"] == "eval"
     assert "error" in json.loads((tmp_path / "summary-export.json").read_text())["metrics"]
+    assert [path.name for path in tmp_path.glob("summary-*")] == ["summary-export.json"]
+    assert task("export", runs / "a", tmp_path) == 0
+    assert task("eval", runs / "b", tmp_path) == 1
     assert main([f"recipe={runs / 'a/config.yaml'}", f"output_dir={tmp_path}"]) == 1
     assert "would replace" in capsys.readouterr().err
 
