@@ -5,6 +5,7 @@ the folder in pools of pictures that fit in the cache, and stays with each pool 
 """
 
 import math
+import operator
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
@@ -14,10 +15,14 @@ from torch import Tensor
 from torch.utils.data import Dataset, Sampler
 
 from .folders import Pair
-from .images import to_tensor
 
 # A small folder is passed over several times in an epoch, since loader workers restart after each.
 _MIN_EPOCH_PATCHES = 16_000
+# Each quarter turn, and that upside down: whether to transpose, and the two axes' directions.
+_POSES = (
+    *((False, 1, 1), (False, -1, 1), (True, -1, 1), (True, 1, 1)),
+    *((False, -1, -1), (False, 1, -1), (True, 1, -1), (True, -1, -1)),
+)
 
 
 class Patches(Dataset[tuple[Tensor, Tensor]]):
@@ -46,28 +51,29 @@ class Patches(Dataset[tuple[Tensor, Tensor]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         low, high = self._load(index)
-        top, left = self._pick_corner(low)
-        turns, flip = divmod(_random_below(8), 2)
+        # Each call of torch or NumPy costs more than its arithmetic, so there are few of them.
+        limits = [side - self.size + 1 for side in low.shape[:2]] * self.candidates + [8]
+        draws = torch.randint(math.lcm(*limits), (len(limits),)).tolist()
+        *places, pose = map(operator.mod, draws, limits)
+        top, left = self._most_detailed(low, list(zip(places[::2], places[1::2], strict=True)))
+        transposed, down, across = _POSES[pose]
         channels = torch.randperm(3).tolist() if self.shuffle_channels else [0, 1, 2]
 
         def cut(pixels: np.ndarray, scale: int) -> Tensor:
-            patch = np.rot90(_square(pixels, top * scale, left * scale, self.size * scale), turns)
-            return to_tensor((patch[::-1] if flip else patch)[..., channels])
+            square = _square(pixels, top * scale, left * scale, self.size * scale)
+            planes = square.transpose((2, 1, 0) if transposed else (2, 0, 1))[:, ::down, ::across]
+            patch = np.array([planes[channel] for channel in channels], np.float32)
+            return torch.from_numpy(np.divide(patch, 255, out=patch))
 
         return cut(low, 1), cut(high, self.pairs[index].scale)
 
-    def _pick_corner(self, low: np.ndarray) -> list[int]:
-        """The most detailed of ``candidates`` random patches; flat ones teach little."""
-
-        def detail(corner: list[int]) -> int:
-            green = _square(low[..., 1], corner[0], corner[1], self.size).astype(np.int16)
-            return int(np.abs(np.diff(green, axis=0)).sum() + np.abs(np.diff(green, axis=1)).sum())
-
-        corners = [
-            [_random_below(side - self.size + 1) for side in low.shape[:2]]
-            for _ in range(self.candidates)
-        ]
-        return max(corners, key=detail) if len(corners) > 1 else corners[0]
+    def _most_detailed(self, low: np.ndarray, corners: list[tuple[int, int]]) -> tuple[int, int]:
+        """Flat patches teach little."""
+        if len(corners) == 1:
+            return corners[0]
+        green = np.array([_square(low[..., 1], *corner, self.size) for corner in corners], np.int16)
+        steps = green[:, 1:] - green[:, :-1], green[..., 1:] - green[..., :-1]
+        return corners[(abs(steps[0]).sum((1, 2)) + abs(steps[1]).sum((1, 2))).argmax()]
 
     def _load(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         if index not in self._cache:
@@ -105,10 +111,6 @@ def pool_size(pairs: Sequence[Pair], cache_mb: int) -> int:
     """How many decoded pairs are sure to fit in ``cache_mb`` megabytes; at least one."""
     largest = max(3 * math.prod(pair.high.size) * (1 + pair.scale**-2) for pair in pairs)
     return max(1, int(cache_mb * 2**20 / largest))
-
-
-def _random_below(limit: int) -> int:
-    return int(torch.randint(limit, ()))
 
 
 def _square(pixels: np.ndarray, top: int, left: int, side: int) -> np.ndarray:
