@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 import copy
-import dataclasses
 import functools
 import types
-from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from safetrain.capture.frozen import CONSTANTS, LONGEST
+from safetrain.runtime.tensors import tensors_in
+
+_CONTAINERS = tuple, list, dict, collections.UserDict, types.SimpleNamespace
 
 
 class Slot(NamedTuple):
@@ -68,7 +71,7 @@ class Call:
                 signature.append([kind, _identity(value)])
 
     def _is_data(self, tensor: Tensor) -> bool:
-        dense = tensor.layout is torch.strided and not tensor.is_nested
+        dense = tensor.layout is torch.strided and not (tensor.is_nested or vars(tensor))
         return dense and tensor.device == self._device and not tensor.requires_grad
 
 
@@ -95,9 +98,6 @@ def _identity(value: Any) -> Hashable:
 
 def _parts(value: Any) -> tuple[Any, list[Any]] | None:
     """A container's layout and its items."""
-    if isinstance(value, tuple | list | MutableMapping) and len(value) <= LONGEST:
-        is_mapping = isinstance(value, MutableMapping)
-        return (list(value), list(value.values())) if is_mapping else (len(value), list(value))  # type: ignore[union-attr]
     if type(value) is functools.partial:
         return _identity(value.func), [value.args, value.keywords]
     if type(value) is types.FunctionType:
@@ -106,27 +106,44 @@ def _parts(value: Any) -> tuple[Any, list[Any]] | None:
         except ValueError:  # One has not been assigned yet.
             return None
         return value.__code__, [value.__defaults__, value.__kwdefaults__, *cells]
-    if hasattr(type(value), "__dataclass_fields__") and not isinstance(value, torch.nn.Module):
-        return None, [getattr(value, field.name) for field in dataclasses.fields(value)]
-    return None
+    is_record = hasattr(type(value), "__dataclass_fields__") and not isinstance(value, nn.Module)
+    if not (is_record or isinstance(value, _CONTAINERS)) or len(items := _items(value)) > LONGEST:
+        return None
+    attributes = _attributes(value)
+    return (list(items), list(attributes)), [*items.values(), *attributes.values()]
 
 
-def _with_parts(value: Any, items: list[Any]) -> Any:
-    if isinstance(value, tuple):
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+def _items(value: Any) -> dict[Any, Any]:
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value[: LONGEST + 1]))
+    return dict(value.items()) if isinstance(value, dict) else {}
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Without private notes, such as a tokenizer leaves on its batch."""
+    found = dict(getattr(value, "__dict__", ()))
+    found |= {
+        name: getattr(value, name, None) for name in getattr(value, "__dataclass_fields__", ())
+    }
+    return {k: v for k, v in found.items() if k[0] != "_" or next(tensors_in(v), None) is not None}
+
+
+def _with_parts(value: Any, parts: list[Any]) -> Any:
     if type(value) is functools.partial:
-        return functools.partial(value.func, *items[0], **items[1])
+        return functools.partial(value.func, *parts[0], **parts[1])
     if type(value) is types.FunctionType:
-        cells = tuple(map(types.CellType, items[2:]))
-        function = types.FunctionType(value.__code__, value.__globals__, None, items[0], cells)
-        function.__kwdefaults__ = items[1]
+        cells = tuple(map(types.CellType, parts[2:]))
+        function = types.FunctionType(value.__code__, value.__globals__, None, parts[0], cells)
+        function.__kwdefaults__ = parts[1]
         return function
-    other = copy.copy(value)
-    if isinstance(value, list | MutableMapping):
-        keys = range(len(value)) if isinstance(value, list) else list(value)
+    keys = list(_items(value))
+    items, attributes = parts[: len(keys)], parts[len(keys) :]
+    if isinstance(value, tuple):
+        other = type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    else:
+        other = copy.copy(value)
         for key, item in zip(keys, items, strict=True):
             other[key] = item
-    else:
-        for field, item in zip(dataclasses.fields(value), items, strict=True):
-            object.__setattr__(other, field.name, item)
+    for name, item in zip(_attributes(value), attributes, strict=True):
+        object.__setattr__(other, name, item)
     return other

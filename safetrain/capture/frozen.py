@@ -26,7 +26,8 @@ from safetrain.compat import modules as private
 
 CONSTANTS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device})
 LONGEST = 1024  # Of a longer container only the length is watched: it is a data set.
-_IMPLICIT = {"forward", "__call__", "__getitem__", "__getattr__", "__enter__", "__exit__"}
+# Methods that run with no mention.
+_IMPLICIT = {"forward", "backward", "__call__", "__getitem__", "__getattr__", "__enter__"}
 _PLAIN = "builtins", "collections"
 _MEMBERS = "_modules", "_parameters", "_buffers"  # They are no part of a dotted name.
 _requires_grad = operator.attrgetter("requires_grad")

@@ -7,7 +7,6 @@ import dataclasses
 import gc
 import operator
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,6 +25,8 @@ from safetrain.guard.passes import Checks, PassResult, PassSpec, Tally
 from safetrain.guard.reach import Reach
 from safetrain.guard.snapshot import Snapshot
 from safetrain.guard.walks import reach_of
+from safetrain.precision.engine import Engine
+from safetrain.precision.weights import WeightCopy
 from safetrain.runtime import random_streams, spare_memory
 from safetrain.runtime.tensors import leaves, map_tensors, tensors_in
 
@@ -120,7 +121,7 @@ class Graph:
         try:
             expected, _ = self._rehearse(call)
         except torch.OutOfMemoryError as error:
-            traceback.clear_frames(error.__traceback__)
+            spare_memory.free_failed_pass(error, self._device)
             spare_memory.release()  # This graph's owner lets go of it too.
             del self._graph, self._checks, self._gradients, self.snapshot
             expected, _ = self._rehearse(call)
@@ -186,7 +187,8 @@ class Graph:
         batch = _Unread(self._history, self.snapshot, function, self._factor)
         # A loader's thread pins memory meanwhile, which the default error mode forbids.
         capturing = cuda.graph(self._graph, pool, self._stream, capture_error_mode="thread_local")
-        with self._alone(), cuda_graphs.held_nodes_on_the_capturing_stream(), capturing:
+        held_nodes = cuda_graphs.held_nodes_on_the_capturing_stream()
+        with self._alone(), _own_weight_copies(engine), held_nodes, capturing:
             self.snapshot.buffers = Buffers(slots)  # So each replay makes the snapshot's copies.
             result = batch.run(dataclasses.replace(self._spec, observers=[Obstacles(), Tally()]))
             with modes.without_autocast():
@@ -223,6 +225,18 @@ class Graph:
         state = (each for each in self._frozen.tensors if each.is_cuda and not each.requires_grad)
         tensors = *tensors_in(result.output), *(each for _, each in gradients), *inputs, *state
         return list(map(_sample, tensors))
+
+
+@contextlib.contextmanager
+def _own_weight_copies(engine: Engine) -> Iterator[None]:
+    """A pass refills the 16-bit weights that an earlier loss holds, and those will be freed."""
+    setup, shared = engine.setup, engine.setup.weights
+    try:
+        setup.weights = WeightCopy(setup.dtype)
+        setup.weights.track(engine.tree.parameters)
+        yield
+    finally:
+        setup.weights = shared
 
 
 def _is_plain(gradient: Tensor) -> bool:

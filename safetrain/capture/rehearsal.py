@@ -38,6 +38,7 @@ class Obstacles(Observer):
 
     def before_collective(self) -> None:
         self._note("talks to other ranks")
+        raise self._found[0]  # At once, since the others may not be rehearsing.
 
     def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
         # In backward it is a reentrant checkpoint, whose gradients the pass collects.
@@ -47,7 +48,7 @@ class Obstacles(Observer):
 
     @contextlib.contextmanager
     def refusing(self) -> Iterator[None]:
-        """Raises the first ``Refusal`` when the block is over, so that ranks stay in step."""
+        """Raises a ``Refusal`` for the first obstacle in the block."""
         self._depth, streams = len(traceback.extract_stack()) - 2, _host_streams()
         with warnings.catch_warnings(action="always"), _warning_of_waits():
             warnings.showwarning = self._hear

@@ -171,7 +171,7 @@ class Graphs:
             variant.graph = graph
         except Exception as error:
             self._refuse(_as_refusal(error), call)
-            traceback.clear_frames(error.__traceback__)  # They hold the graph's memory.
+            spare_memory.free_failed_pass(error, history.engine.device)
 
     def _require_suitable(self, frozen: Frozen) -> None:
         device = self._guard.engine.device

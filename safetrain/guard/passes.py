@@ -9,7 +9,6 @@ import functools
 import itertools
 import math
 import operator
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -230,7 +229,7 @@ class Batch:
         except torch.OutOfMemoryError as error:
             if self.parallel.many or not spare_memory.release():
                 raise
-            traceback.clear_frames(error.__traceback__)  # They hold the pass's graph.
+            spare_memory.free_failed_pass(error, self.engine.device)
         self.tally.half = self.tally.total = 0
         return self._attempt(spec)
 
@@ -257,7 +256,7 @@ class Batch:
             except torch.OutOfMemoryError as error:
                 if self.parallel.many:
                     raise
-                traceback.clear_frames(error.__traceback__)  # They hold the pass's graph.
+                spare_memory.free_failed_pass(error, self.engine.device)
                 self._offloads = True
         with torch.autograd.graph.save_on_cpu():
             return self.run(spec)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import math
 import random
+import types
 
 import pytest
 import torch
@@ -178,6 +179,45 @@ def test_arguments_may_be_nested_repeated_and_edited_in_place():
             run.note(x)
 
     assert both(script, loss).precision.captured_batches == 3
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+@dataclasses.dataclass
+class Derived:
+    half: torch.Tensor
+
+    def __post_init__(self):
+        self.x = 2 * self.half
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [Derived, lambda x: Attributes(x=x), lambda x: types.SimpleNamespace(x=x)],
+    ids=["derived", "dict", "namespace"],
+)
+def test_a_tensor_in_an_attribute_is_part_of_the_batch(holding):
+    def script(run):
+        for index in range(7):
+            x, y = batch(index)
+            run.step(holding(x), y)
+
+    run = both(script, lambda model, held, y: squared_error(model, held.x, y))
+    assert run.precision.captured_batches == 3
+
+
+def test_a_graph_does_not_write_to_the_weights_of_an_earlier_loss():
+    run = Run(squared_error, captured=True)
+    with run.precision.autocast():
+        earlier = run.model[4](torch.ones(1, 16, device="cuda", requires_grad=True))
+    run.train(4)
+    weight = earlier.grad_fn._saved_mat2.data.zero_()  # As if its memory had a new owner.
+    run.train(2)
+    assert run.precision.captured_batches == 2 and not weight.any()
 
 
 def test_what_the_loss_writes_outside_the_model_is_written_once():
