@@ -30,6 +30,16 @@ def compiler_has_cuda_graphs() -> bool:
     return any(manager(each, create_if_none_exists=False) is not None for each in devices)
 
 
+def ends_a_recomputation(error: BaseException) -> bool:
+    """Whether this is how a checkpoint leaves its function, once it has all that it needs."""
+    return isinstance(error, require("torch.utils.checkpoint._StopRecomputationError", "wrap()"))
+
+
+def is_replica(module: Any) -> bool:
+    """Whether ``nn.DataParallel`` has made this copy."""
+    return "_is_replica" in vars(module)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """From a hook: call this when the running backward pass has ended well."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Iterable, Sequence
@@ -20,18 +21,22 @@ def reach_of(tree: ModelTree, modules: Sequence[nn.Module], others: Iterable[Any
     key = tuple(map(id, modules))
     kept = tree.walks.get(key)
     if isinstance(kept, _Walk) and kept.is_current():
-        return kept.reach.extended(others)
+        reach = kept.reach.extended(others)
+        reach.modules += [each for each in modules if id(each) in kept.called]
+        return reach
     reach = Reach(modules)
     # State that each call replaces is not worth keeping, and would hold on to memory.
     tensors = list(map(id, reach.leaves))
     lasts = kept == tensors and not reach.has_graphs
-    tree.walks[key] = _Walk(reach) if lasts else tensors
+    tree.walks[key] = _Walk(reach, key) if lasts else tensors
     return reach.extended(others)
 
 
 class _Walk:
-    def __init__(self, reach: Reach) -> None:
-        self.reach = reach
+    def __init__(self, reach: Reach, key: tuple[int, ...]) -> None:
+        # Without the modules that are called: one of them may own the tree, and so this walk.
+        self.reach, self.called = copy.copy(reach), {*key} & {*map(id, reach.modules)}
+        self.reach.modules = [each for each in reach.modules if id(each) not in self.called]
         named = [each for each in reach.variables if type(each.owner) is dict]
         distinct = {(id(each.owner), each.name): each for each in named}.values()
         self._globals = [each.owner for each in distinct], [each.name for each in distinct]

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from safetrain.errors import ConfigError
 from safetrain.mixed_precision import MixedPrecision
 from safetrain.precision.policy import Policy, chosen_policy
-from safetrain.runtime.tensors import map_tensors, widen
+from safetrain.runtime.tensors import map_tensors, tensors_in, widen
 
 _LIGHTNING_NAMES: dict[str, Any] = {"fp16": "16-mixed", "bf16": "bf16-mixed", "fp32": "32-true"}
 
@@ -30,6 +30,31 @@ class _Accumulating(MixedPrecision):
     def backward(self, fn_or_loss: Any, **options: Any) -> Any:
         result = super().backward(fn_or_loss, **options)
         self._has_accepted |= not self.dropped
+        return result
+
+    def differentiate(
+        self,
+        loss: Any,
+        gradient: Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
+    ) -> Any:
+        """``backward`` with the arguments of ``Tensor.backward``, which Lightning hands on."""
+        if callable(loss) and (create_graph or gradient is not None):
+            raise ConfigError("gradient and create_graph need a tensor, and not a function")
+        if gradient is not None:
+            loss = (widen(loss) * gradient.detach()).sum()
+        inputs = inputs if inputs is None or isinstance(inputs, Tensor) else list(inputs)
+        result = self.backward(loss, retain_graph=retain_graph or create_graph, inputs=inputs)
+        if create_graph and not self.dropped:  # The values are the guard's; this adds their graph.
+            leaves = list(tensors_in(inputs)) or self._engine.tree.parameters.values()
+            trained = [each for each in leaves if each.requires_grad and each.grad is not None]
+            with self.autocast():
+                found = torch.autograd.grad(loss, trained, create_graph=True, allow_unused=True)
+            for leaf, each in zip(trained, found, strict=True):
+                if each is not None and leaf.grad is not None:
+                    leaf.grad = leaf.grad + (each - each.detach()).nan_to_num()
         return result
 
     def finish_accumulating(self) -> bool:
@@ -103,10 +128,15 @@ class TrainerPrecision(_Plugin, pytorch.plugins.Precision):
         return model, optimizers, lr_schedulers
 
     def backward(  # type: ignore[override]
-        self, tensor: Tensor, model: pytorch.LightningModule, optimizer: Any, **kwargs: Any
+        self,
+        tensor: Tensor,
+        model: pytorch.LightningModule,
+        optimizer: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         if not (self._replayer and self._replayer.deliver_gradients()):
-            self.mixed.backward(tensor, **kwargs)
+            self.mixed.differentiate(tensor, *args, **kwargs)
 
     def optimizer_step(  # type: ignore[override]
         self,
@@ -265,8 +295,8 @@ class FabricPrecision(_Plugin):
     def convert_output(self, data: Any) -> Any:
         return map_tensors(widen, data)
 
-    def backward(self, tensor: Any, model: nn.Module | None, **kwargs: Any) -> None:
-        self.result = self.mixed.backward(tensor, **kwargs)
+    def backward(self, tensor: Any, model: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+        self.result = self.mixed.differentiate(tensor, *args, **kwargs)
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> bool:
         self.mixed.finish_accumulating()

@@ -12,6 +12,7 @@ import inspect
 import math
 import sys
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
@@ -121,25 +122,30 @@ class Scopes:
     """Puts ``ScopedForward`` on a model's modules while passes run, so that it stays ordinary."""
 
     def __init__(self, tree: ModelTree) -> None:
-        self._tree, self._listing = tree, tree.modules
+        self.tree = tree
+        self._listing: Any = None
         self._users: Counter[ScopedForward] = Counter()
         # Kept from pass to pass, since the compiler drops a graph with any object that it has seen.
         self._made: dict[str, ScopedForward] = {}
         self._lock = threading.Lock()
         _carry_through_checkpoints()
 
+    def clear(self) -> None:
+        self._made = {}
+
     def at(self, names: Sequence[str]) -> contextlib.AbstractContextManager[None]:
         return self._at(names) if names else NOTHING
 
     @contextlib.contextmanager
     def _at(self, names: Sequence[str]) -> Iterator[None]:
-        known, users = self._tree.modules, self._users
+        known, users = self.tree.modules, self._users
         with self._lock:
             if known is not self._listing:
                 self._listing, self._made = known, {}
-            for name in (known.keys() & names) - self._made.keys():
-                self._made[name] = ScopedForward(self, name, known[name])
-            found = [self._made[name] for name in names if name in known]
+            for name in set(names) - self._made.keys():
+                if name in known:
+                    self._made[name] = ScopedForward(self.tree, name, known[name])
+            found = [self._made[name] for name in names if name in self._made]
             for each in found:
                 users[each] += 1
                 if users[each] == 1:
@@ -174,10 +180,15 @@ def of_a_shallow_copy(module: nn.Module) -> Function | None:
 class ScopedForward:
     """Takes the place of one module's ``forward`` while it is installed."""
 
-    def __init__(self, scopes: Scopes, place: str, module: nn.Module) -> None:
-        self.scopes, self.place, self.module = scopes, place, module
+    def __init__(self, tree: ModelTree, place: str, module: nn.Module) -> None:
+        self.tree, self.place, self._module = tree, place, weakref.ref(module)
         self.replaced: Function | None = None
         self.__wrapped__: Any = None  # Libraries read its signature.
+
+    @property
+    @compiler.never_compile_alone
+    def module(self) -> Any:
+        return self._module()
 
     def install(self) -> None:
         self.replaced = vars(self.module).get("forward")
@@ -198,7 +209,7 @@ class ScopedForward:
         if not is_dynamo_compiling() and (own := of_a_shallow_copy(self.module)):
             return own(*args, **kwargs)
         mode = active_mode()
-        if mode is None or mode.setup.scopes is not self.scopes:  # As in another thread.
+        if mode is None or mode.setup.scopes.tree is not self.tree:  # As in another thread.
             return self.__wrapped__(*args, **kwargs)
         if mode.door is not None and not is_dynamo_compiling():
             return mode.door(self.module, self.__wrapped__, args, kwargs)

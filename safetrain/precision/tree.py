@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from operator import attrgetter, is_
 from typing import Any
 
@@ -30,24 +31,37 @@ class ModelTree:
     """A listing of modules, parameters and buffers that is cheap enough to renew for each pass."""
 
     def __init__(self, modules: Modules) -> None:
-        self.roots = _named_roots(modules)
-        self._walked: list[nn.Module] = []
+        self.roots: MutableMapping[str, nn.Module] = _named_roots(modules)
+        self._descendants: list[nn.Module] | None = None
         self._members: _Members | None = None
-        self.modules: dict[str, nn.Module] = {}  # Without DDP's and compile's wrappers.
+        self.modules: MutableMapping[str, nn.Module] = {}  # Without DDP's and compile's wrappers.
         self.names: dict[int, str] = {}  # By the id of a module.
         self.parameters: dict[int, nn.Parameter] = {}  # By id.
         self.parameter_slots: list[Slot] = []
         self.buffer_slots: list[Slot] = []
         self.walks: dict[tuple[int, ...], Any] = {}  # What the guard has found behind some modules.
+        # By the id of a dict of buffers and a key: its former dtype, and if a weight had that too.
+        self._widened: dict[tuple[int, str], tuple[torch.dtype, bool]] = {}
         self.refresh()
 
     def refresh(self) -> bool:
         """Follow the user's edits. True if modules were added, removed or replaced."""
-        if self._members is not None and self._members.are_unchanged():
+        if self._members is not None and self._members.are_unchanged(self.all_modules()):
             return False
         changed = self._walk()
-        self._members = _Members(self._walked)
+        self._members = _Members(self.all_modules())
         return changed
+
+    def hold_roots_weakly(self) -> None:
+        """For a tree that its root owns: in a cycle, the weights would wait for the collector."""
+        self.roots = weakref.WeakValueDictionary(self.roots)
+        self._name_modules()
+
+    def clear(self) -> None:
+        """Let go of every module."""
+        self.roots.clear()
+        self._descendants = self._members = None
+        self.refresh()
 
     def _walk(self) -> bool:
         walked = list(self.roots.values())
@@ -65,9 +79,9 @@ class ModelTree:
         self.parameters = {
             id(each): each for _, _, each in self.parameter_slots if each is not None
         }
-        if list(map(id, walked)) == list(map(id, self._walked)):
+        if self._descendants is not None and _ids(walked) == _ids(self.all_modules()):
             return False
-        self._walked, self.walks = walked, {}
+        self._descendants, self.walks = walked[len(self.roots) :], {}
         self._name_modules()
         return True
 
@@ -75,13 +89,26 @@ class ModelTree:
         """Keep buffers in fp32, also one that a pass has bound to a 16-bit activation."""
         for index, (owner, name, _) in enumerate(self.buffer_slots):
             if name in owner and (buffer := owner[name]) is not None and buffer.dtype in HALF:
+                if not buffer.requires_grad:
+                    self._widened[id(owner), name] = buffer.dtype, self._has_weights(buffer.dtype)
                 owner[name] = buffer.float()
                 self.buffer_slots[index] = owner, name, owner[name]
                 self._members = None
 
+    def narrow_buffers(self) -> None:
+        """Undo ``widen_buffers``, except in a model whose 16-bit weights have all become fp32."""
+        self.refresh()
+        for owner, name, buffer in self.buffer_slots:
+            dtype, alike = self._widened.pop((id(owner), name), (None, False))
+            if dtype is not None and buffer is not None and (self._has_weights(dtype) or not alike):
+                owner[name] = buffer.to(dtype)
+
+    def _has_weights(self, dtype: torch.dtype) -> bool:
+        return any(each.dtype is dtype for each in self.parameters.values())
+
     def all_modules(self) -> list[nn.Module]:
         """Every module, wrappers included."""
-        return self._walked
+        return [*self.roots.values(), *(self._descendants or ())]
 
     def parameters_by_root(self) -> list[Iterator[nn.Parameter]]:
         return [root.parameters() for root in self.roots.values()]
@@ -102,7 +129,7 @@ class ModelTree:
         return _CPU if elsewhere is None else elsewhere.device
 
     def _name_modules(self) -> None:
-        self.modules, self.names = {}, {}
+        self.modules, self.names = type(self.roots)(), {}
         for prefix, root in self.roots.items():
             for name, module in self._descend(prefix, root):
                 self.modules[name] = module
@@ -128,7 +155,6 @@ class _Members:
     """Modules' children, parameters and buffers, to be compared without a Python loop."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
-        self._modules = modules
         self._dicts = list(_flat(map(private.members, map(vars, modules))))
         self._watchable = all(isinstance(each, dict) for each in self._dicts)  # Not TorchScript's.
         if self._watchable:
@@ -137,8 +163,8 @@ class _Members:
             self._views = [each.values() for each in self._filled]
             self._names, self._values = list(_flat(self._filled)), list(_flat(self._views))
 
-    def are_unchanged(self) -> bool:
-        dicts = _flat(map(private.members, map(vars, self._modules)))
+    def are_unchanged(self, modules: list[nn.Module]) -> bool:
+        dicts = _flat(map(private.members, map(vars, modules)))
         return (
             self._watchable
             and all(map(is_, dicts, self._dicts))
@@ -146,6 +172,10 @@ class _Members:
             and list(_flat(self._filled)) == self._names
             and all(map(is_, _flat(self._views), self._values))
         )
+
+
+def _ids(modules: list[nn.Module]) -> list[int]:
+    return list(map(id, modules))
 
 
 def _join(prefix: str, name: str) -> str:

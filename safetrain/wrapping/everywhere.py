@@ -22,8 +22,16 @@ from safetrain.precision.tree import ModelTree
 from safetrain.precision.weights import make_masters
 from safetrain.runtime.tensors import HALF
 from safetrain.scaling.scaler import GradScaler
-from safetrain.wrapping import autocasts
-from safetrain.wrapping.models import Settings, adopt, is_out_of_reach, is_shallow_copy, stand_in_of
+from safetrain.wrapping import autocasts, outside
+from safetrain.wrapping.models import (
+    DATA_PARALLEL,
+    Settings,
+    StandIn,
+    adopt,
+    is_out_of_reach,
+    is_shallow_copy,
+    stand_in_of,
+)
 
 
 class Adopted(NamedTuple):
@@ -53,6 +61,8 @@ class Everywhere:
 
         setattr(nn.Module, "__call__", compiler.never_compile_alone(call, callees=False))  # noqa: B010
         register_module_module_registration_hook(self._before_ddp)
+        setattr(nn.Module, "__reduce_ex__", _reduced_without_stand_in)  # noqa: B010
+        outside.install()
         autocasts.take_over()
         for owner, kind in {
             torch: GradScaler,
@@ -72,10 +82,7 @@ class Everywhere:
             return
         if isinstance(module, nn.DataParallel):
             if len(module.device_ids) > 1:
-                raise ConfigError(
-                    "nn.DataParallel runs the model in threads that mixed precision does not "
-                    "reach; use one device, as with CUDA_VISIBLE_DEVICES=0, or torchrun and DDP"
-                )
+                raise ConfigError(DATA_PARALLEL)
             return
         # One whose weights are all in wrapped models, such as `model[:3]`, is the caller's code.
         owners = (each for each in module.modules() if stand_in_of(each) is None)
@@ -101,6 +108,17 @@ class CudaGradScaler(GradScaler):
 
 class CpuGradScaler(GradScaler):
     __init__ = functools.partialmethod(GradScaler.__init__, "cpu")
+
+
+def _reduced_without_stand_in(module: nn.Module, protocol: Any) -> Any:
+    """A copy or a pickle of a model that the script has not wrapped itself is a plain one."""
+    reduced: Any = super(nn.Module, module).__reduce_ex__(protocol)
+    state = reduced[2] if isinstance(reduced, tuple) and len(reduced) > 2 else None
+    found = state.get("forward") if isinstance(state, dict) else None
+    if not isinstance(found, StandIn) or found.settings.is_explicit or found.replaced is not None:
+        return reduced
+    plain = {name: each for name, each in reduced[2].items() if name != "forward"}
+    return *reduced[:2], plain, *reduced[3:]
 
 
 def _is_loading_data() -> bool:

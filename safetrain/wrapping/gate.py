@@ -54,7 +54,12 @@ def guarded_call(
         with hooks:
             batch, is_good = _settled(steps, call, name, can_be_audited)
         assert batch.latest is not None
-        value = Gate(steps, dropped=not is_good).close(call, name, batch.latest, random, older)
+        try:
+            value = Gate(steps, dropped=not is_good).close(call, name, batch.latest, random, older)
+        except Exception as error:
+            if not dispatch.ends_a_recomputation(error):
+                batch.undo()
+            raise
         if not is_good:
             kept = batch.latest.outputs.with_graphs()
             batch.rewind()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
+import types
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -15,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import get_worker_info
 
-from safetrain.compat import compiler, modes
+from safetrain.compat import compiler, dispatch, modes
 from safetrain.compat import modules as private
 from safetrain.errors import ConfigError
 from safetrain.guard.controls import Controls
@@ -23,14 +25,19 @@ from safetrain.precision import plan
 from safetrain.precision.mode import active_mode
 from safetrain.precision.policy import Policy, chosen_policy
 from safetrain.precision.scope import of_a_shallow_copy, reduced_to_plain
+from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import Args, Function, Kwargs
-from safetrain.wrapping import autocasts
+from safetrain.wrapping import autocasts, outside
 from safetrain.wrapping.wrapper import Wrapper
 
 Model = TypeVar("Model", bound=nn.Module)
 # What tracers and libraries read from a method.
 _DESCRIPTIONS = {"__code__", "__defaults__", "__kwdefaults__", "__name__", "__qualname__"}
 _KEY = "safetrain_promoted"
+DATA_PARALLEL = (
+    "nn.DataParallel runs the model in threads that mixed precision does not reach; use one "
+    "device, as with CUDA_VISIBLE_DEVICES=0, or torchrun and DistributedDataParallel"
+)
 
 
 class Settings(NamedTuple):
@@ -67,9 +74,11 @@ def unwrap(model: Model) -> Model:
     stand_in = stand_in_of(_inner(model))
     if stand_in and stand_in.wrapper and _inner(stand_in.wrapper.root) not in model.modules():
         raise ConfigError("this is a part of a wrapped model; call unwrap() on the whole of it")
-    for module in model.modules():
-        if stand_in := stand_in_of(module):
-            stand_in.remove()
+    found = list(filter(None, map(stand_in_of, model.modules())))
+    for wrapper in {each.wrapper for each in found if each.wrapper is not None}:
+        wrapper.engine.tree.narrow_buffers()
+    for each in found:
+        each.remove()
     return model
 
 
@@ -107,32 +116,65 @@ def adopt(model: nn.Module, settings: Settings) -> Wrapper:
 
 
 class StandIn:
-    """Takes the place of a module's ``forward``. A copy's has no wrapper until it is first used."""
+    """Takes the place of a module's ``forward``. A copy's has no wrapper until it is first used.
+
+    The module owns it, so it holds the module weakly, and a dropped model is freed at once.
+    """
+
+    _follows_class: bool  # Whether it stands for the class's own function.
 
     def __init__(self, module: nn.Module, settings: Settings, wrapper: Wrapper) -> None:
         if is_shallow_copy(module):
             del vars(module)["forward"]
         self.__setstate__((module, vars(module).get("forward"), settings, False))
         self.wrapper: Wrapper | None = wrapper
-        self._forward = getattr(module, "forward", None)
+        self._forward = None if self._follows_class else getattr(module, "forward", None)
         vars(module)["forward"] = self
 
-    def __setstate__(self, state: tuple[nn.Module, Any, Settings, bool]) -> None:
-        self.module, self.replaced, self.settings, self._was_promoted = state
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        module, self.replaced, self.settings, self._was_promoted = state[:4]
+        self._was_named: bool | None = state[4] if len(state) > 4 else None
         self.wrapper, self._forward, self._removed = None, self.replaced, False
-        self._method = inspect.getattr_static(type(self.module), "forward")
+        self._method = inspect.getattr_static(type(module), "forward")
         self._follows_class = self.replaced is None and inspect.isfunction(self._method)
-        _stand_ins[self.module] = weakref.ref(self)
+        self._attach(module)
+        outside.install()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._removed or not self.settings.is_explicit:
             return reduced_to_plain(self.module, self.replaced)
-        state = self.module, self.replaced, self.settings, self.is_promoted()
+        state = self.module, self.replaced, self.settings, self.is_promoted(), self.is_named()
         return object.__new__, (StandIn,), state
+
+    def _attach(self, module: nn.Module) -> None:
+        self._module: Any = weakref.ref(module, self._outlive)
+        self._id, self._kind, self._attributes = id(module), type(module), vars(module)
+        _stand_ins[module] = weakref.ref(self)
+
+    def _outlive(self, reference: object) -> None:
+        """The module is being freed. If it was the root, its parts are on their own from now on."""
+        if self._attributes.get("forward") is self:
+            del self._attributes["forward"]
+        if (wrapper := self.wrapper) is not None and wrapper.root is None:
+            for each in (self, *map(stand_in_of, wrapper.engine.tree.all_modules())):
+                if each is not None and each.wrapper is wrapper:
+                    each._was_promoted, each._was_named = each.is_promoted(), each.is_named()
+                    each.wrapper = None
+            wrapper.close()
+
+    @property
+    def module(self) -> nn.Module:
+        if (module := self._module()) is None:  # The caller has kept `model.forward` alone.
+            module = self._kept = object.__new__(self._kind)
+            vars(module).update(self._attributes, forward=self)
+            self._attach(module)
+        return module
 
     @property
     def __wrapped__(self) -> Function:
         """The module's own method, under the name at which libraries read its signature."""
+        if self._follows_class:
+            return types.MethodType(self._method, self.module)
         if self._forward is None:
             self._forward = type(self.module).forward.__get__(self.module)
         return self._forward
@@ -146,18 +188,25 @@ class StandIn:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
-            if own := of_a_shallow_copy(self.module):
-                return own(*args, **kwargs)
-            if self._follows_class and type(self.module).forward is not self._method:
-                self._method, self._forward = type(self.module).forward, None  # It was patched.
+            module = self.module
+            if own := of_a_shallow_copy(module):
+                return _copys_own(own)(*args, **kwargs)
+            if self._follows_class:
+                self._method = type(module).forward  # It may have been patched.
         mode = active_mode()
         if mode is not None and mode.door is None:
-            return self.__wrapped__(*args, **kwargs)
+            return self._own(args, kwargs)
         if is_dynamo_compiling():
-            if self._removed or compiler.is_exporting():
-                return self.__wrapped__(*args, **kwargs)
+            is_plain = self._removed or (self.wrapper is not None and self.wrapper.is_plain)
+            if is_plain or compiler.is_exporting():
+                return self._own(args, kwargs)
             compiler.break_graph()
         return self._door(mode)(self.module, self.__wrapped__, args, kwargs)
+
+    def _own(self, args: Args, kwargs: Kwargs) -> Any:
+        if self._follows_class:  # The compiler cannot bind a method.
+            return self._method(self._module(), *args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
     @compiler.never_compile_alone
     def _door(self, mode: Any) -> Function:
@@ -169,14 +218,31 @@ class StandIn:
         return mode.door if mode.setup.scopes is wrapper.engine.scopes else _plainly
 
     def bound(self) -> Wrapper:
-        return self.wrapper or adopt(self.module, self.settings)
+        """Its wrapper. A part that has been copied, or has outlived the whole, gets its own."""
+        if self.wrapper is not None:
+            return self.wrapper
+        tree, policy = ModelTree(self.module), self.settings.policy
+        patterns = [each for each in policy.fp32_modules if plan.resolve(tree, each)]
+        if self._was_named is not None:
+            found = {name: stand_in_of(each) for name, each in tree.modules.items()}
+            patterns = [plan.pattern_for(tree, k) for k, v in found.items() if v and v.is_named()]
+        policy = dataclasses.replace(policy, fp32_modules=patterns)
+        return adopt(self.module, self.settings._replace(policy=policy))
 
     def is_promoted(self) -> bool:
         if self.wrapper is None:
             return self._was_promoted
         engine = self.wrapper.engine
-        place = engine.tree.names.get(id(self.module))
-        return place is not None and plan.pattern_for(engine.tree, place) in engine.promoted
+        place = engine.tree.names.get(self._id)
+        return place is not None and not {place, place + plan.OWN}.isdisjoint(engine.promoted)
+
+    def is_named(self) -> bool | None:
+        """Whether ``fp32_modules`` keeps it in fp32. None for the root, to which they refer."""
+        if self.wrapper is None:
+            return self._was_named
+        place = self.wrapper.engine.tree.names.get(self._id, plan.ROOT)
+        is_fp32 = place in self.wrapper.engine.plan.places
+        return None if place == plan.ROOT else is_fp32 and not self.is_promoted()
 
     def remove(self) -> None:
         """If a library has put its own function around this one, it stays and does nothing."""
@@ -188,8 +254,11 @@ class StandIn:
             attributes.update({} if self.replaced is None else {"forward": self.replaced})
 
 
-compiler.never_compile_alone(StandIn.__call__, callees=False)
-compiler.never_compile_alone(vars(StandIn)["__wrapped__"].fget)
+for _each in (StandIn.__call__, StandIn._own):
+    compiler.never_compile_alone(_each, callees=False)
+for _name in ("module", "__wrapped__"):
+    compiler.never_compile_alone(vars(StandIn)[_name].fget)
+compiler.never_compile_alone(StandIn._outlive)
 _stand_ins: weakref.WeakKeyDictionary[nn.Module, weakref.ref[StandIn]] = weakref.WeakKeyDictionary()
 
 
@@ -244,6 +313,13 @@ def _without_stand_ins(model: nn.Module) -> Iterator[None]:
     finally:
         for attributes, forward in lifted:
             attributes["forward"] = forward
+
+
+def _copys_own(forward: Any) -> Function:
+    """A shallow copy's method, which is plain fp32."""
+    if dispatch.is_replica(forward.args[0]) and torch.is_grad_enabled():
+        raise ConfigError(DATA_PARALLEL)
+    return forward
 
 
 def _plainly(module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:

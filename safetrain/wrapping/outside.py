@@ -12,7 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from safetrain.compat import dispatch
 from safetrain.guard.guard import Guard
@@ -22,6 +25,7 @@ from safetrain.scaling.adam import raise_eps
 from safetrain.scaling.scaler import GradScaler
 
 _scaling = threading.Event()
+_stepping: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 # For each wrapped model, the optimizers that have been looked at.
 _guards: weakref.WeakKeyDictionary[Guard, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
@@ -35,18 +39,24 @@ def forget_scaling() -> None:
     _scaling.clear()
 
 
+def stepping() -> torch.optim.Optimizer | None:
+    """The optimizer whose ``step`` is running."""
+    return next(iter(_stepping)) if _stepping else None
+
+
 def has_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def watch_for(guard: Guard) -> None:
-    _install()
+    install()
     _guards[guard] = weakref.WeakSet()
 
 
 @functools.cache
-def _install() -> None:
+def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(lambda *step: _stepping.clear())
     register_module_module_registration_hook(_before_ddp)
     for kind in (torch.amp.GradScaler, GradScaler):
         setattr(kind, "scale", _noting(kind.scale))  # noqa: B010
@@ -79,13 +89,14 @@ def _before_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    _stepping.clear()
+    _stepping.add(optimizer)
     for guard, seen in list(_guards.items()):
         if optimizer not in seen:
             engine = guard.engine
             seen.add(optimizer)
             listed = (each for group in optimizer.param_groups for each in group["params"])
             if own := [each for each in listed if id(each) in engine.tree.parameters]:
-                guard.review_optimizer(optimizer)
                 widen_state(own, optimizer)  # It may have been loaded for 16-bit weights.
                 if isinstance(engine.policy.adam_eps, int | float):
                     raise_eps(optimizer, engine.policy.adam_eps)

@@ -47,9 +47,9 @@ class NoCollectives(Observer):
 
 
 class Units:
-    """Sorts a model's modules. It is made again when they change."""
+    """Sorts a model's modules, which it knows by their ids. It is made again when they change."""
 
-    def __init__(self, tree: ModelTree, met_collectives: set[nn.Module]) -> None:
+    def __init__(self, tree: ModelTree, met_collectives: set[int]) -> None:
         modules = tree.all_modules()
         sharded = list(filter(distributed.is_sharded, modules))
         if any(map(distributed.gathers_in_16_bits, sharded)):
@@ -57,18 +57,21 @@ class Units:
                 "fully_shard's mp_policy casts this model's weights, so no layer could return to "
                 "fp32; leave param_dtype unset, as wrap() does the casting"
             )
-        parallel = {*sharded, *(m for m in modules if isinstance(m, DistributedDataParallel))}
-        self.with_weights: set[nn.Module] = set()
-        self._shells: set[nn.Module] = set()
-        self._stacks: dict[nn.Module, int] = {}  # Those that hold a list, with their sizes.
-        self._met, self._parallel = met_collectives, parallel
+        replicated = [each for each in modules if isinstance(each, DistributedDataParallel)]
+        self._with_weights: set[int] = set()
+        self._shells: set[int] = set()
+        self._stacks: dict[int, int] = {}  # Those that hold a list, with their sizes.
+        self._met, self._parallel = met_collectives, set(map(id, sharded + replicated))
         self._total = sum(self._visit(root, {}) for root in tree.roots.values())
 
+    def has_weights(self, module: nn.Module) -> bool:
+        return id(module) in self._with_weights
+
     def is_shell(self, module: nn.Module) -> bool:
-        if module in self._shells:
+        if id(module) in self._shells:
             return True
         splits = distributed.running_ddp() is not None and torch.is_grad_enabled()
-        return splits and self._stacks.get(module, 0) > _LARGEST_SHARE * self._total
+        return splits and self._stacks.get(id(module), 0) > _LARGEST_SHARE * self._total
 
     def _visit(self, module: nn.Module, sizes: dict[nn.Module, int]) -> int:
         """Returns how many trained weights a module has, its children's too."""
@@ -78,14 +81,13 @@ class Units:
         children = list(module.children())
         sizes[module] = sum(each.numel() for each in own if each.requires_grad)
         sizes[module] += sum(self._visit(child, sizes) for child in children)
-        if private.own_parameters(module) or not self.with_weights.isdisjoint(children):
-            self.with_weights.add(module)
-        if module in self._met or any(c in self._shells or c in self._parallel for c in children):
-            self._shells.add(module)
+        below = set(map(id, children))
+        if private.own_parameters(module) or below & self._with_weights:
+            self._with_weights.add(id(module))
+        if id(module) in self._met or below & self._shells or below & self._parallel:
+            self._shells.add(id(module))
         is_list = isinstance(module, nn.ModuleList | nn.Sequential) and len(children) > 1
-        # A compiled graph is best left whole.
-        if (
-            is_list or any(c in self._stacks for c in children)
-        ) and not private.is_compiled_wrapper(module):
-            self._stacks[module] = sizes[module]
+        is_stack = is_list or any(each in self._stacks for each in below)
+        if is_stack and not private.is_compiled_wrapper(module):  # A graph is best left whole.
+            self._stacks[id(module)] = sizes[module]
         return sizes[module]

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from safetrain.compat import autograd, compiler
+from safetrain.compat import autograd, compiler, dispatch, modes
+from safetrain.errors import SafetrainError
 from safetrain.guard import evaluation
+from safetrain.guard.buffers import Buffers
 from safetrain.guard.controls import Controls
 from safetrain.guard.guard import Guard
-from safetrain.guard.passes import Tally
+from safetrain.guard.locate import quoted
+from safetrain.guard.passes import Tally, _is_alive
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode, active_mode
-from safetrain.precision.plan import LOSS, Plan
+from safetrain.precision.plan import LOSS, ROOT, Plan
 from safetrain.precision.policy import DTYPES, Policy
-from safetrain.runtime.tensors import Args, Function, Kwargs
+from safetrain.runtime.tensors import Args, Function, Kwargs, map_call, widen
 from safetrain.wrapping import autocasts, outside, trainers
 from safetrain.wrapping.boundary import Outputs
 from safetrain.wrapping.call import Call
@@ -44,14 +50,26 @@ class Wrapper:
         *,
         follows_autocast: bool,
     ) -> None:
-        self.root, self.follows_autocast, self._cover = root, follows_autocast, cover
+        self.follows_autocast, self._cover = follows_autocast, cover
         self.engine = Engine(root, policy, trains=False)  # Its weights may yet be frozen.
+        if not isinstance(root, DistributedDataParallel):  # That has no stand-in to own this.
+            self.engine.tree.hold_roots_weakly()
         self._trained_in = self.engine.dtype
+        self.is_plain = False  # Whether the model has been left to plain PyTorch, in fp32.
         self.guard = Guard(self.engine, optimizers=1)
         self.controls, self._steps = Controls(self.guard), Steps(self.guard)
-        self._met_collectives: set[nn.Module] = set()
+        self._met_collectives: set[int] = set()
         self._survey()
         outside.watch_for(self.guard)
+
+    @property
+    def root(self) -> Any:
+        return self.engine.tree.roots.get(ROOT)
+
+    def close(self) -> None:
+        """The root is gone. A graph that is left on a part of it may still lead here."""
+        self.engine.tree.clear()
+        self.engine.scopes.clear()
 
     def call(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
         """From code that is in no pass."""
@@ -61,17 +79,39 @@ class Wrapper:
         self, resume: Function, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
     ) -> Any:
         engine = self.engine
-        if module not in self._units.with_weights and module is not self.root:
+        if (optimizer := outside.stepping()) is not None:  # This call is inside its closure.
+            self.guard.review_optimizer(optimizer)
+        self.is_plain |= engine.dtype == "fp32" != engine.policy.dtype
+        if self.is_plain:
+            return _plainly(resume(forward), args, kwargs)
+        if not self._units.has_weights(module) and module is not self.root:
             return resume(forward)(*args, **kwargs)
+        try:
+            self._prepare(module, forward)
+        except SafetrainError:
+            raise
+        except Exception as error:
+            self._step_aside(quoted(error))
+        if self.is_plain:
+            return _plainly(resume(forward), args, kwargs)
+        return self._enter(resume, module, forward, args, kwargs)
+
+    def _prepare(self, module: nn.Module, forward: Function) -> None:
+        """See what has changed since the last call."""
+        engine = self.engine
         if self.follows_autocast:
             self._choose_dtype(module, forward)
         engine.refresh(trains=torch.is_grad_enabled())
-        modules = engine.tree.all_modules()
-        if modules is not self._modules or list(map(type, modules)) != self._kinds:
+        kinds = list(map(type, engine.tree.all_modules()))
+        if engine.tree.names is not self._names or kinds != self._kinds:
             self._survey()
         self._steps.note_call()
         trainers.join(self.controls)
-        return self._enter(resume, module, forward, args, kwargs)
+
+    def _step_aside(self, fault: str) -> None:
+        self.is_plain = True
+        with contextlib.suppress(Exception):  # It looks at the model again, after its one line.
+            self.guard.use_fp32(f"safetrain could not guard this model ({fault})")
 
     def _choose_dtype(self, module: nn.Module, forward: Function) -> None:
         """A call outside any block, as those of ``generate()`` often are, follows training."""
@@ -89,11 +129,37 @@ class Wrapper:
         while not self._units.is_shell(module):
             try:
                 with self.engine.suspended():
-                    return self._guarded(module, resume(forward), args, kwargs)
+                    return self._or_plainly(module, resume(forward), args, kwargs)
             except MetCollective as met:
-                self._met_collectives |= {module, self.engine.tree.modules.get(met.place, module)}
+                self._met_collectives |= {id(module), id(self.engine.tree.modules.get(met.place))}
                 self._survey()
         return self._as_shell(resume, forward, args, kwargs)
+
+    def _or_plainly(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+        """After an error, plain PyTorch has the last word. If that runs, the error was ours."""
+        if self.is_plain:
+            return _plainly(forward, args, kwargs)
+        try:
+            return self._guarded(module, forward, args, kwargs)
+        except Exception as error:
+            is_final = isinstance(error, SafetrainError | torch.OutOfMemoryError)
+            if (
+                is_final
+                or dispatch.ends_a_recomputation(error)
+                or not _is_alive(self.engine.device)
+            ):
+                raise
+            fault = quoted(error)
+            traceback.clear_frames(error.__traceback__)  # They hold the pass's graph.
+        buffers, self.is_plain = Buffers(self.engine.tree.buffer_slots), True
+        try:
+            result = _plainly(forward, args, kwargs)
+        except BaseException:
+            buffers.restore()
+            self.is_plain = False
+            raise
+        self._step_aside(fault)
+        return result
 
     def _guarded(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
         if torch.is_grad_enabled():
@@ -105,7 +171,11 @@ class Wrapper:
         counting = [] if self.guard.history.batches else [tally]  # Else training is what counts.
         value = evaluation.settle(self.guard, batch, [Collectives(self.engine.tree), *counting])
         self.guard.count(tally)
-        return Outputs(value, batch.snapshot).hand_over({})
+        try:
+            return Outputs(value, batch.snapshot).hand_over({})
+        except Exception:
+            batch.snapshot.restore()
+            raise
 
     def _as_shell(self, resume: Function, forward: Function, args: Args, kwargs: Kwargs) -> Any:
         """The module's own code runs once and in fp32. Each child's call is guarded by itself."""
@@ -122,7 +192,7 @@ class Wrapper:
     def _within_shell(
         self, resume: Function, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
     ) -> Any:
-        if module not in self._units.with_weights:
+        if not self._units.has_weights(module):
             return forward(*args, **kwargs)
 
         def enter(own: Function) -> Any:  # The child may be compiled by itself.
@@ -131,10 +201,17 @@ class Wrapper:
         return compiler.outside_compiler(enter)
 
     def _survey(self) -> None:
-        self._modules = self.engine.tree.all_modules()
-        self._kinds = list(map(type, self._modules))  # `fully_shard` changes a module's class.
-        self._units = Units(self.engine.tree, self._met_collectives)
+        tree = self.engine.tree
+        # `fully_shard` changes a module's class.
+        self._names, self._kinds = tree.names, list(map(type, tree.all_modules()))
+        self._units = Units(tree, self._met_collectives)
         self._cover(self)
+
+
+def _plainly(forward: Function, args: Args, kwargs: Kwargs) -> Any:
+    with modes.without_autocast():
+        args, kwargs = map_call(widen, args, kwargs)
+        return forward(*args, **kwargs)
 
 
 for _each in (Wrapper.call, Wrapper._within_shell):

@@ -32,8 +32,6 @@ WAITING = {
     "causal_bias",
     "attribute_has_no_length",
     "traced_part",
-    "copy_of_a_part",
-    "saved_models_load",
     "memory_is_freed_with_no_collection",
 }
 

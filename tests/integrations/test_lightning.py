@@ -186,3 +186,25 @@ def test_a_bad_last_micro_batch_does_not_cost_the_good_one():
     found = fabric_loop(fabric(FabricPrecision()), spoilt[2:], replay=True)
     assert not torch.equal(found.last.weight, Loud().last.weight)
     assert found.last.weight.isfinite().all()
+
+
+class Weighted(Manual):
+    def training_step(self, batch):
+        output = self.net.last(batch[0].new_ones(4, self.net.last.in_features).cumsum(0) / 9)
+        self.manual_backward(output, torch.arange(output.numel()).view_as(output) * 1e-8)
+        self.found = self.net.last.weight.grad
+
+
+class SecondOrder(Manual):
+    def training_step(self, batch):
+        weight = self.net.last.weight
+        output = self.net.last(batch[0].new_ones(4, self.net.last.in_features).cumsum(0) / 9)
+        self.manual_backward(output.square().mean(), create_graph=True)
+        (product,) = torch.autograd.grad(weight.grad, weight, torch.ones_like(weight))
+        self.found = torch.cat([weight.grad.detach(), product])
+
+
+@pytest.mark.parametrize("task", [Weighted, SecondOrder])
+def test_manual_backward_takes_the_arguments_of_backward(task):
+    found, expected = (fitted(p, batches(1), task)[0].found for p in (TrainerPrecision(), None))
+    assert 0 < relative_error(found, expected) < 0.01
