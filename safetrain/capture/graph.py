@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, cuda
 
+from safetrain.capture.agreement import Samples, agree
 from safetrain.capture.arguments import Call
 from safetrain.capture.frozen import CONSTANTS, Frozen
 from safetrain.capture.rehearsal import Obstacles, Refusal
@@ -29,9 +30,6 @@ from safetrain.precision.engine import Engine
 from safetrain.precision.weights import WeightCopy
 from safetrain.runtime import random_streams, spare_memory
 from safetrain.runtime.tensors import leaves, map_tensors, tensors_in
-
-_SAMPLED = 1024  # Elements of each tensor, by which a replay is compared with eager code.
-_FP32_SUMS = 1e-4  # The order of a sum of a million fp32 terms changes it by about this share.
 
 
 class _Unread(LossBatch):
@@ -50,7 +48,9 @@ class _Unread(LossBatch):
         return self._scale
 
     def run(self, spec: PassSpec) -> PassResult:
-        return self._attempt(spec)
+        # On a device's thread, the order of a second derivative's sums changes from pass to pass.
+        with torch.autograd.set_multithreading_enabled(False):
+            return self._attempt(spec)
 
     def conclude(self, checks: Checks) -> PassResult:
         self.checks = checks
@@ -144,7 +144,7 @@ class Graph:
         with cuda_graphs.without_collectives(self._frozen.replicas), self._parallel.in_lockstep():
             yield
 
-    def _rehearse(self, call: Call) -> tuple[list[Tensor], Tally]:
+    def _rehearse(self, call: Call) -> tuple[Samples, Tally]:
         """Run the pass eagerly, and undo it. Libraries set the stream up meanwhile."""
         tree, obstacles, tally = self._history.engine.tree, Obstacles(), Tally()
         copy = Call(call.given(list(map(torch.clone, call.tensors))), self._device)
@@ -197,7 +197,7 @@ class Graph:
         self._constants = [None if each.is_cuda else float(each) for each in batch.checks.scalars]
         self._leaves, self._gradients = map(list, zip(*result.gradients.values(), strict=True))
 
-    def _replay_twice(self, call: Call) -> tuple[list[list[Tensor]], float]:
+    def _replay_twice(self, call: Call) -> tuple[list[Samples], float]:
         """The samples of each, and the seconds for which the host waits for one."""
         found, waits = [], []
         for _ in range(2):  # Kernels that add in any order make the two differ as well.
@@ -211,20 +211,18 @@ class Graph:
                 self.undo()
         return found, min(waits)
 
-    def _require_agreement(self, expected: list[Tensor], found: list[list[Tensor]]) -> None:
-        rounding = max(torch.finfo(self._history.engine.setup.dtype).eps, _FP32_SUMS)
-        if not _agree(expected, found[0], found[1], rounding):
+    def _require_agreement(self, expected: Samples, found: list[Samples]) -> None:
+        if not agree(expected, found[0], found[1], self._history.engine.setup.dtype):
             raise Refusal(
                 "its graph does not give what eager code gives. A graph freezes Python's numbers "
                 "and branches; keep a value that changes in a tensor on the device"
             )
 
-    def _samples(self, result: PassResult, inputs: list[Tensor]) -> list[Tensor]:
+    def _samples(self, result: PassResult, inputs: list[Tensor]) -> Samples:
         """Of all that a pass returns, and of all that it may write to."""
-        gradients = dict(sorted(result.gradients.items())).values()
+        gradients = result.gradients.values()
         state = (each for each in self._frozen.tensors if each.is_cuda and not each.requires_grad)
-        tensors = *tensors_in(result.output), *(each for _, each in gradients), *inputs, *state
-        return list(map(_sample, tensors))
+        return Samples.of([*tensors_in(result.output), *inputs, *state], (g for _, g in gradients))
 
 
 @contextlib.contextmanager
@@ -241,19 +239,3 @@ def _own_weight_copies(engine: Engine) -> Iterator[None]:
 
 def _is_plain(gradient: Tensor) -> bool:
     return type(gradient) is Tensor and gradient.layout is torch.strided and gradient.is_cuda
-
-
-def _sample(tensor: Tensor) -> Tensor:
-    flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).flatten()
-    return flat[:: 1 + 2 * (len(flat) // (2 * _SAMPLED))].double().nan_to_num(0, 0, 0)
-
-
-def _agree(expected: list[Tensor], first: list[Tensor], again: list[Tensor], eps: float) -> bool:
-    """Whether each tensor is as close as rounding, or as two replays are to each other."""
-    if [each.shape for each in expected] != [each.shape for each in first]:
-        return False
-    close = [
-        (one - true).norm() <= 4 * (one - other).norm() + eps * true.norm()
-        for true, one, other in zip(expected, first, again, strict=True)
-    ]
-    return bool(torch.stack(close).all())

@@ -30,7 +30,7 @@ class Refusal(Exception):
 
 
 class Obstacles(Observer):
-    """Watches one eager pass."""
+    """Watches one eager pass, whose backward runs on the same thread."""
 
     def __init__(self) -> None:
         self._found: list[Refusal] = []
@@ -60,17 +60,14 @@ class Obstacles(Observer):
 
     def _hear(self, message: Any, category: Any, filename: str, *_: Any, **__: Any) -> None:
         """Any other warning has been shown by the passes before."""
-        thread = threading.current_thread()
-        # Autograd's threads are not Python's own. A loader's thread may wait as it likes.
-        if _WAIT in str(message) and (thread is self._thread or thread.name.startswith("Dummy")):
+        if _WAIT in str(message) and threading.current_thread() is self._thread:  # Not a loader's.
             self._note(
                 "waits for the device, to read a tensor or to copy one from the CPU", filename
             )
 
     def _note(self, what: str, file: str | None = None) -> None:
         if not self._found:
-            outside = self._depth if threading.current_thread() is self._thread else 0
-            stack = traceback.extract_stack()[outside:]
+            stack = traceback.extract_stack()[self._depth :]
             while file and stack and stack[-1].filename != file:  # Those that brought the warning.
                 stack.pop()
             line = sources.line_in(stack)

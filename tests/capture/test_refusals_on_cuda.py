@@ -54,7 +54,15 @@ def differentiates(model, x, y):
     return model(x).mean().backward() or loss
 
 
-@pytest.mark.parametrize("loss", [reads, selects, uploads, synchronises, validates, differentiates])
+def in_backward(model, x, y):
+    output = model(x)
+    output.register_hook(lambda gradient: gradient * (gradient.sum().item() != 0))
+    return F.mse_loss(output, y)
+
+
+@pytest.mark.parametrize(
+    "loss", [reads, selects, uploads, synchronises, validates, differentiates, in_backward]
+)
 def test_a_line_that_cannot_be_captured_is_named(loss, lines):
     assert not both(lambda run: run.train(6), loss).precision.captured_batches
     (line,) = lines()

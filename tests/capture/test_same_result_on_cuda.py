@@ -250,6 +250,17 @@ def penalised(model, x, y):
     return slope.square().mean()
 
 
+def test_a_gradient_penalty_is_captured():
+    """Not bit for bit: in eager code the order of its sums depends on autograd's threads."""
+    losses = []
+    for captured in (False, True):
+        run = Run(penalised, captured)
+        run.train(7)
+        losses.append(torch.stack([result for result, *_ in run.seen]))
+    assert run.precision.captured_batches == 3
+    torch.testing.assert_close(*losses, rtol=0.01, atol=0)
+
+
 def recomputed(reentrant):
     def loss(model, x, y):
         hidden = model[1](model[0](x))
@@ -262,13 +273,12 @@ def recomputed(reentrant):
     "options",
     [
         {"build": with_mask},
-        {"loss": penalised},
         {"loss": recomputed(True)},
         {"loss": recomputed(False)},
         {"fp32_modules": ["0"]},
         {"audit_every": 0},
     ],
-    ids=["mask", "penalty", "reentrant", "checkpoint", "fp32_modules", "no_audits"],
+    ids=["mask", "reentrant", "checkpoint", "fp32_modules", "no_audits"],
 )
 def test_other_passes_are_captured_too(options):
     assert both(lambda run: run.train(7), **options).precision.captured_batches >= 3
