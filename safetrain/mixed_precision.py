@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from safetrain.capture.steps import Capturable, Graphs
+from safetrain.compat.optimizers import innermost
 from safetrain.errors import ConfigError
 from safetrain.guard.blocks import Autocast, Blocks
 from safetrain.guard.controls import Controls
@@ -74,9 +75,9 @@ class MixedPrecision(Controls):
         for index, optimizer in enumerate(self._optimizers):
             if isinstance(self.policy.adam_eps, int | float):
                 raise_eps(optimizer, self.policy.adam_eps)
-            self._guard.review_optimizer(optimizer)
+            self._guard.review_optimizer(innermost(optimizer))
             # A hook, so that calling optimizer.step() directly counts too.
-            optimizer.register_step_post_hook(
+            innermost(optimizer).register_step_post_hook(
                 functools.partial(_after_step, weakref.ref(self._guard), index)
             )
 
@@ -133,6 +134,8 @@ class MixedPrecision(Controls):
             raise ConfigError("step() has no optimizer; pass one to it or to MixedPrecision")
         with self._engine.suspended():
             if closure is not None:
+                for optimizer in chosen:
+                    self._guard.review_optimizer(optimizer)
                 return self._step_with_closure(chosen, closure)
             if self._dropped:
                 return False

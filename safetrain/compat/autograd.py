@@ -5,6 +5,7 @@ import inspect
 import operator
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -37,11 +38,20 @@ _batched = [
 storage_id: Callable[[Tensor], int] = function("torch._C._storage_address", "replays")
 ordinary_version: Callable[[Tensor], int] = operator.attrgetter("_version")
 tensor_hooks: Callable[[Tensor], dict[int, Any] | None] = operator.attrgetter("_backward_hooks")
+accumulation_hooks: Callable[[Tensor], Any] = operator.attrgetter("_post_accumulate_grad_hooks")
+# From the type of a custom function's node, that function's class.
+function_of: Callable[[type], Any] = operator.attrgetter("_forward_cls")
 
 
 def version(tensor: Tensor) -> int:
     """A counter of in-place writes. Inference tensors have none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def gradient_of(tensor: Tensor) -> Tensor | None:
+    """``.grad``, without the warning for a tensor that is no leaf."""
+    with warnings.catch_warnings(action="ignore"):
+        return tensor.grad
 
 
 def base(tensor: Tensor) -> Tensor:

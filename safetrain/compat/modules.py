@@ -2,15 +2,22 @@
 
 import operator
 import types
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+
+from safetrain.compat.lookup import require
 
 # From a module's attributes: its dicts of children, of parameters and of buffers.
 members = operator.itemgetter("_modules", "_parameters", "_buffers")
 # And those of the hooks that its call runs.
 forward_hooks = operator.itemgetter("_forward_pre_hooks", "_forward_hooks")
-# The same, with the dicts that say how each is to be called.
+# And all that may run in a pass.
+all_hooks = operator.itemgetter(
+    "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+)
+# The forward hooks, with the dicts that say how each is to be called.
 hook_settings = operator.itemgetter(
     *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
     *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
@@ -49,3 +56,20 @@ def is_lazy(attributes: dict[str, Any]) -> bool:
 
 def is_compiled_wrapper(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
+
+
+def wrap_backward_hooks(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Pass each backward hook through ``wrap`` when a module's call puts it on the graph."""
+    owner = f"{nn.Module.__module__}.Module"
+    hooks = require(f"{owner}._get_backward_hooks", "backward hooks")
+    pre_hooks = require(f"{owner}._get_backward_pre_hooks", "backward hooks")
+
+    def wrapped_hooks(module: nn.Module) -> tuple[list[Any], list[Any]]:
+        full, others = hooks(module)
+        return [wrap(each) for each in full], [wrap(each) for each in others]
+
+    def wrapped_pre_hooks(module: nn.Module) -> list[Any]:
+        return [wrap(each) for each in pre_hooks(module)]
+
+    setattr(nn.Module, "_get_backward_hooks", wrapped_hooks)  # noqa: B010
+    setattr(nn.Module, "_get_backward_pre_hooks", wrapped_pre_hooks)  # noqa: B010

@@ -19,7 +19,8 @@ import torch
 from torch import Tensor, nn
 
 from safetrain.compat import compiler
-from safetrain.guard import verdict
+from safetrain.guard import gradients, verdict
+from safetrain.guard.backward_code import custom_nodes, has_untested
 from safetrain.guard.buffers import BufferCheck, Buffers
 from safetrain.guard.evaluation import evaluate
 from safetrain.guard.guard import Guard
@@ -31,7 +32,7 @@ from safetrain.guard.reach import Reach
 from safetrain.guard.snapshot import Snapshot
 from safetrain.precision.mode import Observer, PrecisionMode, Proceed, Signals
 from safetrain.precision.scope import call_place, table
-from safetrain.runtime.tensors import Args, Function, Kwargs, map_tuples, to_host, widen
+from safetrain.runtime.tensors import Args, Function, Kwargs, map_tuples, tensors_in, to_host, widen
 
 _FIRST_WATCH, _LONGEST_WATCH = 8, 512  # In batches.
 _CAREFUL = 256  # Batches for which the graph is kept after one has needed another scale.
@@ -152,9 +153,13 @@ class _Differentiation(LossBatch):
         doubts = history.scales and (
             blocks.careful_left or blocks.proven != history.latest_scale.value
         )
-        self.retries = bool(doubts) and not (parallel.replicated or parallel.sharded)
-        self._frees = self.retries and not retain_graph
-        options = {"retain_graph": retain_graph or self.retries, "inputs": inputs}
+        custom = custom_nodes(gradients.survey(tensors_in(loss)).nodes)
+        is_alone = not (parallel.replicated or parallel.sharded)
+        # A custom function may use up what it has saved, so it is run again only to be tested.
+        self.retries = bool(doubts) and is_alone and not custom
+        self._tests = is_alone and has_untested(engine, custom)
+        self._frees = (self.retries or self._tests) and not retain_graph
+        options = {"retain_graph": retain_graph or self._frees, "inputs": inputs}
         super().__init__(history, parallel, snapshot, lambda: loss, **options)
 
     def objective(self, computed: Any, spec: PassSpec) -> Objective:
@@ -162,7 +167,12 @@ class _Differentiation(LossBatch):
         return objective._replace(checks=[*objective.checks, *self._alarms])
 
     def rewind(self) -> None:
-        """Its passes change nothing, and what the block did must stay."""
+        """What the block did must stay."""
+        if self._dirty:
+            self.backward_code.undo()
+
+    def can_test_functions(self) -> bool:
+        return self._tests
 
     def discard(self) -> bool:
         self.parallel.reset()

@@ -22,11 +22,10 @@ from safetrain.guard.samples import (
     RoundedWeights,
     SameDecisions,
     SameMasks,
-    sample,
 )
 from safetrain.precision.mode import Observer
 from safetrain.precision.plan import Plan
-from safetrain.runtime.tensors import floats_in, is_mask, to_host
+from safetrain.runtime.tensors import floats_in, is_mask, sample, to_host
 
 # The relative error that is let pass, of the whole gradient or of an output: about three times
 # what healthy models show. See docs/real-models.md.

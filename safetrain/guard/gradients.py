@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from safetrain.compat import autograd, modes, operators
+from safetrain.precision.hooks import is_users
 from safetrain.precision.scope import NOTHING
 from safetrain.runtime.tensors import floats_in
 
@@ -105,12 +106,20 @@ def hooks_replaced(
     return _replacing(hooks, call) if hooks else NOTHING
 
 
+class _Replaced(functools.partial[Any]):
+    """Its only argument is the hook that it stands for."""
+
+
+def _original(hook: Any) -> Any:
+    return hook.args[0] if isinstance(hook, _Replaced) else hook
+
+
 @contextlib.contextmanager
 def _replacing(leaves_hooks: list[dict[int, Any]], call: Callable[..., Any]) -> Iterator[None]:
     found = [(hooks, dict(hooks)) for hooks in leaves_hooks]
-    for hooks, originals in found:
-        hooks.update((key, functools.partial(call, hook)) for key, hook in originals.items())
     try:
+        for hooks, originals in found:
+            hooks.update((key, _Replaced(call, _original(hook))) for key, hook in originals.items())
         yield
     finally:
         for hooks, originals in found:
@@ -121,11 +130,17 @@ def ignore(hook: Callable[[Tensor], Any], gradient: Tensor) -> None:
     """Leave a hook out."""
 
 
-def on_true_gradient(scale: float, hook: Callable[[Tensor], Any], gradient: Tensor) -> Tensor:
-    """Show a hook the unscaled gradient, so that one that clamps or adds noise is right."""
-    changed = hook(true := gradient / scale)
-    # The zero keeps an overflow visible that a clamp would hide.
-    return (true if changed is None else changed) * scale + 0 * gradient
+def accumulation_hooks_postponed(
+    leaves: Iterable[Tensor],
+) -> contextlib.AbstractContextManager[None]:
+    """For a block, leave out the user's hooks that read ``.grad``. ``commit`` calls them."""
+    hooks = list(filter(None, map(autograd.accumulation_hooks, leaves)))
+    return _replacing(hooks, _unless_users) if hooks else NOTHING
+
+
+def _unless_users(hook: Callable[[Tensor], Any], leaf: Tensor) -> None:
+    if not is_users(hook):
+        hook(leaf)
 
 
 def stored(gradient: Tensor) -> Tensor:
@@ -177,6 +192,11 @@ def commit(gradients: Gradients, scale: float, *, include_earlier: bool) -> None
             earlier.copy_(gradient)
         else:
             earlier.add_(gradient)
+    for leaf, _ in gradients.values():
+        if hooks := autograd.accumulation_hooks(leaf):
+            with torch.no_grad():
+                for hook in filter(is_users, list(hooks.values())):
+                    hook(leaf)
 
 
 def _unshared(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:

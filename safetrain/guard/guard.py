@@ -93,7 +93,7 @@ class Guard:
 
     def audit_if_due(self, batch: Batch, result: PassResult, *, repaired: bool) -> PassResult:
         """Compare a finite result with fp32, and return it or the result of its cure."""
-        if batch.loss is None or result.in_fp32 or not getattr(batch, "audits", True):
+        if batch.loss is None or result.in_fp32 or not batch.audits:
             return result
         history, record = self.history, self.history.record_of(batch)
         due = history.audit_is_due(record, repaired=repaired)
@@ -135,6 +135,17 @@ class Guard:
     def _replay_at_scale(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
         return self._run(batch, finding.scale)
 
+    def _unscale_functions(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
+        known = self.engine.linear_functions
+        known.update(dict.fromkeys(finding.functions, False))
+        result.gradients.clear()
+        if (result := self._run(batch, finding.scale)).failure is not Failure.ERROR:
+            return result
+        known.update(dict.fromkeys(finding.functions, True))
+        text = "refuses fp32 gradients, so it gets scaled ones, although it is not linear in them"
+        self.history.record("inaccurate", f"{', '.join(finding.functions)} {text}")
+        return self._run(batch, finding.scale)
+
     def _promote_and_replay(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
         if not self.promote(finding.sites, trains=batch.differentiates or batch.loss is None):
             cause = f"{messages.name(finding.sites[0])} overflowed, and on_overflow is skip"
@@ -164,7 +175,7 @@ class Guard:
         if result.ok:
             fault = "" if failed.error is None else f" for {quoted(failed.error)}"
             text = f"no one place could be blamed{fault}, so this batch ran in fp32"
-            if getattr(batch, "runs_hooks", True):
+            if batch.runs_hooks:
                 self.history.record("fp32_replay", text)
             return dataclasses.replace(result, in_fp32=True)
         if failed.error is not None:
@@ -322,7 +333,7 @@ class Guard:
         """Compiled code is not counted, so an eager pass is, at first and after a promotion."""
         history = self.history
         is_due = batch.passes > 1 or not (history.batches and batch.is_whole)
-        if not (self.engine.mixed and is_due and getattr(batch, "audits", True) and batch.replays):
+        if not (self.engine.mixed and is_due and batch.audits and batch.replays):
             return
         uncounted = not (history.tally.total or batch.tally.total) and compiler.is_loaded()
         if batch.ranks.any(uncounted):
@@ -347,6 +358,7 @@ class Guard:
 RESPONSES: dict[Verdict, Callable[[Guard, Batch, Finding, PassResult], PassResult]] = {
     Verdict.SCALE_TOO_HIGH: Guard._replay_at_scale,
     Verdict.SCALE_TOO_LOW: Guard._replay_at_scale,
+    Verdict.NOT_LINEAR: Guard._unscale_functions,
     Verdict.OVERFLOW: Guard._promote_and_replay,
     Verdict.UNEXPLAINED: Guard._run_in_fp32,
     Verdict.BAD_BATCH: Guard._drop,

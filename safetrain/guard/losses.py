@@ -79,16 +79,12 @@ class LossBatch(Batch):
             self.loss = f"{reach or 'all'}@{code:08x}"
         return self.history.scale_of(self.loss)
 
-    def factor(self, spec: PassSpec) -> Any:
-        """The loss scale as backward uses it. A CUDA graph has it in a tensor on the device."""
-        return spec.scale or 1.0
-
     def gradients(
         self, mode: PrecisionMode, objective: Objective, graph: Graph, spec: PassSpec, peak: Peak
     ) -> Gradients:
         if not objective.roots:
             return {}
-        scale, mixed = self.factor(spec), self.engine.mixed
+        scale = self.factor(spec)
         retain = self.retain_graph
         if retain is None:
             retain = self._inner.has_older(graph.nodes, self._first_node)
@@ -109,9 +105,7 @@ class LossBatch(Batch):
             if self.parallel.many or self.parallel.sharded:
                 # These write to parameters that this rank's graph does not show.
                 earlier.hold(p for p in self.engine.tree.parameters.values() if p.requires_grad)
-            unscaling = functools.partial(gradients.on_true_gradient, scale)
-            with gradients.hooks_replaced(graph.leaves if mixed else (), unscaling):
-                differentiating(mode, run)
+            differentiating(mode, run)
         finally:
             self._inner.running = None
             self._inner.nodes.clear()

@@ -20,6 +20,7 @@ from safetrain import emulation
 from safetrain.compat import compiler
 from safetrain.errors import SafetrainError
 from safetrain.guard import gradients
+from safetrain.guard.backward_code import BackwardCode
 from safetrain.guard.buffers import BufferCheck, Buffers, joined_norms
 from safetrain.guard.gradients import Gradients, Graph, Peak
 from safetrain.guard.parallel import Parallel
@@ -54,6 +55,7 @@ class PassSpec:
     trial: bool = False  # It is only to learn from: eager, and apart from earlier gradients.
     reference: bool = False  # It is the fp32 pass of an audit.
     probe: bool = False  # It measures the largest 16-bit gradient.
+    test: float | None = None  # The size of the gradients on which it tests custom functions.
     shielded: bool = True  # A NaN is kept from kernels that would assert.
     observers: Sequence[Observer] = ()
     watched: frozenset[str] = frozenset()  # fp32 places whose headroom it measures.
@@ -78,6 +80,7 @@ class PassResult:
     doubtful: bool = False  # Whether an overflow may have turned finite.
     peak: float = 0.0
     in_fp32: bool = False  # Whether it is the last resort, which says nothing of 16 bits.
+    untested: bool = False  # Whether it has met a custom function that may not be linear.
     crowded: Sequence[str] = ()  # The watched places that lack headroom for fp16.
 
     @property
@@ -152,11 +155,12 @@ class Checks:
         )
         crowded = {each for each, size in zip(self._measured, sizes, strict=True) if size > ROOMY}
         # The squares too must be finite, or an optimizer's state would not be.
-        bad_forward, bad_gradients, doubtful, squares, *lacking = ranks.sum(
+        bad_forward, bad_gradients, doubtful, untested, squares, *lacking = ranks.sum(
             [
                 not (self._buffers.passes(buffer_norms) and all(c < math.inf for c in checks)),
                 not all(map(math.isfinite, norms)),
                 not all(each < math.inf for each in doubts),
+                self.unchecked.untested,
                 sum(map(operator.mul, norms, norms)),
                 *(place in crowded for place in self._watched),
             ]
@@ -166,6 +170,7 @@ class Checks:
             failure=Failure.FORWARD if bad_forward else Failure.BACKWARD if bad_gradients else None,
             norm=math.sqrt(squares),
             doubtful=bool(doubtful),
+            untested=bool(untested),
             peak=max(peaks, default=0.0),
             crowded=list(itertools.compress(self._watched, lacking)),
         )
@@ -177,6 +182,8 @@ class Batch:
     differentiates = True
     replays = True  # Whether its forward pass can be repeated.
     retries = True  # Whether its backward pass can.
+    audits = True  # Whether it is ever compared with fp32.
+    runs_hooks = True  # If not, it only stands in for a batch, and each of its passes is a trial.
     why_no_replay = ""
     is_whole = True  # Whether it stands for all of a step's arithmetic.
     loss: str | None = None  # The name of the loss that it computes, once that is known.
@@ -185,7 +192,7 @@ class Batch:
         self.engine, self.parallel, self.snapshot = engine, parallel, snapshot
         self.ranks = parallel.ranks
         self.observers: list[Observer] = [snapshot]
-        self.passes, self.tally = 0, Tally()
+        self.passes, self.tally, self.backward_code = 0, Tally(), BackwardCode(engine)
         self._dirty = self._has_returned = False
         # A rank that ran out of memory could not tell the others, so they take no chance.
         self._offloads = parallel.many and engine.device.type != "cpu"
@@ -206,6 +213,13 @@ class Batch:
     ) -> Gradients:
         """The gradients at ``spec.scale``, with every ``.grad`` left as it was."""
         raise NotImplementedError
+
+    def factor(self, spec: PassSpec) -> Any:
+        """What a pass multiplies the true gradients by. It may be a tensor on the device."""
+        return spec.scale or 1.0
+
+    def can_test_functions(self) -> bool:
+        return self.retries
 
     def counts(self, is_due: bool) -> bool:
         """Whether to count the next pass's arithmetic. A replay may be in another plan."""
@@ -235,6 +249,7 @@ class Batch:
 
     def _attempt(self, spec: PassSpec) -> PassResult:
         self.rewind()
+        self.backward_code.begin()
         self.passes += 1
         self._dirty = True
         signals = Signals(awaited=functools.partial(bool, spec.shielded), watched=spec.watched)
@@ -246,7 +261,12 @@ class Batch:
 
     def trial(self, plan: Plan, *observers: Observer, **options: Any) -> PassResult:
         """A pass to learn from."""
-        return self.run_somehow(PassSpec(plan, trial=True, observers=observers, **options))
+        spec, code = PassSpec(plan, trial=True, observers=observers, **options), self.backward_code
+        result = self.run_somehow(spec)
+        if result.error is not None and code.has_skipped:  # Other code may depend on such a hook.
+            code.skips_none = True
+            return self.run_somehow(spec)
+        return result
 
     def run_somehow(self, spec: PassSpec) -> PassResult:
         """If the pass does not fit, the host keeps what it saves for backward."""
@@ -285,6 +305,7 @@ class Batch:
         if self._dirty:
             self._dirty = False
             self.parallel.reset()
+            self.backward_code.undo()
             self.snapshot.restore()
 
     def discard(self) -> bool:
@@ -304,11 +325,12 @@ class Batch:
         if self.parallel.reuses_gradients:
             latest.gradients.update({k: (p, g.clone()) for k, (p, g) in latest.gradients.items()})
         self.parallel.reset()
-        present = self.snapshot.present()
+        present, code = self.snapshot.present(), self.backward_code
+        effects, code.effects = code.effects, None
         yield
         self.rewind()
         present.restore()
-        self._dirty = True
+        self._dirty, code.effects = True, effects
 
     def explained(self, error: Exception) -> Exception:
         """An error for the user, with a note if it is one that only a replay has met."""
@@ -343,18 +365,28 @@ class Batch:
                     if spec.probe:
                         peak.watch(graph)
                     scaled = dataclasses.replace(spec, scale=scale) if spec.scale is None else spec
-                    found = self.gradients(mode, objective, graph, scaled, peak)
+                    counts = self.runs_hooks and not spec.trial
+                    with self.backward_code.running(
+                        mode, graph, self.factor(scaled), counts=counts, test=spec.test
+                    ):
+                        found = self.gradients(mode, objective, graph, scaled, peak)
             except Exception as raised:
                 if self.parallel.many:
                     raise
                 return PassResult(Failure.ERROR, scale, error=self._symptom(raised))
         self._has_returned |= self.passes == 1
-        unchecked = PassResult(None, scale or 1.0, objective.output, gradients=found)
+        unchecked = PassResult(
+            None,
+            scale or 1.0,
+            objective.output,
+            gradients=found,
+            untested=bool(self.backward_code.untested),
+        )
         return self.conclude(Checks(unchecked, objective, mode.signals, self.buffers(), peak))
 
     def _symptom(self, error: Exception) -> Exception:
         """The error, if a replay may explain it. Any other is raised."""
-        if not _is_alive(self.engine.device):  # A kernel has asserted: nothing can be put back.
+        if not is_alive(self.engine.device):  # A kernel has asserted: nothing can be put back.
             self._dirty = False
             raise error
         if isinstance(error, SafetrainError | torch.OutOfMemoryError):
@@ -368,7 +400,7 @@ class Batch:
         return checks.result(to_host(checks.scalars), self.ranks)
 
 
-def _is_alive(device: torch.device) -> bool:
+def is_alive(device: torch.device) -> bool:
     try:
         return device.type in ("cpu", "meta") or bool(torch.ones((), device=device))
     except torch.OutOfMemoryError:

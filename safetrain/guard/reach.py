@@ -89,10 +89,12 @@ class Reach:
     """What one walk has found.
 
     A walk that comes ``after`` another is for what a call has made: it passes over what that
-    one found, and over code and modules.
+    one found, and over code and modules. Walks that share ``seen`` find each thing once.
     """
 
-    def __init__(self, roots: Iterable[Any], after: Reach | None = None) -> None:
+    def __init__(
+        self, roots: Iterable[Any], after: Reach | None = None, seen: set[int] | None = None
+    ) -> None:
         self.modules: list[nn.Module] = []
         self.buffers: list[Slot] = []
         self.containers: list[Any] = []  # Without the modules' own dicts.
@@ -104,7 +106,7 @@ class Reach:
         self.views: list[Iterable[Any]] = []
         self.variables: list[Variable] = []
         self.long: list[Any] = []
-        self._seen: set[int] = set(map(id, after.containers)) if after else set()
+        self._seen = set(map(id, after.containers if after else ())) if seen is None else seen
         self._longest = _LONGEST_MADE if after else LONGEST
         self._walk(roots, after=after is not None)
 
@@ -137,7 +139,7 @@ class Reach:
         subtree, seen = [root], self._seen
         for module in subtree:
             attributes = vars(module)
-            children, _, buffers = private.members(attributes)
+            children, parameters, buffers = private.members(attributes)
             self.views.append(attributes.values())
             for child in children.values():
                 if child is not None and id(child) not in seen:
@@ -159,6 +161,8 @@ class Reach:
             for hooks in private.forward_hooks(attributes):
                 found += hooks.values()
                 self.views.append(hooks.values())
+            if any(private.all_hooks(attributes)):  # They may keep their notes on the parameters.
+                found += [vars(each) for each in parameters.values() if each is not None]
             kind: type = type(module)
             if _is_users(kind):
                 found.append(kind)
@@ -235,6 +239,9 @@ class Reach:
     def _method(self, method: types.MethodType) -> Iterable[Any]:
         return method.__self__, method.__func__
 
+    def _builtin(self, method: types.BuiltinMethodType) -> Iterable[Any]:
+        return (method.__self__,)  # As a list is of its `append`.
+
     def _partial(self, partial: functools.partial[Any]) -> Iterable[Any]:
         return partial.func, *partial.args, *partial.keywords.values()
 
@@ -243,7 +250,7 @@ class Reach:
         return ()
 
 
-_CODE = Reach._module, Reach._class, Reach._function, Reach._method, Reach._partial
+_CODE = Reach._module, Reach._class, Reach._function, Reach._method, Reach._builtin, Reach._partial
 _FUNCTIONS = {
     types.FunctionType: "",
     staticmethod: "__func__",
@@ -264,6 +271,7 @@ def _visitor(kind: type) -> Callable[[Reach, Any], Iterable[Any]] | None:
         (tuple, Reach._tuple),
         (types.FunctionType, Reach._function),
         (types.MethodType, Reach._method),
+        (types.BuiltinMethodType, Reach._builtin),
         (functools.partial, Reach._partial),
         (type, Reach._class),
         (threading.local, Reach._object),

@@ -25,11 +25,11 @@ from safetrain.runtime.tensors import (
     floats_in,
     map_call,
     map_tensors,
+    sample,
     tensors_in,
     widen,
 )
 
-_SIZE = 257  # Elements kept of each tensor, which gives its error to about a tenth.
 _NO_ARITHMETIC = {None, "conversion", "aliasing", "method", "to_numpy", "collective"}
 _LAYERS = {"linear", "embedding"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
@@ -43,12 +43,6 @@ _KINKS = {"relu", "relu_", "leaky_relu", "leaky_relu_", "prelu", "abs"}
 # What goes to the host: the elements of one decision, and the bytes of all. A kink of any size is
 # pinned, at a bit an element: flipping a share p of them changes a gradient by up to sqrt(p).
 _MOST_PINNED, _MOST_PINNED_BYTES = 2**20, 2.0**28
-
-
-def sample(tensor: Tensor, size: int = _SIZE) -> Tensor:
-    values = tensor.detach().flatten()
-    stride = max(1, len(values) // size) | 1  # Odd, so as to visit every channel.
-    return values[::stride].to(torch.float32, copy=True)
 
 
 class Census(Observer):

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from safetrain.compat import compiler, distributions
-from safetrain.guard import messages, search
+from safetrain.guard import backward_code, gradients, messages, search
 from safetrain.guard.history import History
 from safetrain.guard.locate import Finder, Site, quoted
 from safetrain.guard.passes import Batch, Failure, PassResult
@@ -27,6 +27,7 @@ class Verdict(enum.Enum):
     GOOD = enum.auto()
     SCALE_TOO_HIGH = enum.auto()  # Forward is finite, and a lower scale cures backward.
     SCALE_TOO_LOW = enum.auto()  # The gradient is faint, or a higher scale cures its error.
+    NOT_LINEAR = enum.auto()  # A custom function has been given scaled gradients, and minds.
     OVERFLOW = enum.auto()  # Some places fail in 16 bits and not in fp32.
     UNEXPLAINED = enum.auto()  # fp32 works, and no place is to blame.
     BAD_BATCH = enum.auto()  # It is not finite in fp32 either.
@@ -48,6 +49,7 @@ class Finding:
     sites: Sequence[Site] = ()
     cause: str = ""
     size: float = 0.0  # Of a relative error.
+    functions: Sequence[str] = ()
     result: PassResult | None = None  # Of the fp32 pass that it rests on.
 
 
@@ -87,6 +89,8 @@ def _examine_finite(
 ) -> Finding:
     if result.in_fp32 or not batch.engine.mixed:
         return Finding(Verdict.GOOD)
+    if result.untested and batch.can_test_functions() and (names := _not_linear(batch, result)):
+        return Finding(Verdict.NOT_LINEAR, result.scale, functions=names)
     # A division, or the user's own test for NaN, may have hidden an overflow.
     trains = batch.differentiates and batch.loss is not None
     suspect = result.doubtful or (trains and not result.norm)
@@ -105,6 +109,20 @@ def _examine_finite(
         higher = min(history.policy.loss_scale.max, result.scale * factor)
         return Finding(Verdict.SCALE_TOO_LOW, higher)
     return Finding(Verdict.GOOD)
+
+
+def _not_linear(batch: Batch, result: PassResult) -> list[str]:
+    """Test the custom functions that are new to the guard, and note those that are linear."""
+    code, responses = batch.backward_code, []
+    met = code.untested
+    with batch.aside(result), gradients.on_host(result.gradients):
+        for size in backward_code.TEST_SIZES:
+            batch.trial(batch.engine.plan, scale=result.scale, test=size)
+            responses.append(code.responses)
+    everywhere = batch.ranks.all_gather((met, backward_code.not_linear(*responses)))
+    met, found = (set().union(*each) for each in zip(*everywhere, strict=True))
+    batch.engine.linear_functions.update(dict.fromkeys(met - found, True))
+    return sorted(found)
 
 
 def is_faint(history: History, result: PassResult) -> bool:

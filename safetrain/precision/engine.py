@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from safetrain.compat import modes, tf32
-from safetrain.precision import compiled, distributions, plan, rules
+from safetrain.precision import compiled, distributions, hooks, plan, rules
 from safetrain.precision.mode import PrecisionMode, Setup, active_mode
 from safetrain.precision.plan import Plan
 from safetrain.precision.policy import DTYPES, Policy
@@ -37,7 +37,11 @@ class Engine:
         self.scopes = Scopes(self.tree)
         if self.mixed and policy.fp32_distributions:
             distributions.install()
+        if self.mixed:
+            hooks.install()
         self.promoted: list[str] = []
+        # By the name of a custom function: whether its backward may be given scaled gradients.
+        self.linear_functions: dict[str, bool] = {}
         self._setups: dict[str, Setup] = {}
         self.use(policy.dtype)
         self.promote(())

@@ -41,6 +41,7 @@ class Setup:
     fp32_distributions: bool
     device: str = "cpu"  # The device type whose autocast flag switches the table.
     half_parameters: bool = False  # Whether some frozen ones are stored in 16 bits.
+    has_backward_hooks: bool = False  # Whether a pass has met one, on an activation or a module.
 
 
 @dataclass
@@ -82,6 +83,9 @@ class Observer:
 
     def on_hook(self, handle: RemovableHandle) -> None:
         """A hook has been put on a leaf."""
+
+    def on_mask(self, value: float) -> None:
+        """fp16's lowest number has been written in place of this constant, which hides a score."""
 
     def before_collective(self) -> None:
         """The code is about to wait for other ranks."""
@@ -129,6 +133,7 @@ class PrecisionMode(TorchFunctionMode):
         self.device, self.dtype, self.rules = setup.device, setup.dtype, setup.rules
         self.read, self.notes = setup.weights.read, Notes()
         self.fp32 = LOSS in plan.places  # The scope: whether the running place is an fp32 one.
+        self.call_hook: Function | None = None  # Calls a backward hook, with its arguments.
         self.hooks: dict[str, list[Function]] = {name: [] for name in _HOOKS}
         for observer in observers:
             kind: type = type(observer)
@@ -215,6 +220,10 @@ class PrecisionMode(TorchFunctionMode):
         self.setup.weights.invalidate(target)
         for hook in self.hooks["before_write"]:
             hook(target)
+
+    def note_mask(self, value: float) -> None:
+        for hook in () if is_dynamo_compiling() else self.hooks["on_mask"]:
+            hook(value)
 
     def note_result(self, result: Any) -> None:
         for hook in self.hooks["on_result"]:

@@ -21,6 +21,8 @@ class Notes:
     )
     # For each fp32 copy that stands in for a view, the 16-bit tensor that it should look into.
     mirrors: WeakIdKeyDictionary | None = None
+    # The tensors that `retain_grad` was called on.
+    retained: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     # For each device, a scalar that is not finite if an integer was made of such a value.
     suspects: dict[torch.device, Tensor] = field(default_factory=dict)
     masks: bool = False  # Whether the code has hidden something with a constant such as -1e9.

@@ -149,6 +149,7 @@ SPECIAL: dict[Function, str] = {
     Tensor.__array__: "to_numpy",
     Tensor.register_hook: "hooking",
     Tensor.register_post_accumulate_grad_hook: "hooking",
+    Tensor.retain_grad: "retaining",
     Tensor.unflatten: "method",
     Tensor.backward: "tensor_backward",
     torch.autograd.backward: "backward",

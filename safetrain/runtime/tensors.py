@@ -153,6 +153,13 @@ def reals_in(value: Any) -> list[Tensor]:
     return floats_in([torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in found])
 
 
+def sample(tensor: Tensor, size: int = 257) -> Tensor:
+    """About ``size`` of its elements, in fp32. The default gives an error to about a tenth."""
+    values = tensor.detach().flatten()
+    stride = max(1, len(values) // size) | 1  # Odd, so as to visit every channel.
+    return values[::stride].to(torch.float32, copy=True)
+
+
 def largest_finite(value: Any) -> float:
     sizes = [each.detach().nan_to_num(0, 0, 0).abs().amax() for each in floats_in(value)]
     return max(to_host(sizes), default=0.0)

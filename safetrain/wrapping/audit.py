@@ -17,7 +17,7 @@ from torch import Tensor
 from safetrain.compat import dispatch
 from safetrain.errors import SafetrainError
 from safetrain.guard.gradients import Gradients, Graph, Peak
-from safetrain.guard.passes import Batch, Objective, PassSpec, _is_alive
+from safetrain.guard.passes import Batch, Objective, PassSpec, is_alive
 from safetrain.precision.mode import PrecisionMode
 from safetrain.runtime.tensors import is_dense_float, is_mask, reals_in, to_host
 from safetrain.wrapping.backward import Differentiated
@@ -50,7 +50,7 @@ def _attempt(run: Callable[[Batch], bool | None], batch: Batch) -> bool | None:
         with dispatch.without_dispatch_modes():
             return run(batch)
     except Exception as error:
-        if isinstance(error, SafetrainError) or not _is_alive(batch.engine.device):
+        if isinstance(error, SafetrainError) or not is_alive(batch.engine.device):
             raise
         traceback.clear_frames(error.__traceback__)  # They hold the pass's graph.
         return None if isinstance(error, torch.OutOfMemoryError) else False

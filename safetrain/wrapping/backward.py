@@ -60,6 +60,7 @@ class Recorded(NamedTuple):
     name: str  # The call's, in ``Steps.records``.
     roots: list[Root]
     leaves: list[Tensor]
+    custom_nodes: list[Any]
     replay: Replay | None
     is_shared: bool  # Whether part of the graph is also another's, and so not ours to free.
     is_reusable: bool  # Whether it can be differentiated twice, although the caller does not ask.
@@ -194,7 +195,7 @@ class Backward(Differentiated):
     def objective(self, computed: Any, spec: PassSpec) -> Objective:
         roots: list[Any] = [root.edge for root, _ in self._reached]
         dtypes = [root.dtype for root, _ in self._reached]
-        graph, checksums = None if spec.probe else Graph([], []), None
+        graph, checksums = None if spec.probe else Graph([], self._recorded.custom_nodes), None
         if computed is not None and self._call is not None:
             found = self._call.outputs(computed).roots
             roots = [found[root.position] for root, _ in self._reached]
@@ -208,6 +209,9 @@ class Backward(Differentiated):
         retain = self._retains if self._uses_graph else self._recorded.is_shared
         leaves = self._recorded.leaves
         return self.capture(mode, objective, spec, leaves, self._inner, peak, retain=retain)
+
+    def factor(self, spec: PassSpec) -> Any:
+        return super().factor(spec) if self._unit is None else super().factor(spec) / self._unit
 
     def counts(self, is_due: bool) -> bool:
         return False  # Forward has.
@@ -229,7 +233,8 @@ class Backward(Differentiated):
         if not self.history.scales:
             return False
         is_new = self.history.scale_of(self.loss or "") != self.record.proven_scale
-        return is_new or self._replay is None or self._recorded.changes_state
+        changes_state = self._recorded.changes_state or self.engine.setup.has_backward_hooks
+        return is_new or self._replay is None or changes_state
 
     def _measure(self, cotangents: Sequence[Tensor]) -> None:
         """With an L1 norm of 1, as a mean's gradient has, one scale suits losses of any size."""

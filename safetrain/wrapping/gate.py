@@ -14,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from safetrain.compat import autograd, compiler, dispatch, distributions, modes
 from safetrain.guard import gradients
+from safetrain.guard.backward_code import custom_nodes
 from safetrain.guard.passes import PassSpec, Tally
 from safetrain.precision.mode import active_mode
 from safetrain.precision.scope import NOTHING
@@ -218,6 +219,7 @@ class Gate:
             name,
             roots,
             leaves,
+            custom_nodes(graph.nodes),
             Replay(call, random, latest.plan, outputs.roots) if replays else None,
             is_shared=is_shared or call.inner.has_older(graph.nodes, call.first_node),
             is_reusable=not dispatch.has_foreign_functions(graph.nodes),

@@ -16,12 +16,11 @@ from torch import Tensor
 from safetrain.compat import autograd, compiler, dispatch
 from safetrain.guard import gradients
 from safetrain.guard.comparison import TOLERANCE
-from safetrain.guard.samples import sample
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.plan import Plan
 from safetrain.runtime import random_streams
-from safetrain.runtime.tensors import reals_in, tensors_in
+from safetrain.runtime.tensors import reals_in, sample, tensors_in
 from safetrain.wrapping.call import Call
 
 _FP16_MAX = torch.finfo(torch.float16).max

@@ -26,8 +26,6 @@ MODELS = {
 IN_THE_LOSS = {"narrow_gaussian_policy[bf16]"}
 WAITING = {
     "weight_changes_between_two_calls",
-    "per_example_gradients_from_hooks",
-    "backward_makes_up_a_gradient",
     "mask_constant_arrives_whole",
     "causal_bias",
     "attribute_has_no_length",

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.rules.asserting import suspect
 from safetrain.precision.rules.calls import INTEGERS, is_compiling, is_on, masked
-from safetrain.runtime.tensors import HALF, Args, Function, Kwargs
+from safetrain.runtime.tensors import HALF, MASK, Args, Function, Kwargs
 
 
 def conversion(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -25,6 +25,7 @@ def conversion(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) 
         if mode.fp32 and mode.setup.half_parameters:
             return source.to(result.device, copy=True)
         if result.dtype is torch.float16 and (is_compiling() or mode.notes.masks):
+            mode.note_mask(MASK)
             _saturate(source, result)
     return result
 

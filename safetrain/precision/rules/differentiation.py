@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from safetrain.compat import modes
+from safetrain.precision import hooks
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.scope import table
 from safetrain.runtime.tensors import Args, Function, Kwargs
@@ -31,11 +32,24 @@ def grad(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any
 
 
 def hooking(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    handle = getattr(args[0], func.__name__)(*args[1:], **kwargs)
-    if not torch.compiler.is_dynamo_compiling() and args[0].is_leaf:
-        for hook in mode.hooks["on_hook"]:
-            hook(handle)
+    tensor, hook = *args, *kwargs.values()
+    register = getattr(tensor, func.__name__)
+    if torch.compiler.is_dynamo_compiling():
+        return register(hook)
+    if not tensor.is_leaf:
+        return register(hooks.marked(mode, hook) if hooks.is_users(hook) else hook)
+    handle = register(hook)
+    for observer in mode.hooks["on_hook"]:
+        observer(handle)
     return handle
+
+
+def retaining(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> None:
+    (tensor,) = args
+    if torch.compiler.is_dynamo_compiling() or tensor.is_leaf:
+        tensor.retain_grad()
+    elif tensor not in (retained := mode.notes.retained):
+        retained[tensor] = tensor.register_hook(hooks.marked(mode, hooks.RetainedGradient(tensor)))
 
 
 def _observed(mode: PrecisionMode, engine: Function, roots: Any, *, accumulates: bool) -> Any:

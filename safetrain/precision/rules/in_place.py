@@ -12,7 +12,7 @@ from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.rules.asserting import finite, suspect
 from safetrain.precision.rules.calls import INTEGERS, cast, count, is_compiling, masked, plainly
 from safetrain.precision.rules.pure import accumulates
-from safetrain.runtime.tensors import HALF, Args, Function, Kwargs, tensors_in, widen_call
+from safetrain.runtime.tensors import HALF, MASK, Args, Function, Kwargs, tensors_in, widen_call
 
 _FEW = 2  # Writes, as in `x += bias; x += residual`, before a target may be a running sum.
 
@@ -70,6 +70,7 @@ def adding(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> A
         hidden = masked(source) & (target > -torch.inf)
     result = (summing if _is_running_sum(mode, target) else editing)(mode, func, args, kwargs)
     if hidden is not None:  # As in fp32, the mask swallows the score and passes its gradient on.
+        mode.note_mask(MASK)
         target.detach().masked_fill_(hidden, torch.finfo(target.dtype).min)
     return result
 
@@ -107,6 +108,7 @@ def masking_in_place(mode: PrecisionMode, func: Function, args: Args, kwargs: Kw
     if args[0].dtype in HALF and len(args) == 3 and type(args[2]) in (float, int):
         lowest = torch.finfo(args[0].dtype).min
         if float("-inf") < args[2] < lowest:  # Either hides a score from a softmax.
+            mode.note_mask(args[2])
             args = (args[0], args[1], lowest)
     return editing(mode, func, args, kwargs)
 
