@@ -90,7 +90,9 @@ HOOKS = {
     "changing": lambda m, seen: m.head.register_full_backward_hook(
         lambda _, inputs, outputs: (inputs[0].clamp(-1e-3, 1e-3),)
     ),
-    "pre": lambda m, seen: m.head.register_full_backward_pre_hook(lambda _, o: (o[0].clamp(min=-0.01),)),
+    "pre": lambda m, seen: m.head.register_full_backward_pre_hook(
+        lambda _, o: (o[0].clamp(min=-0.01),)
+    ),
     "parameter": lambda m, seen: m.head.weight.register_hook(seen.append),
     "accumulated": lambda m, seen: m.head.weight.register_post_accumulate_grad_hook(
         lambda weight: seen.append(weight.grad.clone())

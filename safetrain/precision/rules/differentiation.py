@@ -10,7 +10,7 @@ import torch
 from safetrain.compat import modes
 from safetrain.precision import hooks
 from safetrain.precision.mode import PrecisionMode
-from safetrain.precision.scope import table
+from safetrain.precision.scope import capturing, table
 from safetrain.runtime.tensors import Args, Function, Kwargs
 
 _backward = modes.opened(torch.autograd.backward)
@@ -46,8 +46,8 @@ def hooking(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> 
 
 def retaining(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> None:
     (tensor,) = args
-    if torch.compiler.is_dynamo_compiling() or tensor.is_leaf:
-        tensor.retain_grad()
+    if torch.compiler.is_dynamo_compiling() or tensor.is_leaf or capturing.get():
+        tensor.retain_grad()  # A wrapped call hands its tensors' flags on to the caller's.
     elif tensor not in (retained := mode.notes.retained):
         retained[tensor] = tensor.register_hook(hooks.marked(mode, hooks.RetainedGradient(tensor)))
 
