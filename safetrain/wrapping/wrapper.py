@@ -19,7 +19,7 @@ from safetrain.guard.buffers import Buffers
 from safetrain.guard.controls import Controls
 from safetrain.guard.guard import Guard
 from safetrain.guard.locate import quoted
-from safetrain.guard.passes import Tally, _is_alive
+from safetrain.guard.passes import Tally, is_alive
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode, active_mode
 from safetrain.precision.plan import LOSS, ROOT, Plan
@@ -143,11 +143,7 @@ class Wrapper:
             return self._guarded(module, forward, args, kwargs)
         except Exception as error:
             is_final = isinstance(error, SafetrainError | torch.OutOfMemoryError)
-            if (
-                is_final
-                or dispatch.ends_a_recomputation(error)
-                or not _is_alive(self.engine.device)
-            ):
+            if is_final or dispatch.ends_a_recomputation(error) or not is_alive(self.engine.device):
                 raise
             fault = quoted(error)
             traceback.clear_frames(error.__traceback__)  # They hold the pass's graph.
