@@ -51,7 +51,7 @@ def test_file(link: Link, path: str) -> None:
 
     outcomes, plugin = Outcomes(), ["-p", "tests.simulated_cuda"] * is_simulated()
     status = pytest.main([path, "-q", "-p", "no:cacheprovider", *plugin], [outcomes])
-    failed = outcomes.names["failed"]
+    failed = sorted(set(outcomes.names["failed"]))
     assert not failed, f"{len(failed)} failed: {', '.join(failed)}"
     assert status in (0, pytest.ExitCode.NO_TESTS_COLLECTED), "pytest failed; see log.txt"
     if not outcomes.names["passed"]:

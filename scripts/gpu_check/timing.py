@@ -32,6 +32,7 @@ _lerp = torch.lerp
 def run(link: Link, model: str, mode: str, size: str, names: Sequence[str]) -> None:
     """A contender that fails costs only its own row, and then fails the job."""
     torch._dynamo.config.recompile_limit = 64  # The contenders share their code.
+    Plain.whole_graph = False  # A library's model may break its graph, as by logging.
     failures = []
     with mock.patch("torch.lerp", _mixed_lerp) if model == "dreamer" else contextlib.nullcontext():
         race = Race(link, model, mode, size)
