@@ -54,7 +54,7 @@ class Call:
 
     def _describe(self, value: Any) -> None:
         kind, signature = type(value), self.signature
-        if kind in CONSTANTS or (kind is tuple and not value):
+        if kind in CONSTANTS or issubclass(kind, float) or (kind is tuple and not value):
             signature.append((kind, value))
         elif id(value) in self._positions:
             signature.append(self._positions[id(value)][0])

@@ -1,14 +1,16 @@
 """The Python values that a graph has frozen, and whether one has changed since.
 
-Those are all the attributes of modules, and whatever else the code that they and the function lead
-to mentions by name. So a Trainer's step counter counts only for a loss that reads it.
+Those are all the attributes of modules, dataclasses, and torch's and Python's objects. Of anything
+else they are what the code mentions by name, so a Trainer's step counts only if its loss reads it.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
+import logging
 import operator
 import pickle
 import random
@@ -30,6 +32,7 @@ LONGEST = 1024  # Of a longer container only the length is watched: it is a data
 _IMPLICIT = {"forward", "backward", "__call__", "__getitem__", "__getattr__", "__enter__"}
 _PLAIN = "builtins", "collections"
 _MEMBERS = "_modules", "_parameters", "_buffers"  # They are no part of a dotted name.
+_CODE = types.FunctionType, types.MethodType, functools.partial, nn.Module
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -157,7 +160,8 @@ class Frozen:
             self._tensor_names.append(name)
             if tensor.is_cpu and tensor.numel() <= LONGEST:  # A kernel takes it as a number.
                 self._watch(name, lambda: repr(tensor.tolist()))
-        return [(f"a hook of {name}", each) for each in cuda_graphs.gradient_hooks(tensor)]
+        hooks = [(f"a hook of {name}", each) for each in cuda_graphs.gradient_hooks(tensor)]
+        return [*hooks, (name, vars(tensor))] if plain else hooks
 
     def _function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
         code, file = function.__code__, function.__code__.co_filename
@@ -167,7 +171,7 @@ class Frozen:
         is_machinery = sources.is_machinery(file) and not sources.is_safetrains(file)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             get = functools.partial(_contents, cell)
-            if not is_machinery or callable(get()):  # What a decorator has wrapped.
+            if not is_machinery or isinstance(get(), _CODE):  # What a decorator has wrapped.
                 yield self._watch(name, get)
         if not is_machinery:
             self._mentioned |= (names := _names_in(code))
@@ -183,6 +187,8 @@ class Frozen:
             return [(name, base) for base in value.__bases__]
         if isinstance(value, types.ModuleType) and not sources.is_users(sources.file_of(value)):
             return ()
+        if (attributes := _attributes(value)) and _is_read_whole(type(value)):
+            return (name, attributes), (name, type(value))
         slots = (
             key
             for base in type(value).__mro__
@@ -190,7 +196,6 @@ class Frozen:
             for key, each in vars(base).items()
             if isinstance(each, types.MemberDescriptorType)
         )
-        attributes = _attributes(value)
         self._unmentioned.append((name, value, {*attributes, *slots}))
         self._watch(f"the number of attributes of {name}", attributes.__len__)
         return [(name, type(value))]
@@ -208,6 +213,15 @@ class Frozen:
     def _watch(self, name: str, get: Callable[[], Any]) -> tuple[str, Any]:
         self._getters.append((name, get))
         return name, get()
+
+
+def _is_read_whole(kind: type) -> bool:
+    """Whether its attributes may be read by code that the walk does not follow."""
+    if kind is types.ModuleType or issubclass(kind, logging.Filterer):
+        return False
+    file = sources.file_of(kind)
+    is_foreign = sources.is_machinery(file) and not sources.is_safetrains(file)
+    return is_foreign or dataclasses.is_dataclass(kind)
 
 
 def _attributes(value: Any) -> Any:

@@ -167,7 +167,7 @@ class Graph:
         same = after.signature == call.signature and all(
             map(operator.is_, after.tensors, call.tensors)
         )
-        if change := self._frozen.change() or (not same and "a container among its arguments"):
+        if change := self._frozen.change() or (not same and "one of its arguments"):
             raise Refusal(f"it changes {change}, and a graph runs no Python")
         for each in leaves(result.output):
             if not (type(each) in CONSTANTS or getattr(each, "device", None) == self._device):
@@ -215,7 +215,8 @@ class Graph:
         if not agree(expected, found[0], found[1], self._history.engine.setup.dtype):
             raise Refusal(
                 "its graph does not give what eager code gives. A graph freezes Python's numbers "
-                "and branches; keep a value that changes in a tensor on the device"
+                "and branches, so any batch since the last audit may have used an old one; keep "
+                "a value that changes in a tensor on the device"
             )
 
     def _samples(self, result: PassResult, inputs: list[Tensor]) -> Samples:

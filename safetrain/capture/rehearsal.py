@@ -13,12 +13,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor, cuda
 
 from safetrain.capture import sources
 from safetrain.compat import autograd
 from safetrain.precision.mode import Observer
 
-_WAIT = "called a synchronizing CUDA operation"
+_WARNING = "called a synchronizing CUDA operation"
+_WAITS = "waits for the device, to read a tensor or to copy one from the CPU"
 
 
 class Refusal(Exception):
@@ -35,6 +37,7 @@ class Obstacles(Observer):
     def __init__(self) -> None:
         self._found: list[Refusal] = []
         self._thread, self._depth = threading.current_thread(), 0
+        self._rewound_to: Tensor | None = None
 
     def before_collective(self) -> None:
         self._note("talks to other ranks")
@@ -50,9 +53,17 @@ class Obstacles(Observer):
     def refusing(self) -> Iterator[None]:
         """Raises a ``Refusal`` for the first obstacle in the block."""
         self._depth, streams = len(traceback.extract_stack()) - 2, _host_streams()
-        with warnings.catch_warnings(action="always"), _warning_of_waits():
+        stand_ins = _in_torch_cuda(
+            synchronize=lambda device=None: self._note(_WAITS),  # The debug mode passes over it.
+            is_current_stream_capturing=lambda: True,  # Libraries then leave their reads out.
+            set_rng_state=self._set_rng_state,
+            manual_seed=lambda seed: self._note("seeds the device's generator"),
+            manual_seed_all=lambda seed: self._note("seeds the device's generator"),
+        )
+        with warnings.catch_warnings(action="always"), _warning_of_waits(), stand_ins:
             warnings.showwarning = self._hear
             yield
+        self._note_draws_after_a_rewind()
         if self._found:
             raise self._found[0]
         if _host_streams() != streams:
@@ -60,13 +71,24 @@ class Obstacles(Observer):
 
     def _hear(self, message: Any, category: Any, filename: str, *_: Any, **__: Any) -> None:
         """Any other warning has been shown by the passes before."""
-        if _WAIT in str(message) and threading.current_thread() is self._thread:  # Not a loader's.
-            self._note(
-                "waits for the device, to read a tensor or to copy one from the CPU", filename
-            )
+        if _WARNING in str(message):
+            self._note(_WAITS, filename)
+
+    def _set_rng_state(self, state: Tensor, device: Any = "cuda") -> None:
+        self._note_draws_after_a_rewind()
+        if not torch.equal(state, cuda.get_rng_state(device)):
+            self._rewound_to = state
+        cuda.random.set_rng_state(state, device)
+
+    def _note_draws_after_a_rewind(self) -> None:
+        """A graph would draw on, so a checkpoint's second run would have other dropout masks."""
+        state, self._rewound_to = self._rewound_to, None
+        if state is not None and not torch.equal(state, cuda.get_rng_state()):
+            reason = "it draws the same random numbers again, as a checkpoint around dropout does"
+            self._found.append(Refusal(reason))
 
     def _note(self, what: str, file: str | None = None) -> None:
-        if not self._found:
+        if not self._found and threading.current_thread() is self._thread:  # Not a loader's.
             stack = traceback.extract_stack()[self._depth :]
             while file and stack and stack[-1].filename != file:  # Those that brought the warning.
                 stack.pop()
@@ -76,17 +98,23 @@ class Obstacles(Observer):
 
 @contextlib.contextmanager
 def _warning_of_waits() -> Iterator[None]:
-    cuda = torch.cuda
     level = cuda.get_sync_debug_mode() if torch.backends.cuda.is_built() else "default"
-    synchronize = cuda.synchronize
     try:
-        vars(cuda)["synchronize"] = lambda device=None: warnings.warn(_WAIT, stacklevel=2)
         with warnings.catch_warnings(action="ignore"):  # That the debug mode is a prototype.
             cuda.set_sync_debug_mode("warn")
         yield
     finally:
-        vars(cuda)["synchronize"] = synchronize  # The debug mode passes over that one.
         cuda.set_sync_debug_mode(level)
+
+
+@contextlib.contextmanager
+def _in_torch_cuda(**functions: Callable[..., Any]) -> Iterator[None]:
+    originals = {name: vars(cuda)[name] for name in functions}
+    try:
+        vars(cuda).update(functions)
+        yield
+    finally:
+        vars(cuda).update(originals)
 
 
 def _host_streams() -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import logging
 import math
+import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -33,7 +34,7 @@ logger = logging.getLogger("safetrain")
 _WARM_UP = 3  # Eager batches before a capture. The third is the first without an audit.
 _VARIANTS = 8  # As for training and evaluation mode, each with a few shapes.
 # A new variant costs about this many eager batches, if it is captured. Replays pay that back, one
-# each, and capturing ends when the debt of all the variants that are kept has been run up.
+# each, and capturing pauses when the debt of all the variants that are kept has been run up.
 _COST = 8
 
 
@@ -69,7 +70,10 @@ class Graphs:
         self._guard, self._parallel = guard, parallel
         self._variants: list[Variant] = []  # The latest first.
         self._debt = 0
-        self._refused = self._stopped = self._has_warned = False  # On this rank; on all.
+        # Eager batches: those that this rank has asked for, and those left of what all agreed on.
+        self._asked = self._rest = 0
+        self._next_rest = _VARIANTS * _COST
+        self._has_refused = self._has_warned = False
         spare_memory.holders.add(self)
 
     def settle(
@@ -77,7 +81,8 @@ class Graphs:
     ) -> tuple[PassResult, bool]:
         """What the guard makes of a batch, and whether it came from a graph."""
         guard, device = self._guard, self._guard.engine.device
-        if self._stopped or device.type != "cuda" or self._parallel.sharded:
+        if self._rest or device.type != "cuda" or self._parallel.sharded:
+            self._rest = max(0, self._rest - 1)
             return guard.settle(eager()), False
         call = Call(function, device)
         with cuda.device(device):
@@ -141,18 +146,18 @@ class Graphs:
     def _is_ready(self, variant: Variant, call: Call) -> bool:
         """Capture or check the graph if that is due. True, on all ranks, if it takes this batch."""
         history, ranks = self._guard.history, self._parallel.ranks
-        is_new = variant.batches < _WARM_UP or self._refused
+        is_new = variant.batches < _WARM_UP or bool(self._asked)
         audited = not is_new and history.audit_is_due(history.loss(variant.loss))
         # Also where there are no audits, as in fp32.
         overdue = variant.unchecked >= (history.policy.audit_every or Policy.audit_every)
-        flags = self._refused, is_new, audited, audited or overdue or variant.graph is None
-        refused, any_new, any_audited, any_due = ranks.largest(*flags)
+        flags = self._asked, is_new, audited, audited or overdue or variant.graph is None
+        rest, any_new, any_audited, any_due = ranks.largest(*flags)
         if any_due and not any_new:
             self._prepare(variant, call)
-            refused, any_new = ranks.largest(self._refused, variant.graph is None)
-        if refused:
-            self._stopped, self._variants = True, []
-        return not (refused or any_new or any_audited)
+            rest, any_new = ranks.largest(self._asked, variant.graph is None)
+        if rest:
+            self._rest, self._asked, self._debt, self._variants = rest, 0, 0, []
+        return not (rest or any_new or any_audited)
 
     def _prepare(self, variant: Variant, call: Call) -> None:
         history = self._guard.history
@@ -209,14 +214,15 @@ class Graphs:
     def _owe(self, batches: int, call: Call, reason: str) -> None:
         self._debt += batches
         if self._debt > _VARIANTS * _COST:
-            self._refuse(Refusal(reason), call)
+            self._refuse(Refusal(reason), call, self._next_rest)  # As for a warm-up, it may pass.
+            self._next_rest *= 2
 
-    def _refuse(self, refusal: Refusal, call: Call) -> None:
-        if not self._refused:
+    def _refuse(self, refusal: Refusal, call: Call, batches: int = sys.maxsize) -> None:
+        if not self._has_refused or batches == sys.maxsize:
             line = refusal.line or sources.line_of(call.function)
             level = logging.INFO if refusal.is_routine else logging.WARNING
             logger.log(level, f"{line}: the step runs without a CUDA graph: {refusal.reason}")
-        self._refused = True
+        self._has_refused, self._asked = True, max(self._asked, batches)
         self.release()
 
 

@@ -1,5 +1,7 @@
 """What a graph cannot hold runs eagerly, to the same result, after one line that says where."""
 
+import argparse
+import collections
 import logging
 import random
 import time
@@ -10,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import cuda, nn
+from torch.utils.checkpoint import checkpoint
 
 from safetrain.compat import cuda_graphs
 from tests.capture.twins import Run, batch, both, network, on_cuda, squared_error
@@ -91,6 +94,26 @@ def test_random_numbers_that_a_graph_would_repeat_are_drawn_anew(name, lines):
     assert not both(script).precision.captured_batches and len(lines()) == 1
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_that_draws_is_refused_however_seldom_its_masks_differ(reentrant, lines):
+    def loss(model, x, y):
+        def block(hidden):
+            return model[4](hidden) * (torch.rand((), device="cuda") > 0.1)
+
+        return F.mse_loss(checkpoint(block, model[0](x), use_reentrant=reentrant), y)
+
+    assert not both(lambda run: run.train(6), loss).precision.captured_batches
+    assert "as a checkpoint around dropout" in lines()[0]
+
+
+def test_a_read_that_a_library_leaves_out_of_a_capture_is_no_obstacle(lines):
+    def loss(model, x, y):
+        assert cuda.is_current_stream_capturing() or x.isfinite().all()
+        return F.mse_loss(model(x), y)
+
+    assert both(lambda run: run.train(7), loss).precision.captured_batches == 3
+
+
 class Counting(nn.Linear):
     calls = 0
 
@@ -136,7 +159,9 @@ class Settings:
 
     def __init__(self):
         self.step, self.table, self.on_host = 0, {"weight": 1.0}, torch.ones(())
-        self.array = np.ones(1)
+        self.array, self.mapping = np.ones(1), collections.UserDict(weight=1.0)
+        self.options, self.tagged = argparse.Namespace(w_1=1.0), torch.ones((), device="cuda")
+        self.tagged.weight = 1.0
 
 
 WEIGHTS = {
@@ -146,24 +171,49 @@ WEIGHTS = {
     "added": (lambda s: getattr(s, "late", 1), lambda s, n: n and setattr(s, "late", 1 / n)),
     "item": (lambda s: s.table["weight"], lambda s, n: s.table.update(weight=1 / (1 + n))),
     "cpu_tensor": (lambda s: s.on_host, lambda s, n: s.on_host.fill_(1 / (1 + n))),
+    "mapping": (
+        lambda s: s.mapping.get("weight"),
+        lambda s, n: s.mapping.update(weight=1 / (1 + n)),
+    ),
+    "options": (
+        lambda s: sum(vars(s.options).values()),
+        lambda s, n: setattr(s.options, "w_1", n + 1),
+    ),
+    "tagged": (lambda s: s.tagged.weight, lambda s, n: setattr(s.tagged, "weight", 1 / (1 + n))),
     "array": (lambda s: float(s.array[0]), lambda s, n: s.array.fill(1 / (1 + n))),
 }
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
-@pytest.mark.parametrize("period", [1, 10])
-def test_a_python_number_that_changes_is_followed_at_once(name, period, lines):
+def test_a_python_number_that_changes_is_followed_at_once(name):
     read, write = WEIGHTS[name]
 
     def script(run):
         settings = type("Own", (Settings,), {"weight": 1.0})()
         run.loss = run.stepper(lambda model, x, y: read(settings) * F.mse_loss(model(x), y))
         for index in range(15):
-            write(settings, index // period)
+            write(settings, index // 10)
             run.train(1)
 
-    assert both(script).precision.captured_batches == (0 if period == 1 else 5 + 2)
-    assert len(lines()) == 1 or period > 1
+    assert both(script).precision.captured_batches == 5 + 2
+
+
+def test_a_schedule_runs_eagerly_and_is_captured_once_it_is_over(lines):
+    def script(run):
+        schedule = torch.optim.lr_scheduler.LinearLR(run.optimizer, total_iters=20)
+
+        def loss(model, x, y):
+            return schedule.get_last_lr()[0] * F.mse_loss(model(x), y)
+
+        run.loss = run.stepper(loss)
+        for index in range(80):
+            run.train(1)
+            if index < 20:
+                schedule.step()
+
+    assert both(script, loss_scale={"init": 1024}).precision.captured_batches == 80 - 9 - 64 - 3
+    (line,) = lines()
+    assert "keeps changing: schedule." in line
 
 
 def test_a_counter_that_the_loss_does_not_read_costs_nothing(lines):
@@ -200,7 +250,7 @@ def test_an_audit_finds_a_number_that_nothing_watches(dtype, lines, monkeypatch)
         (lambda n: (batch(n)[0].requires_grad_(), batch(n)[1]), "another Tensor"),
     ],
 )
-def test_batches_that_no_one_graph_serves_end_the_capturing(arguments, reason, lines):
+def test_batches_that_no_one_graph_serves_run_eagerly(arguments, reason, lines):
     def script(run):
         for index in range(12):
             run.step(*arguments(index))

@@ -263,8 +263,8 @@ def test_a_gradient_penalty_is_captured():
 
 def recomputed(reentrant):
     def loss(model, x, y):
-        hidden = model[1](model[0](x))
-        return F.mse_loss(checkpoint(model[4], hidden, use_reentrant=reentrant), y)
+        hidden = checkpoint(model[1:3], model[0](x), use_reentrant=reentrant)
+        return F.mse_loss(model[3:](hidden), y)
 
     return loss
 
