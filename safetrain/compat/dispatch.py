@@ -11,6 +11,7 @@ from safetrain.compat.lookup import function, require
 
 # Hides a block's operators from every `TorchDispatchMode`.
 without_dispatch_modes = function("torch.utils._python_dispatch._disable_current_modes", "wrap()")
+_will_execute = function("torch._C._will_engine_execute_node", "wrap()")
 _REPEATABLE = ("safetrain.", "torch.nn.")
 
 
@@ -38,6 +39,16 @@ def ends_a_recomputation(error: BaseException) -> bool:
 def is_replica(module: Any) -> bool:
     """Whether ``nn.DataParallel`` has made this copy."""
     return "_is_replica" in vars(module)
+
+
+def needs_gradient(tensor: torch.Tensor) -> bool:
+    """Whether the running backward pass has a use for this tensor's gradient."""
+    if not (tensor.requires_grad and tensor.is_leaf):
+        return tensor.requires_grad
+    try:
+        return bool(_will_execute(torch.autograd.graph.get_gradient_edge(tensor).node))
+    except RuntimeError:  # It refuses just those leaves that `autograd.grad` has been asked for.
+        return True
 
 
 def after_backward(callback: Callable[[], None]) -> None:

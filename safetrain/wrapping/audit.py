@@ -21,6 +21,7 @@ from safetrain.guard.passes import Batch, Objective, PassSpec, is_alive
 from safetrain.precision.mode import PrecisionMode
 from safetrain.runtime.tensors import is_dense_float, is_mask, reals_in, to_host
 from safetrain.wrapping.backward import Differentiated
+from safetrain.wrapping.boundary import Outputs
 from safetrain.wrapping.call import Call
 from safetrain.wrapping.heads import keep_small_heads_in_fp32
 from safetrain.wrapping.records import ranges_of
@@ -61,28 +62,31 @@ class _SeededCall(Differentiated):
 
     def __init__(self, steps: Steps, call: Call, name: str, *, differentiates: bool) -> None:
         super().__init__(steps, name, call.snapshot)
-        self._call, self.differentiates, self.has_roots = call, differentiates, False
+        self._call, self.differentiates = call, differentiates
+        self._shares: dict[int, float] | None = None  # Of the cotangents' L1 norm, by position.
         self.observers = [*call.observers, Collectives(self.engine.tree)]
         sizes = self.record.gradient_sizes
         self._sizes = dict(zip(sizes, to_host(list(sizes.values())), strict=True))
+
+    @property
+    def has_roots(self) -> bool:
+        return bool(self._shares)
 
     def compute(self, mode: PrecisionMode) -> Any:
         return self._call.run(mode)
 
     def objective(self, computed: Any, spec: PassSpec) -> Objective:
         outputs = self._call.outputs(computed)
-        roots = {key: each for key, each in outputs.roots.items() if _can_be_seeded(each)}
-        self.has_roots |= bool(roots)
-        self.differentiates &= self.has_roots
-        # Each is as large as the loss last made it, so that one that underflows does here too.
-        sizes = {key: size for key, size in self._sizes.items() if key in roots and size}
-        sizes = sizes or dict.fromkeys(roots, 1.0)
-        seeded = [(roots[key], size / sum(sizes.values())) for key, size in sizes.items()]
+        if self._shares is None:
+            self._shares = self._shares_of(outputs)
+            self.differentiates &= self.has_roots
+        found = {key: each for key, each in enumerate(outputs.tensors) if not each.is_leaf}
+        seeded = {key: (found[key], share) for key, share in self._shares.items() if key in found}
         trained = [key for key in outputs.own if outputs.tensors[key].requires_grad]
         return Objective(
             reals_in(outputs.tensors),
             self.record.checks(ranges_of(outputs.tensors, trained)),
-            roots=[root for root, _ in seeded],
+            roots=[root for root, _ in seeded.values()],
             seeds=functools.partial(_cotangents, seeded),
         )
 
@@ -91,7 +95,7 @@ class _SeededCall(Differentiated):
     ) -> Gradients:
         call = self._call
         # A first pass may fill a cache that no snapshot reaches, with tensors that have a graph.
-        retain = self.passes == 1 or call.inner.has_older(graph.nodes, call.first_node)
+        retain = self.passes == 1 or call.shares_its_graph(graph.nodes)
         call.inner.nodes.clear()
         return self.capture(mode, objective, spec, graph.leaves, call.inner, peak, retain=retain)
 
@@ -101,19 +105,28 @@ class _SeededCall(Differentiated):
     def discard(self) -> bool:
         return False
 
+    def _shares_of(self, outputs: Outputs) -> dict[int, float]:
+        """As the loss last made them, so that a gradient that underflows does so here too."""
+        latest = {id(each): self._sizes.get(key, 0.0) for key, each in outputs.roots.items()}
+        tensors = outputs.tensors
+        seeded = [key for key in outputs.own if _can_be_seeded(tensors[key])]
+        sizes = {key: size for key in seeded if (size := latest[id(outputs.root_at(key))])}
+        sizes = sizes or dict.fromkeys(seeded, 1.0)
+        return {key: size / sum(sizes.values()) for key, size in sizes.items()}
+
 
 def _can_be_seeded(root: Tensor) -> bool:
-    return root.is_complex() or is_dense_float(root)
+    return not root.is_leaf and (root.is_complex() or is_dense_float(root))
 
 
-def _cotangents(seeded: list[tuple[Tensor, float]], scale: float) -> list[Tensor]:
+def _cotangents(seeded: dict[int, tuple[Tensor, float]], scale: float) -> list[Tensor]:
     """For each root, one of the given L1 norm, which is the same in every pass.
 
     As in a loss's gradient, a part is common to all examples, and masked elements have none.
     """
     found = []
-    for index, (root, size) in enumerate(seeded):
-        generator = torch.Generator(root.device).manual_seed(_SEED + index)
+    for position, (root, size) in seeded.items():
+        generator = torch.Generator(root.device).manual_seed(_SEED + position)
         draw = functools.partial(
             torch.randn, generator=generator, dtype=torch.float32, device=root.device
         )

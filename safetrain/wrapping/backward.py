@@ -24,6 +24,8 @@ from safetrain.errors import SafetrainError
 from safetrain.guard import gradients
 from safetrain.guard.buffers import Buffers
 from safetrain.guard.gradients import EarlierGradients, Gradients, Graph, Peak
+from safetrain.guard.guard import _AUDITED_FALL
+from safetrain.guard.locate import quoted
 from safetrain.guard.losses import InnerDifferentiation
 from safetrain.guard.parallel import ALONE
 from safetrain.guard.passes import MARGIN, Batch, Failure, Objective, PassResult, PassSpec
@@ -40,6 +42,10 @@ from safetrain.wrapping.units import NoCollectives
 
 # The square of a larger gradient is not finite, and an optimizer's state would not be either.
 _LARGEST = 2.0**64
+_NOT_AUDITED = (
+    "its gradients overflowed at any but a far lower loss scale, and the call cannot be repeated "
+    "to check what that has lost"
+)
 _NOT_REPEATED = (
     "its backward pass needed a replay, and the call cannot be repeated: something that the model "
     "reads has changed since, or it gave other outputs"
@@ -118,8 +124,6 @@ class Differentiated(Batch):
 class Backward(Differentiated):
     """``is_scaled`` says that the cotangents carry a loss scale, whose owner looks for NaN."""
 
-    audits = False
-
     def __init__(
         self, steps: Steps, recorded: Recorded, given: Mapping[int, Tensor], *, is_scaled: bool
     ) -> None:
@@ -139,28 +143,62 @@ class Backward(Differentiated):
         self._call: Call | None = None  # The replay's, from the first pass that has needed one.
         self._replaying = contextlib.ExitStack()
         self._first: PassResult | None = None
-        self._measure([each for _, each in self._reached])
+        self._scale = 1.0  # The latest pass's.
+        self._has_raised = False  # Whether a backward pass itself has, as the model's code may.
 
     def settle(self) -> dict[int, tuple[Tensor, Tensor]] | None:
         """Each leaf with its true gradient, by its id, unless the batch is dropped."""
         guard, result = self._steps.guard, None
-        with self._replaying:
-            try:
+        try:
+            with self._replaying:
+                self._measure([each for _, each in self._reached])
                 result = guard.settle(self)
-            except Exception as error:  # A replay may raise what the call itself did not.
-                if self._first is None or self._call is None or isinstance(error, SafetrainError):
-                    raise
+        except (SafetrainError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            if self._has_raised and (self._first is None or self._first.error is not None):
+                raise
+            if self._call is None:  # Else a replay has raised what the call itself did not.
+                guard.use_fp32(f"safetrain could not guard this model ({quoted(error)})")
+                self._steps.drop()
+                guard.count_drop("its gradient could not be checked")
+                return None
         if result is not None and not result.ok:
             return None
         if result is None or not self._is_faithful(result):
+            if self._first is not None and self._first.error is not None:
+                raise self._first.error  # As for a weight that has been edited since.
             self.record.replays, result = False, self._first
             if result is None or not (result.ok and result.gradients):
                 self._give_up(lowers_scale=result is None or not result.ok)
                 guard.count_drop(_NOT_REPEATED)
                 return None
+        if self._has_fallen() and not self._can_be_audited:
+            self.record.proven_scale = None
+            self._give_up(lowers_scale=False)
+            guard.count_drop(_NOT_AUDITED)
+            return None
         self.record.proven_scale, self.record.gradient_sizes = result.scale, self._sizes
         factor = 1 / result.scale if self._unit is None else self._unit / result.scale
         return {id(pair[0]): pair for pair in gradients.multiplied(result.gradients, factor)}
+
+    @property
+    def audits(self) -> bool:  # type: ignore[override]
+        """Only after a repair, which may have lost other gradients: the call has had its audit."""
+        is_repaired = self._has_fallen() or self.engine.plan is not self._plan
+        return is_repaired and self._can_be_audited
+
+    @functools.cached_property
+    def _can_be_audited(self) -> bool:
+        replay = self._replay if self.replays and self.history.policy.audit_every else None
+        return replay is not None and replay.is_faithful(self.engine)
+
+    def _has_fallen(self) -> bool:
+        """Whether the scale is so far below the latest that worked, that it calls for an audit."""
+        proven = (
+            self.history.scales and self.history.policy.audit_every and self.record.proven_scale
+        )
+        return self.passes > 1 and self._scale * _AUDITED_FALL < (proven or 0)
 
     def run(self, spec: PassSpec) -> PassResult:
         self._uses_graph = self._has_graph and spec.backward and spec.plan is self._plan
@@ -178,10 +216,10 @@ class Backward(Differentiated):
             traceback.clear_frames(error.__traceback__)
             self._retains, self.retries = False, self.replays  # It fits if it is freed on the way.
             result = super().run(spec)
-        self._has_graph &= self._retains
+        self._has_graph, self._scale = self._has_graph and self._retains, result.scale
         if self.passes == 1 and result.failure is Failure.FORWARD:
             return self._after_bad_cotangents(spec, result)
-        if self._first is None and result.error is None:
+        if self._first is None:
             is_kept = not result.ok or is_faint(self.history, result)  # Or memory would be held.
             self._first = result if is_kept else PassResult(None, result.scale)
         return result
@@ -197,7 +235,8 @@ class Backward(Differentiated):
         dtypes = [root.dtype for root, _ in self._reached]
         graph, checksums = None if spec.probe else Graph([], self._recorded.custom_nodes), None
         if computed is not None and self._call is not None:
-            found = self._call.outputs(computed).roots
+            outputs = self._call.outputs(computed)
+            found = {root.position: outputs.root_at(root.position) for root in self._recorded.roots}
             roots = [found[root.position] for root, _ in self._reached]
             dtypes, graph, checksums = [each.dtype for each in roots], None, checksums_of(found)
         seeds = functools.partial(self._seeds, dtypes)
@@ -208,10 +247,16 @@ class Backward(Differentiated):
     ) -> Gradients:
         retain = self._retains if self._uses_graph else self._recorded.is_shared
         leaves = self._recorded.leaves
-        return self.capture(mode, objective, spec, leaves, self._inner, peak, retain=retain)
+        had_raised, self._has_raised = self._has_raised, True
+        found = self.capture(mode, objective, spec, leaves, self._inner, peak, retain=retain)
+        self._has_raised = had_raised
+        return found
 
     def factor(self, spec: PassSpec) -> Any:
         return super().factor(spec) if self._unit is None else super().factor(spec) / self._unit
+
+    def unit(self) -> float:
+        return 1.0 if self._unit is None else float(self._unit)
 
     def counts(self, is_due: bool) -> bool:
         return False  # Forward has.

@@ -18,7 +18,7 @@ from safetrain.errors import PrecisionError
 from safetrain.guard.contents import items_of, refill, values_in
 from safetrain.guard.reach import Reach
 from safetrain.guard.snapshot import Snapshot
-from safetrain.precision.mode import active_mode
+from safetrain.precision.mode import Observer, active_mode
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import is_dense_float, widen
 
@@ -49,6 +49,15 @@ class Alias(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
+
+
+class Masks(Observer):
+    """Notes a mask's value, such as -1e9, for which fp16 has no room."""
+
+    value: float | None = None
+
+    def on_mask(self, value: float) -> None:
+        self.value = value
 
 
 class Inputs:
@@ -130,17 +139,26 @@ class Outputs:
         # Outputs that share their memory are gated and widened as one, by the id of each.
         self._wholes = _wholes([self.tensors[index] for index in self.own], older, aliases)
         # Those that are part of the graph, by position.
-        roots = {i: self.tensors[i] for i in self.own if not self.tensors[i].is_leaf}
-        wholes = ((i, self._wholes.get(id(each), each)) for i, each in reversed(roots.items()))
+        roots = [index for index in self.own if not self.tensors[index].is_leaf]
+        wholes = ((index, self.root_at(index)) for index in reversed(roots))
         self.roots = dict(sorted({id(each): (i, each) for i, each in wholes}.values()))
 
-    def hand_over(self, replacements: dict[int, Tensor]) -> Any:
-        """Replace the tensors with these ids, and widen the others. Returns the pass's result."""
+    def root_at(self, position: int) -> Tensor:
+        """Also for a position that is not in ``roots``: in other dtypes, two outputs may be one."""
+        return self._wholes.get(id(self.tensors[position]), self.tensors[position])
+
+    def hand_over(self, replacements: dict[int, Tensor], mask: float | None) -> Any:
+        """Replace the tensors with these ids, and widen the others. Returns the pass's result.
+
+        ``mask`` is a number that the pass could only write as fp16's lowest.
+        """
         known = dict(replacements)
         for each in self.tensors:
             whole = self._wholes.get(id(each), each)
             if id(whole) not in known:
                 known[id(whole)] = widen(whole)
+            if mask is not None and whole.dtype is torch.float16 and is_dense_float(whole):
+                known[id(whole)].data.masked_fill_(whole == torch.finfo(whole.dtype).min, mask)
             if id(each) not in known:
                 wide = known[id(whole)] if each.requires_grad else known[id(whole)].detach()
                 known[id(each)] = wide.as_strided(each.shape, each.stride(), each.storage_offset())

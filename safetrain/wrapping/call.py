@@ -17,11 +17,11 @@ from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode
 from safetrain.precision.scope import call_place, capturing
 from safetrain.runtime.tensors import Args, Function, Kwargs
-from safetrain.wrapping.boundary import Inputs, Outputs, refuse_if_unguarded
+from safetrain.wrapping.boundary import Inputs, Masks, Outputs, refuse_if_unguarded
 
 
 class Call(Observer):
-    """``leaves`` are those that an earlier call had for its inputs, by the inputs' ids.
+    """With no module, it is a derivative of a call. ``leaves`` are those to use for inputs, by id.
 
     As a context manager, it gives the caller's containers their own tensors back.
     """
@@ -42,7 +42,7 @@ class Call(Observer):
         self.inputs = Inputs(reach, engine.tree, (args, tuple(kwargs.items())), leaves or {})
         self.snapshot = Snapshot(reach, engine.device)
         self.inner = InnerDifferentiation(self.snapshot)
-        self.first_node, self._results = 0, 0
+        self.masks, self.first_node, self._results = Masks(), 0, 0
 
     def __enter__(self) -> Call:
         return self
@@ -52,7 +52,7 @@ class Call(Observer):
 
     @property
     def observers(self) -> list[Observer]:
-        return [self.snapshot, self.inner, self]
+        return [self.snapshot, self.inner, self.masks, self]
 
     def run(self, mode: PrecisionMode) -> tuple[Any, list[Tensor]]:
         """What it returns, and the aliases that it was given."""
@@ -64,6 +64,10 @@ class Call(Observer):
                 return call_place(mode, self.place, self.forward, args, dict(kwargs)), aliases
         finally:
             capturing.reset(outer)
+
+    def shares_its_graph(self, nodes: list[Any]) -> bool:
+        """Whether some of a pass's nodes are older than it, as all derivatives' are."""
+        return self.module is None or self.inner.has_older(nodes, self.first_node)
 
     def can_be_audited(self) -> bool:
         """Not while a checkpoint repeats it, nor before lazy layers have drawn their weights."""

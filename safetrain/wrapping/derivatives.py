@@ -13,7 +13,8 @@ from torch.autograd.graph import get_gradient_edge
 from safetrain.guard import gradients
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode, active_mode
-from safetrain.wrapping.backward import Recorded
+from safetrain.wrapping.backward import Recorded, Root
+from safetrain.wrapping.replay import checksums_of
 
 
 class Derivative:
@@ -42,11 +43,10 @@ class Derivative:
     def __call__(self, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         mode = active_mode()
         assert mode is not None
-        if mode.plan is self._plan or not self.replays:
-            roots = self._recorded.roots
-            pairs = [(root.edge, root.dtype) for root in roots]
-            return self._differentiate(dict(enumerate(pairs)), self._wanted, cotangents)
-        return self._replayed(mode, self._wanted, cotangents, is_cut=True)
+        # An observer of operators, as in an audit or a search, has to see those of forward.
+        if (mode.plan is not self._plan or mode.hooks["call"]) and self.replays:
+            return self._replayed(mode, self._wanted, cotangents, is_cut=True)
+        return self._differentiate(self._recorded.roots, self._wanted, cotangents)
 
     def in_fp32(self, cotangents: Sequence[Tensor], originals: Mapping[int, Tensor]) -> Any:
         """For a batch of gradients, which cannot be checked. It is part of the caller's graph."""
@@ -70,20 +70,23 @@ class Derivative:
         engine, replay = self._engine, self._recorded.replay
         assert replay is not None
         with replay.call(engine, is_cut=is_cut) as call:
-            found = call.outputs(replay.run(call, engine, mode)).roots
-            roots = [found[root.position] for root in self._recorded.roots]
-            pairs = [(get_gradient_edge(each), each.dtype) for each in roots]
-            return self._differentiate(dict(enumerate(pairs)), wanted, cotangents)
+            outputs = call.outputs(replay.run(call, engine, mode))
+            found = {root.position: outputs.root_at(root.position) for root in self._recorded.roots}
+            # Other dtypes may draw other masks, or make other choices.
+            if mode.hooks["call"] or replay.is_repeated_by(checksums_of(found), exactly=False):
+                return self._differentiate(roots_of(found), wanted, cotangents)
+        return self._differentiate(self._recorded.roots, self._wanted, cotangents)
 
     def _differentiate(
-        self,
-        roots: Mapping[int, tuple[Any, torch.dtype]],
-        wanted: Sequence[Tensor | int],
-        cotangents: Sequence[Tensor],
+        self, roots: Sequence[Root], wanted: Sequence[Tensor | int], cotangents: Sequence[Tensor]
     ) -> tuple[Tensor | None, ...]:
-        edges = [roots[index][0] for index in self._given]
-        seeds = [x.to(roots[i][1]) for i, x in zip(self._given, cotangents, strict=True)]
-        inputs = [roots[each][0] if isinstance(each, int) else each for each in wanted]
+        edges = [roots[index].edge for index in self._given]
+        seeds = [x.to(roots[i].dtype) for i, x in zip(self._given, cotangents, strict=True)]
+        inputs: Any = [roots[each].edge if isinstance(each, int) else each for each in wanted]
         leaves = [each for each in inputs if isinstance(each, Tensor) and each.is_leaf]
         with gradients.hooks_replaced(leaves, gradients.ignore):
             return torch.autograd.grad(edges, inputs, seeds, create_graph=True, allow_unused=True)
+
+
+def roots_of(outputs: Mapping[int, Tensor]) -> list[Root]:
+    return [Root(key, each.dtype, get_gradient_edge(each)) for key, each in outputs.items()]

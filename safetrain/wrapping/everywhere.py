@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,10 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from safetrain.compat import compiler
-from safetrain.errors import ConfigError
+from safetrain.errors import ConfigError, SafetrainError
+from safetrain.guard.events import logger
 from safetrain.guard.history import Counters
+from safetrain.guard.locate import quoted
 from safetrain.precision import plan
 from safetrain.precision.mode import active_mode
 from safetrain.precision.tree import ModelTree
@@ -46,6 +49,7 @@ class Everywhere:
     def __init__(self, settings: Settings) -> None:
         self.adopted: list[Adopted] = []
         self.unmatched = set(settings.policy.fp32_modules)
+        self._refused: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._settings = settings._replace(is_explicit=False)
 
     def install(self) -> None:
@@ -87,8 +91,15 @@ class Everywhere:
         # One whose weights are all in wrapped models, such as `model[:3]`, is the caller's code.
         owners = (each for each in module.modules() if stand_in_of(each) is None)
         is_new = any(True for each in owners for _ in each.parameters(recurse=False))
-        if is_new and not (is_out_of_reach() or _is_loading_data()):
-            self._adopt(module)
+        if is_new and module not in self._refused and not (is_out_of_reach() or _is_loading_data()):
+            try:
+                self._adopt(module)
+            except SafetrainError:
+                raise
+            except Exception as error:
+                self._refused.update(module.modules())
+                name, fault = type(module).__name__, quoted(error)
+                logger.warning("safetrain could not guard %s (%s), so it runs in fp32", name, fault)
 
     def _adopt(self, module: nn.Module) -> None:
         policy, tree = self._settings.policy, ModelTree(module)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import saved_tensors_hooks
 
 from safetrain.compat import autograd, compiler, dispatch, distributions, modes
 from safetrain.guard import gradients
@@ -22,10 +22,10 @@ from safetrain.runtime import random_streams
 from safetrain.runtime.tensors import widen
 from safetrain.wrapping import boundary, links, outside
 from safetrain.wrapping.audit import audit, find_small_heads
-from safetrain.wrapping.backward import Backward, Recorded, Root, power_of_two
+from safetrain.wrapping.backward import Backward, Recorded, power_of_two
 from safetrain.wrapping.boundary import Alias
 from safetrain.wrapping.call import Call
-from safetrain.wrapping.derivatives import Derivative
+from safetrain.wrapping.derivatives import Derivative, roots_of
 from safetrain.wrapping.forward import Forward, ForwardPass
 from safetrain.wrapping.replay import Replay
 from safetrain.wrapping.steps import Steps
@@ -74,12 +74,12 @@ def _settled(
 ) -> tuple[Forward, bool]:
     """The real pass comes after any audit, so that nothing disturbs what it leaves."""
     guard, record = steps.guard, steps.records[name]
-    if record.is_new and guard.engine.mixed and guard.policy.audit_every and can_be_audited():
-        record.is_new = False
+    is_first, record.is_new = record.is_new, False
+    if is_first and guard.engine.mixed and guard.policy.audit_every and can_be_audited():
         find_small_heads(steps, call, name)
     history, plan, fits = guard.history, guard.engine.plan, True
     loss, ahead = history.loss(f"@{name}"), record.calls_since_backward
-    record.calls_since_backward += autograd.running_backward() is None
+    record.calls_since_backward += 1
     if is_audited := history.audit_is_due(loss, repaired=False, ahead=ahead) and can_be_audited():
         loss.overdue, fits = False, audit(steps, call, name)
         history.counters.replayed += guard.engine.plan is not plan
@@ -147,7 +147,7 @@ class Gate:
         outputs, originals = latest.outputs, call.inputs.originals
         outer = dict(zip(map(id, outputs.aliases), originals.values(), strict=True))
         if values := list(outputs.roots.values()):
-            recorded = self._record(call, name, latest, random, is_shared=older is not None)
+            recorded = self._record(call, name, latest, random)
             if outputs.edited:  # They are about to get another history.
                 originals = {key: Alias.apply(each) for key, each in originals.items()}
             originals = {**(older or {}), **originals}
@@ -167,7 +167,7 @@ class Gate:
                 _adopt(outer.setdefault(id(each), each), gated[id(each)], is_input=is_input)
             outer = gated | outer
         call.inner.nodes.clear()
-        return outputs.hand_over(outer)
+        return outputs.hand_over(outer, call.masks.value)
 
     def backward(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         steps = self._steps
@@ -187,7 +187,8 @@ class Gate:
             if self._dropped:
                 is_scaled |= steps.records[recorded.name].has_scaled_gradients()
             elif torch.is_grad_enabled() or any(map(autograd.is_batched, given.values())):
-                wanted = [each for each in recorded.leaves if each.requires_grad]
+                pairs = zip(recorded.leaves, self._inputs, strict=True)
+                wanted = [leaf for leaf, each in pairs if dispatch.needs_gradient(each)]
                 true = dict(zip(map(id, wanted), self._derivative(given, wanted), strict=True))
                 found = [true.get(id(each)) for each in recorded.leaves]
             else:
@@ -204,12 +205,9 @@ class Gate:
     def free(self) -> None:
         self._recorded, self._inputs, self._unused = None, [], set()
 
-    def _record(
-        self, call: Call, name: str, latest: ForwardPass, random: Any, *, is_shared: bool
-    ) -> Recorded:
+    def _record(self, call: Call, name: str, latest: ForwardPass, random: Any) -> Recorded:
         outputs = latest.outputs
         graph = gradients.survey(outputs.roots.values())
-        roots = [Root(key, x.dtype, get_gradient_edge(x)) for key, x in outputs.roots.items()]
         order = {id(leaf): index for index, leaf in enumerate(call.inputs.leaves.values())}
         leaves = sorted(graph.leaves, key=lambda each: order.get(id(each), len(order)))
         # A replay would not find the state that such a call did, and would keep it alive.
@@ -217,11 +215,11 @@ class Gate:
         replays = self._steps.records[name].replays and not self._is_held
         return Recorded(
             name,
-            roots,
+            roots_of(outputs.roots),
             leaves,
             custom_nodes(graph.nodes),
             Replay(call, random, latest.plan, outputs.roots) if replays else None,
-            is_shared=is_shared or call.inner.has_older(graph.nodes, call.first_node),
+            is_shared=call.shares_its_graph(graph.nodes),
             is_reusable=not dispatch.has_foreign_functions(graph.nodes),
             changes_state=bool(outputs.changed),
         )

@@ -35,8 +35,9 @@ def keep_small_heads_in_fp32(batch: Batch) -> None:
     tree, costs = engine.tree, matmuls.costs
     layers = [x for x in sorted(heads & set(tree.modules)) if not private.children(tree.modules[x])]
     budget = min(_SHARE * costs.total(), _MULTIPLY_ADDS)
-    if small := [plan.pattern_for(tree, each) for each in layers if costs[each] <= budget]:
-        patterns = [*engine.policy.fp32_modules, *small]
+    small = [each for each in layers if costs[each] <= budget]
+    if small and sum(map(costs.__getitem__, small)) <= budget:
+        patterns = [*engine.policy.fp32_modules, *(plan.pattern_for(tree, x) for x in small)]
         engine.policy = dataclasses.replace(engine.policy, fp32_modules=patterns)
         engine.promote(engine.promoted)
 

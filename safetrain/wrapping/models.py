@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import sys
 import types
 import weakref
 from collections.abc import Iterator
@@ -76,7 +77,7 @@ def unwrap(model: Model) -> Model:
         raise ConfigError("this is a part of a wrapped model; call unwrap() on the whole of it")
     found = list(filter(None, map(stand_in_of, model.modules())))
     for wrapper in {each.wrapper for each in found if each.wrapper is not None}:
-        wrapper.engine.tree.narrow_buffers()
+        wrapper.leave_the_model()
     for each in found:
         each.remove()
     return model
@@ -151,8 +152,10 @@ class StandIn:
         self._id, self._kind, self._attributes = id(module), type(module), vars(module)
         _stand_ins[module] = weakref.ref(self)
 
-    def _outlive(self, reference: object) -> None:
+    def _outlive(self, reference: object, is_exiting: Any = sys.is_finalizing) -> None:
         """The module is being freed. If it was the root, its parts are on their own from now on."""
+        if is_exiting():  # Globals may be gone.
+            return
         if self._attributes.get("forward") is self:
             del self._attributes["forward"]
         if (wrapper := self.wrapper) is not None and wrapper.root is None:

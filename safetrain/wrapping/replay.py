@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,12 +26,13 @@ from safetrain.wrapping.call import Call
 _FP16_MAX = torch.finfo(torch.float16).max
 
 
-class Checksum(NamedTuple):
+class Checksum:
     """Of an output. It stays on the device, and is read only after a replay."""
 
-    shape: torch.Size
-    total: Tensor  # Any element changes it, unless a mask has made it -inf.
-    sample: Tensor  # Their order changes it too.
+    def __init__(self, output: Tensor) -> None:
+        self.shape = output.shape
+        self.total = output.sum(dtype=torch.float32)  # Any element changes it, unless it is -inf.
+        self.sample = sample(output, 4096)  # Their order changes it too.
 
     def equals(self, other: Checksum) -> bool:
         pairs = (self.total, other.total), (self.sample, other.sample)
@@ -50,7 +51,7 @@ class Checksum(NamedTuple):
 
 def checksums_of(roots: Mapping[int, Tensor]) -> dict[int, Checksum]:
     return {
-        position: Checksum(each.shape, each.sum(dtype=torch.float32), sample(each, 4096))
+        position: Checksum(each)
         for position, root in roots.items()
         for each in reals_in(root if root.layout is torch.strided else gradients.stored(root))
     }

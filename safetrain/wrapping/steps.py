@@ -56,8 +56,11 @@ class Steps:
                 guard.history.tally = Tally()
             self._counts = not guard.history.tally.total or guard.history.step % _PERIOD == 0
             self._plan, self._has_differentiated, self.has_dropped = guard.engine.plan, False, False
-            while self._shields:
-                self._shields.pop().remove()
+            self.remove_hooks()
+
+    def remove_hooks(self) -> None:
+        while self._shields:
+            self._shields.pop().remove()
 
     def note_backward(self, name: str) -> None:
         self._has_differentiated, self.records[name].calls_since_backward = True, 0

@@ -26,7 +26,7 @@ from safetrain.precision.plan import LOSS, ROOT, Plan
 from safetrain.precision.policy import DTYPES, Policy
 from safetrain.runtime.tensors import Args, Function, Kwargs, map_call, widen
 from safetrain.wrapping import autocasts, outside, trainers
-from safetrain.wrapping.boundary import Outputs
+from safetrain.wrapping.boundary import Masks, Outputs
 from safetrain.wrapping.call import Call
 from safetrain.wrapping.gate import guarded_call
 from safetrain.wrapping.steps import Steps
@@ -66,8 +66,13 @@ class Wrapper:
     def root(self) -> Any:
         return self.engine.tree.roots.get(ROOT)
 
+    def leave_the_model(self) -> None:
+        self._steps.remove_hooks()
+        self.engine.tree.narrow_buffers()
+
     def close(self) -> None:
         """The root is gone. A graph that is left on a part of it may still lead here."""
+        self._steps.remove_hooks()
         self.engine.tree.clear()
         self.engine.scopes.clear()
 
@@ -110,6 +115,7 @@ class Wrapper:
 
     def _step_aside(self, fault: str) -> None:
         self.is_plain = True
+        self._steps.remove_hooks()
         with contextlib.suppress(Exception):  # It looks at the model again, after its one line.
             self.guard.use_fp32(f"safetrain could not guard this model ({fault})")
 
@@ -165,10 +171,12 @@ class Wrapper:
             return guarded_call(self._steps, call, call.place, call.can_be_audited)
         batch, tally = evaluation.ModuleCall(self.engine, module, forward, args, kwargs), Tally()
         counting = [] if self.guard.history.batches else [tally]  # Else training is what counts.
-        value = evaluation.settle(self.guard, batch, [Collectives(self.engine.tree), *counting])
+        masks = Masks()
+        observers = [Collectives(self.engine.tree), masks, *counting]
+        value = evaluation.settle(self.guard, batch, observers)
         self.guard.count(tally)
         try:
-            return Outputs(value, batch.snapshot).hand_over({})
+            return Outputs(value, batch.snapshot).hand_over({}, masks.value)
         except Exception:
             batch.snapshot.restore()
             raise

@@ -14,6 +14,7 @@ import sys
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from tests.cases.doors import DOORS
@@ -134,7 +135,20 @@ def buffer_is_reused(call, loss, x, y):
     yield function
 
 
-LOOPS = [plain, accumulation, two_views, own_targets, checkpoint_around, buffer_is_reused]
+def gradient_penalty(call, loss, x, y):
+    def function():
+        with sdpa_kernel(SDPBackend.MATH), _without_onednn():
+            output = call(point := x.clone().requires_grad_())
+        (slope,) = torch.autograd.grad(output[..., 0].sum(), point, create_graph=True)
+        return loss(output, y) + 0.1 * slope.square().mean()
+
+    yield function
+
+
+LOOPS = [
+    *(plain, accumulation, two_views, own_targets),
+    *(checkpoint_around, buffer_is_reused, gradient_penalty),
+]
 
 
 def gradient_of(model, functions, backward):

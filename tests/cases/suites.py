@@ -26,7 +26,6 @@ MODELS = {
 IN_THE_LOSS = {"narrow_gaussian_policy[bf16]"}
 WAITING = {
     "weight_changes_between_two_calls",
-    "mask_constant_arrives_whole",
     "causal_bias",
     "attribute_has_no_length",
     "traced_part",

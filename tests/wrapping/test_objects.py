@@ -14,6 +14,7 @@ from safetrain import guard_of, unwrap, wrap
 from safetrain.errors import ConfigError
 from safetrain.precision.engine import Engine
 from safetrain.wrapping import boundary
+from safetrain.wrapping.backward import Backward
 from tests.cases.judge import flat_gradient
 from tests.cases.more_models import Net
 from tests.guard.rigs import BEYOND_HALF, relative_error
@@ -177,6 +178,48 @@ def test_a_fault_of_our_own_makes_the_model_fp32_with_one_line(monkeypatch, wher
     torch.testing.assert_close(*found, rtol=0, atol=0)
     (event,) = guard_of(model).events
     assert event.kind == "fp32_model" and "a bug" in event.message and seen[-1] is torch.float32
+
+
+def test_a_fault_of_our_own_in_backward_costs_one_batch_and_the_models_own_is_raised(monkeypatch):
+    model, x = net(), batch()
+    twin = copy.deepcopy(model)
+    edited = wrap(Net(lambda m, x: m.net(x).exp().mul_(2), net=net()))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        edited(x).sum().backward()
+    monkeypatch.setattr(Backward, "_measure", lambda *args: {}["a bug"])
+    wrap(model)(x).sum().backward()
+    for each in (model, twin):
+        each(x).sum().backward()
+    assert torch.equal(flat_gradient(model), flat_gradient(twin))
+    assert [each.kind for each in guard_of(model).events] == ["fp32_model", "dropped"]
+
+
+def jagged(y):
+    return torch.nested.nested_tensor_from_jagged(y, torch.tensor([0, 5, 16]))
+
+
+# How a model may return its result, and how a caller gets at the numbers.
+ODD_OUTPUTS = {
+    "nested": (jagged, lambda y: y.values()),
+    "sparse": (lambda y: y.relu().to_sparse(), lambda y: y.to_dense()),
+    "float64": (lambda y: y.double(), lambda y: y),
+    "expanded": (lambda y: y[:1].expand(9, -1), lambda y: y),
+    "beside an empty one": (lambda y: (y[:0] * 2, y), lambda y: y[1] + y[0].sum()),
+    "twice": (lambda y: (y, y.float()), lambda y: y[0] * y[1]),
+    "a subclass": (lambda y: y.as_subclass(type("Tagged", (torch.Tensor,), {})), lambda y: y),
+}
+
+
+@pytest.mark.parametrize("kind", ODD_OUTPUTS)
+def test_an_odd_output_trains_with_no_alarm(kind):
+    (made, read), x, found = ODD_OUTPUTS[kind], batch(), []
+    model = Net(lambda m, x: made(m.net(x)), net=net(4))
+    for each in (copy.deepcopy(model), wrap(model)):
+        for _ in range(3):
+            read(each(x)).square().mean().backward()
+        found.append(flat_gradient(each))
+    assert relative_error(*found) < 0.01
+    assert {each.kind for each in guard_of(model).events} <= {"rescaled"}
 
 
 def test_a_replica_for_data_parallel_is_refused_in_training():

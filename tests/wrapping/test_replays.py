@@ -128,6 +128,31 @@ def test_a_custom_function_is_never_differentiated_twice():
     assert "rescaled" in {each.kind for each in guard_of(model).events}
 
 
+@pytest.mark.parametrize("keeps_a_graph", [False, True])
+def test_a_fault_that_begins_in_backward_between_audits_is_cured(keeps_a_graph):
+    """At once by a replay, or else by an audit of the next call."""
+
+    def forward(m, x):
+        hidden = m.first(x)
+        y = m.last(hidden + (hidden - hidden.detach()) * m.gain * m.gain * m.gain)
+        m.kept = y if keeps_a_graph else None
+        return y
+
+    model = Net(forward, first=nn.Linear(4, 8), last=net(), gain=1.0, kept=None)
+    model.last[0] = nn.Linear(8, 8)
+    twin, x = copy.deepcopy(model), batch()
+    wrap(model)
+    for _ in range(40):
+        model(x).mean().backward()
+    for each in (model, twin):
+        each.gain = 2.0**15  # The same outputs, and a gradient beyond fp16 at any scale.
+        for _ in range(2):
+            each.zero_grad()
+            each(x).square().mean().backward()
+    assert_same_gradient(model, twin)
+    assert guard_of(model).promoted and guard_of(model).summary()["dropped_steps"] == keeps_a_graph
+
+
 def jittered():
     """No two calls give the same bits, as with a GPU's atomic sums."""
     calls = itertools.count()
