@@ -20,12 +20,14 @@ from safetrain.guard.blocks import Autocast, Blocks
 from safetrain.guard.controls import Controls
 from safetrain.guard.guard import Guard
 from safetrain.guard.losses import LossBatch
-from safetrain.guard.parallel import Parallel
+from safetrain.guard.parallel import NoCollectives, Parallel
 from safetrain.guard.passes import PassResult
+from safetrain.guard.reach import Reach
 from safetrain.guard.snapshot import Snapshot
 from safetrain.guard.walks import reach_of
 from safetrain.precision.engine import Engine
 from safetrain.precision.policy import Policy, chosen_policy
+from safetrain.precision.recovery import Recovery
 from safetrain.precision.tree import Modules
 from safetrain.runtime.tensors import map_tensors
 from safetrain.scaling.adam import raise_eps
@@ -98,7 +100,8 @@ class MixedPrecision(Controls):
         engine, blocks = self._engine, self._blocks
         within = engine.active_mode()
         self._dropped = True  # Until it is accepted: an error must not be followed by a step.
-        with engine.suspended(), blocks.expecting_gradients():
+        self._parallel.require_reductions()
+        with Recovery(engine), engine.suspended(), blocks.expecting_gradients():
             blocks.share_promotions()
             try:
                 if callable(fn_or_loss):
@@ -132,7 +135,7 @@ class MixedPrecision(Controls):
         chosen = _listed(optimizers) or self._optimizers
         if not chosen:
             raise ConfigError("step() has no optimizer; pass one to it or to MixedPrecision")
-        with self._engine.suspended():
+        with Recovery(self._engine), self._engine.suspended():
             if closure is not None:
                 for optimizer in chosen:
                     self._guard.review_optimizer(optimizer)
@@ -181,11 +184,21 @@ class MixedPrecision(Controls):
 
     def _batch(self, function: Callable[[], Any], retain: bool | None, inputs: Any) -> LossBatch:
         engine = self._engine
-        reach = reach_of(engine.tree, list(engine.tree.roots.values()), [function])
-        snapshot = Snapshot(reach, engine.device)
-        return LossBatch(
+        try:
+            reach = reach_of(engine.tree, list(engine.tree.roots.values()), [function])
+            snapshot, replays = Snapshot(reach, engine.device), True
+        except Exception as error:
+            if self._parallel.many or isinstance(error, torch.OutOfMemoryError):
+                raise
+            self._guard.step_aside(error)
+            snapshot, replays = Snapshot(Reach(()), engine.device), False
+        batch = LossBatch(
             self._history, self._parallel, snapshot, function, retain_graph=retain, inputs=inputs
         )
+        batch.replays = batch.retries = replays
+        if engine.mixed and self._parallel.leaves_ranks_out:
+            batch.observers.append(NoCollectives())
+        return batch
 
     def _result(self, function: Any, result: Any) -> Any:
         """What ``backward`` returns. A dropped batch's has the usual structure and a NaN loss."""

@@ -20,6 +20,9 @@ _graph_task = function("torch._C._current_graph_task_id", "replays")
 _saved_tensor_hooks = function(
     "torch._C._autograd._top_saved_tensors_default_hooks", "activation checkpointing"
 )
+_pop_saved_tensor_hooks = function(
+    "torch._C._autograd._pop_saved_tensors_default_hooks", "activation checkpointing"
+)
 _forward_ad_is_on = function("torch._C._is_fwd_grad_enabled", "custom_bwd")
 # Every autograd node that this thread makes from now on has at least this number.
 next_node_number: Callable[[], int] = function("torch._C._autograd._get_sequence_nr", "replays")
@@ -72,6 +75,16 @@ def local_shard(tensor: Any) -> Tensor:
 def saved_tensors_are_hooked() -> bool:
     """Whether ``saved_tensors_hooks`` is open, as it is under activation checkpointing."""
     return _saved_tensor_hooks(True) is not None
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pair that is open, if any is."""
+    return _saved_tensor_hooks(True)
+
+
+def pop_saved_tensor_hooks_to(outer: Any) -> None:
+    while saved_tensor_hooks() not in (outer, None):
+        _pop_saved_tensor_hooks()
 
 
 def save_sigmoid_as(result: Tensor, rounded: Tensor) -> None:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from safetrain.compat import lookup
 from safetrain.compat.autograd import storage_id
 from safetrain.compat.lookup import require
 from safetrain.errors import SafetrainError
@@ -16,6 +17,9 @@ from safetrain.errors import SafetrainError
 Function = TypeVar("Function", bound=Callable[..., Any])
 _private = functools.partial(require, feature="torch.compile")
 _FRAMES = "torch._C._dynamo.eval_frame"
+_set_eval_frame = lookup.function(f"{_FRAMES}.set_eval_frame", "wrap() and autocast()")
+_is_fx_tracing = lookup.function("torch.fx._symbolic_trace.is_fx_symbolic_tracing", "wrap()")
+flex_attention = lookup.function("torch.ops.higher_order.flex_attention", "flex_attention")
 _refusals: list[SafetrainError] = []  # From work at import, kept until a graph is traced.
 
 
@@ -27,6 +31,18 @@ def is_loaded() -> bool:
 def eagerly() -> contextlib.AbstractContextManager[Any]:
     """Run compiled code as it was written, so that a mode sees each operator."""
     return torch.compiler.set_stance("force_eager") if is_loaded() else contextlib.nullcontext()
+
+
+def stance() -> Any:
+    """What ``torch.compiler.set_stance`` has set last."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return None if frames is None else frames._stance
+
+
+def restore_stance(before: Any) -> None:
+    if stance() is not before:
+        name = "default" if before is None else before.stance
+        torch.compiler.set_stance(name, force_backend=before and before.backend)
 
 
 def constant_when_compiled(function: Function) -> Function:
@@ -83,8 +99,10 @@ def intercept_compilation(compile_graph: Callable[..., Callable[..., Any]]) -> N
         output.call_user_compiler = functools.partial(compile_graph, output.call_user_compiler)
 
 
-def backward_traced_without_autocast() -> Any:
-    return _private("torch._functorch.config.patch")(backward_pass_autocast="off")
+def backward_for_replays() -> Any:
+    """Trace backward without autocast, and so that it keeps its saved tensors for a second run."""
+    patch = _private("torch._functorch.config.patch")
+    return patch(backward_pass_autocast="off", donated_buffer=False)
 
 
 def traced_storage(node: Any) -> int | None:
@@ -109,10 +127,15 @@ def is_compiled_node(node: Any) -> bool:
     return type(node).__name__ == "CompiledFunctionBackward"
 
 
+def declare_nothing_donated(node: Any) -> None:
+    """For a node from ``backward_for_replays``. torch asks its global setting again in backward."""
+    metadata = node._forward_cls.metadata
+    metadata.bw_donated_idxs = metadata.bw_donated_idxs or []
+
+
 def _set_frame_handler(handler: Any) -> Any:
     """Name what compiles this thread's next frames, and return what did."""
-    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
-    return frames.set_eval_frame(handler) if hasattr(frames, "set_eval_frame") else None
+    return _set_eval_frame(handler)
 
 
 def outside_compiler(function: Callable[..., Any], *args: Any) -> Any:
@@ -132,7 +155,7 @@ def _resume(handler: Any, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _call_compiled(handler: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if _private("torch._dynamo.eval_frame._stance").stance == "force_eager":
+    if stance().stance == "force_eager":
         return function(*args, **kwargs)
     _set_frame_handler(handler)
     try:
@@ -147,20 +170,19 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def is_fx_tracing() -> bool:
-    return bool(getattr(sys.modules.get("torch.fx._symbolic_trace"), "_is_fx_tracing_flag", False))
+    return bool(_is_fx_tracing())
 
 
 def around_scripting(context: Callable[[Any], contextlib.AbstractContextManager[None]]) -> None:
     """Have ``torch.jit.script`` read each module inside ``context(module)``."""
-    owner = getattr(torch.jit, "_recursive", None)
-    if (create := getattr(owner, "create_script_module", None)) is not None:
+    create = require("torch.jit._recursive.create_script_module", "wrap()")
 
-        @functools.wraps(create)
-        def create_within(module: Any, *args: Any, **kwargs: Any) -> Any:
-            with context(module):
-                return create(module, *args, **kwargs)
+    @functools.wraps(create)
+    def create_within(module: Any, *args: Any, **kwargs: Any) -> Any:
+        with context(module):
+            return create(module, *args, **kwargs)
 
-        vars(owner)["create_script_module"] = create_within
+    vars(torch.jit._recursive)["create_script_module"] = create_within
 
 
 def break_graph() -> None:

@@ -49,6 +49,10 @@ def without(mode: TorchFunctionMode) -> Iterator[None]:
         _replace_top(len(above) - 1, above)
 
 
+def set_stack(modes: list[TorchFunctionMode]) -> None:
+    _replace_top(_count(), modes)
+
+
 def _replace_top(count: int, modes: list[TorchFunctionMode]) -> None:
     for _ in range(count):
         pop()

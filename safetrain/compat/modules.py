@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from safetrain.compat.lookup import require
 
@@ -35,6 +36,16 @@ def being_called(frame: types.FrameType) -> Any:
     """The module whose ``forward`` this frame is calling, if it is the frame of a module's call."""
     own = frame.f_globals is _GLOBALS and frame.f_code.co_name in (CALL, "inner")
     return frame.f_locals["self"] if own else None
+
+
+def attributes(module: nn.Module) -> dict[str, Any]:
+    """The dict that has its ``members``. A traced module keeps them in another module."""
+    return vars(vars(module).get("_actual_script_module", module))
+
+
+def parametrization_caches() -> list[Any]:
+    """The dict in which an open ``parametrize.cached()`` keeps weights."""
+    return [parametrize._cache] if parametrize._cache_enabled else []
 
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:

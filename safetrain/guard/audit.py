@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import torch
 
-from safetrain.guard import cure, verdict
+from safetrain.errors import SafetrainError
+from safetrain.guard import cure, messages, verdict
 from safetrain.guard.comparison import Comparison, Errors, Trial, values_of
 from safetrain.guard.history import History, Loss
 from safetrain.guard.locate import Site, quoted
-from safetrain.guard.passes import ROOMY, Batch, Failure, PassResult
+from safetrain.guard.passes import ROOMY, Batch, Failure, PassResult, is_alive
 from safetrain.guard.samples import Census
 from safetrain.guard.verdict import Finding, Verdict
 from safetrain.precision import plan
@@ -32,8 +33,14 @@ def audit(batch: Batch, history: History, result: PassResult) -> list[Finding]:
             raise
         return _skipped("ran out of memory")
     except Exception as error:
-        if batch.parallel.many or not batch.is_from_a_replay(error):
+        if (
+            batch.parallel.many
+            or isinstance(error, SafetrainError)
+            or not is_alive(batch.engine.device)
+        ):
             raise
+        if not batch.is_from_a_replay(error):
+            return [Finding(Verdict.NEEDS_FP32, cause=messages.own_error(error))]
         return _skipped(f"replays the batch, and that raised {quoted(error)}")
 
 

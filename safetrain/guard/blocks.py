@@ -11,6 +11,7 @@ import contextlib
 import math
 import threading
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,11 +19,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safetrain.compat import compiler
-from safetrain.guard import gradients, verdict
+from safetrain.compat import autograd, compiler
+from safetrain.errors import PrecisionError
+from safetrain.guard import evaluation, gradients, verdict
 from safetrain.guard.backward_code import custom_nodes, has_untested
 from safetrain.guard.buffers import BufferCheck, Buffers
-from safetrain.guard.evaluation import evaluate
 from safetrain.guard.guard import Guard
 from safetrain.guard.locate import Checker, Site
 from safetrain.guard.losses import LossBatch
@@ -30,9 +31,19 @@ from safetrain.guard.parallel import Parallel
 from safetrain.guard.passes import Objective, PassResult, PassSpec, Tally
 from safetrain.guard.reach import Reach
 from safetrain.guard.snapshot import Snapshot
-from safetrain.precision.mode import Observer, PrecisionMode, Proceed, Signals
+from safetrain.precision.mode import Observer, PrecisionMode, Proceed, Signals, active_mode
+from safetrain.precision.recovery import Recovery
 from safetrain.precision.scope import call_place, table
-from safetrain.runtime.tensors import Args, Function, Kwargs, map_tuples, tensors_in, to_host, widen
+from safetrain.runtime.tensors import (
+    Args,
+    Function,
+    Kwargs,
+    map_tuples,
+    tensors_in,
+    to_host,
+    widen,
+    widen_call,
+)
 
 _FIRST_WATCH, _LONGEST_WATCH = 8, 512  # In batches.
 _CAREFUL = 256  # Batches for which the graph is kept after one has needed another scale.
@@ -52,16 +63,19 @@ class Autocast(contextlib.ContextDecorator):
 
     def __enter__(self) -> None:
         engine = self._blocks.engine
-        if (mode := engine.active_mode()) is None:
-            context: contextlib.AbstractContextManager[None] = self._blocks.block()
-        else:
-            mode.setup.weights.invalidate()
-            context = table(mode, on=engine.mixed)
-        context.__enter__()
-        vars(self._open).setdefault("contexts", []).append(context)
+        with (recovery := Recovery(engine)):
+            if (mode := engine.active_mode()) is None:
+                context: contextlib.AbstractContextManager[None] = self._blocks.block()
+            else:
+                mode.setup.weights.invalidate()
+                context = table(mode, on=engine.mixed)
+            context.__enter__()
+            vars(self._open).setdefault("contexts", []).append((recovery, context))
 
     def __exit__(self, *exception: Any) -> None:
-        self._open.contexts.pop().__exit__(*exception)
+        with self._open.contexts[-1][0] as recovery:
+            self._open.contexts.pop()[1].__exit__(*exception)
+        recovery.__exit__(*exception)
 
 
 class _Block(Observer):
@@ -73,23 +87,31 @@ class _Block(Observer):
         self._reported: set[str] = set()
         self.tally = Tally()
         self._counting = [self.tally] if blocks.guard.history.tallies else []
-        checks = _Checks(Checker(self._engine.tree, self._repairs), blocks)
+
+    def new_mode(self) -> PrecisionMode:
+        checks = _Checks(Checker(self._engine.tree, self._repairs), self._blocks)
         signals = Signals(awaited=torch.is_grad_enabled)
         observers = [self, *self._counting, checks]
-        self.mode = PrecisionMode(
+        mode = PrecisionMode(
             self._engine.setup, self._engine.plan, observers, signals=signals, door=self._door
         )
+        self._mode = weakref.proxy(mode)  # It holds this.
+        return mode
 
     def on_result(self, result: Tensor) -> None:
         # A hook on the 1st, 2nd, 4th, ... result is cheap, and some lie on the way to any loss.
         if result.requires_grad and self._blocks.guard.history.scales:
             self._matmuls += 1
             if self._matmuls.bit_count() == 1:
-                result.register_hook(self._blocks.warn_if_unscaled)
+                result.register_hook(self._blocks.refuse_if_unscaled)
 
     def before_write(self, target: Tensor) -> None:
         for buffers, _ in self._blocks.recent:
             buffers.before_write(target)
+
+    def on_pointer(self, tensor: Tensor) -> None:
+        if tensor.is_floating_point():
+            self.before_write(tensor)
 
     def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
         with contextlib.nullcontext() if accumulates else self._blocks.expecting_gradients():
@@ -103,12 +125,24 @@ class _Block(Observer):
         if torch.is_grad_enabled() or not (alone and torch.is_autocast_enabled(mode.device)):
             return call_place(mode, engine.tree.names.get(id(module), ""), forward, args, kwargs)
         with engine.suspended():
-            guard, call = self._blocks.guard, (args, kwargs, self._counting)
             result = compiler.outside_compiler(
-                lambda resume: evaluate(guard, module, resume(forward), *call)
+                lambda resume: self._evaluate(module, resume(forward), args, kwargs)
             )
-        self.mode.plan = engine.plan
+        self._mode.plan = engine.plan
         return map_tuples(widen, result) if mode.fp32 else result
+
+    def _evaluate(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+        guard = self._blocks.guard
+        try:
+            batch = evaluation.ModuleCall(self._engine, module, forward, args, kwargs)
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            guard.step_aside(error)
+        if self._engine.mixed:
+            return evaluation.settle(guard, batch, self._counting)
+        args, kwargs = widen_call(args, kwargs)
+        return forward(*args, **kwargs)
 
     def _repairs(self, site: Site) -> bool:
         if site.place in self._engine.plan.places:  # It was already running when it was promoted.
@@ -118,7 +152,7 @@ class _Block(Observer):
         self._reported.add(site.place)
         promoted = self._blocks.guard.promote([site])
         self._blocks.promoted_alone |= promoted
-        self.mode.plan = self._engine.plan
+        self._mode.plan = self._engine.plan
         return promoted
 
 
@@ -207,11 +241,12 @@ class Blocks:
             yield
             return
         block = _Block(self)
-        self._remember(block.mode.signals.alarms)
+        mode = block.new_mode()
+        self._remember(mode.signals.alarms)
         checked = self.watch_left or not torch.is_grad_enabled()
         eagerly = compiler.eagerly() if checked else contextlib.nullcontext()
         try:
-            with eagerly, engine.passing(block.mode), engine.forward(block.mode):
+            with eagerly, engine.passing(mode), engine.forward(mode):
                 yield
         except (RuntimeError, ValueError):  # Perhaps a check that an overflow has tripped.
             self._watch()
@@ -252,9 +287,13 @@ class Blocks:
         finally:
             self._expecting -= 1
 
-    def warn_if_unscaled(self, gradient: Tensor) -> None:
-        if not self._expecting:
-            warnings.warn(_PLAIN_BACKWARD, stacklevel=1)
+    def refuse_if_unscaled(self, gradient: Tensor) -> None:
+        is_guarded = (mode := active_mode()) is not None and mode.call_hook is not None
+        if self._expecting or is_guarded:
+            return
+        if autograd.is_for_all_leaves():
+            raise PrecisionError(_PLAIN_BACKWARD)
+        warnings.warn(_PLAIN_BACKWARD, stacklevel=1)  # As for a gradient penalty, after the block.
 
     def after_batch(self, within: PrecisionMode | None, *, dropped: bool) -> None:
         """A dropped batch may have been spoilt by a graph from a block, buffers and all."""

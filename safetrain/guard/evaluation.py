@@ -80,7 +80,7 @@ def settle(owner: Owner, batch: ModuleCall, observers: Sequence[Observer]) -> An
             PassSpec(plan, backward=False, observers=[*observers, *watching], **options)
         )
 
-    try:
+    with batch:
         result = run(engine.plan, Watch())
         if result.doubtful or not result.ok:
             finder = Finder(engine.tree)
@@ -94,9 +94,12 @@ def settle(owner: Owner, batch: ModuleCall, observers: Sequence[Observer]) -> An
                     return result.output
         if not result.ok:  # As from an underflow that ends in 0/0, or from bad data.
             result = run(batch.all_fp32(), shielded=False)
-            if result.error is not None:
-                raise batch.explained(result.error)
-            owner.redone_in_fp32(cured=result.ok)
+            if (error := result.error) is None:
+                owner.redone_in_fp32(cured=result.ok)
+            elif isinstance(owner, Guard) and (plain := owner.without_the_table(batch, error)):
+                result = plain
+            else:
+                raise batch.explained(error)
         elif isinstance(owner, Guard):  # A converted model has no fp32 weights to compare with.
             try:
                 result = owner.audit_if_due(batch, result, repaired=engine.plan is not plan_before)
@@ -104,5 +107,3 @@ def settle(owner: Owner, batch: ModuleCall, observers: Sequence[Observer]) -> An
                 result = run(batch.all_fp32(), shielded=False)
         batch.accept(result)
         return result.output
-    finally:
-        batch.rewind()

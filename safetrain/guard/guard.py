@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from safetrain.compat import compiler
+from safetrain.compat import compiler, dispatch
 from safetrain.errors import DivergenceError, PrecisionError
 from safetrain.guard import audit, gradients, messages
 from safetrain.guard.history import PROBATION, History, Loss
@@ -19,6 +19,7 @@ from safetrain.guard.verdict import Finding, Verdict, examine
 from safetrain.precision import plan
 from safetrain.precision.engine import Engine
 from safetrain.precision.plan import Plan
+from safetrain.runtime import frames
 
 _ROUNDS = 128  # Two are usual. In place, or on several ranks, one overflow hides the next.
 _AUDITED_FALL = 16  # A scale that falls further may have pushed other gradients out of range.
@@ -52,19 +53,18 @@ class Guard:
         history, plan_before = self.history, self.engine.plan
         repairs = self._repairs()
         try:
-            result = self._repair(batch, self._run(batch, None))
-            repaired |= self.engine.plan is not plan_before
-            if batch.loss is not None and batch.differentiates and not result.in_fp32:
-                start = history.scale_of(batch.loss)
-                repaired |= result.scale * _AUDITED_FALL < start
-                self._follow_scale(history.loss(batch.loss), start, result)
-            result = self.audit_if_due(batch, result, repaired=repaired)
-            self._count_compiled(batch, result)
-            batch.accept(result)
+            with batch:
+                result = self._repair(batch, self._run(batch, None))
+                repaired |= self.engine.plan is not plan_before
+                if batch.loss is not None and batch.differentiates and not result.in_fp32:
+                    start = history.scale_of(batch.loss)
+                    repaired |= result.scale * _AUDITED_FALL < start
+                    self._follow_scale(history.loss(batch.loss), start, result)
+                result = self.audit_if_due(batch, result, repaired=repaired)
+                self._count_compiled(batch, result)
+                batch.accept(result)
         except Dropped as dropped:
             return dropped.result
-        finally:
-            batch.rewind()
         self._accepted(batch, result)
         history.counters.replayed += self._repairs() > repairs
         return result
@@ -106,17 +106,21 @@ class Guard:
     def audit_ahead(self, batch: Batch) -> bool:
         """Repair and audit a stand-in for a batch, and undo it. False if it is not finite."""
         try:
-            result = self._repair(batch, self._run(batch, None))
-            if not result.in_fp32:
-                self._audit(batch, result)
+            with batch:
+                result = self._repair(batch, self._run(batch, None))
+                if not result.in_fp32:
+                    self._audit(batch, result)
         except Dropped:
             return False
-        finally:
-            batch.rewind()
         return True
 
     def _audit(self, batch: Batch, result: PassResult) -> PassResult:
-        with batch.aside(result), gradients.on_host(result.gradients):
+        # A FLOP counter around the batch is to see its operators once.
+        with (
+            dispatch.without_dispatch_modes(),
+            batch.aside(result),
+            gradients.on_host(result.gradients),
+        ):
             findings = audit.audit(batch, self.history, result)
         self.audits += batch.differentiates and all(
             finding.verdict is not Verdict.UNAUDITED for finding in findings
@@ -191,6 +195,8 @@ class Guard:
 
     def _raise(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
         error = (finding.result or result).error
+        if plain := self.without_the_table(batch, error):
+            return plain
         raise batch.explained(error or RuntimeError("the function raised an error on another rank"))
 
     def _report(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
@@ -286,9 +292,26 @@ class Guard:
     def use_fp32(self, reason: str) -> None:
         """Run the whole model as plain PyTorch in fp32 from now on."""
         if self.engine.mixed:
-            self.engine.give_up_16_bits()
-            self.history.tally = Tally()
             self.history.record("fp32_model", f"{reason}, so the model now runs in fp32")
+            self.history.tally = Tally()
+            self.engine.give_up_16_bits()
+
+    def step_aside(self, error: Exception) -> None:
+        """For an error in safetrain's own inspection of the model."""
+        self.use_fp32(messages.own_error(error))
+
+    def without_the_table(self, batch: Batch, error: Exception | None) -> PassResult | None:
+        """If a batch that has raised ``error`` runs with nothing converted, the fault is ours."""
+        engine = self.engine
+        may_retry = engine.mixed and batch.is_whole and batch.replays and not batch.parallel.many
+        if error is None or not (may_retry and frames.arose_in_safetrain(error)):
+            return None
+        with engine.unconverted():
+            result = batch.run(PassSpec(engine.plan, 1.0, backward=batch.differentiates))
+        if not result.ok:
+            return None
+        self.step_aside(error)
+        return dataclasses.replace(result, in_fp32=True)
 
     def summary(self) -> dict[str, Any]:
         history = self.history
@@ -337,7 +360,7 @@ class Guard:
             return
         uncounted = not (history.tally.total or batch.tally.total) and compiler.is_loaded()
         if batch.ranks.any(uncounted):
-            with batch.aside(result):
+            with dispatch.without_dispatch_modes(), batch.aside(result):
                 batch.trial(self.engine.plan, batch.tally, backward=False)
 
     def _accepted(self, batch: Batch, result: PassResult) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from safetrain.guard.locate import Site
+from safetrain.guard.locate import Site, quoted
 from safetrain.precision import plan
 from safetrain.precision.engine import Engine
 
@@ -37,6 +37,10 @@ def override(engine: Engine, more: Sequence[str]) -> str:
     entries = dict.fromkeys([*engine.policy.fp32_modules, *engine.promoted, *more])
     quoted = (each if _PLAIN_ENTRY.fullmatch(each) else json.dumps(each) for each in entries)
     return f"'precision.fp32_modules=[{','.join(quoted)}]'"
+
+
+def own_error(error: Exception) -> str:
+    return f"safetrain could not guard this model ({quoted(error)})"
 
 
 def _number(value: float) -> str:

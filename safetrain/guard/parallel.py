@@ -11,6 +11,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from safetrain.compat import distributed, distributions
+from safetrain.errors import ConfigError
+from safetrain.precision.mode import Observer
 from safetrain.precision.scope import NOTHING
 from safetrain.runtime.collectives import average_gradients
 from safetrain.runtime.ranks import Ranks
@@ -29,7 +31,7 @@ class Parallel:
             group = self.replicated[0].process_group
         elif group is None and self.sharded:
             group = dist.group.WORLD
-        self.ranks = Ranks(group)
+        self.ranks, self.has_group = Ranks(group), group is not None
         self.many = self.ranks.size > 1
 
     @property
@@ -38,8 +40,22 @@ class Parallel:
         return not self.sharded and dist.is_available() and dist.is_initialized()
 
     @property
+    def leaves_ranks_out(self) -> bool:
+        """Whether there are other ranks, and it has been told of none."""
+        is_told = self.has_group or not (dist.is_available() and dist.is_initialized())
+        return not is_told and dist.get_world_size() > 1
+
+    @property
     def reuses_gradients(self) -> bool:
         return any(module.gradient_as_bucket_view for module in self.replicated)
+
+    def require_reductions(self) -> None:
+        """FSDP2 would keep a pass's gradients to itself: scaled, and those of replays too."""
+        if any(map(distributed.holds_gradients_back, self.sharded)):
+            raise ConfigError(
+                "under set_requires_gradient_sync(False), MixedPrecision cannot unscale or check "
+                "gradients; leave it on, as they accumulate all the same, or use safetrain.wrap"
+            )
 
     def reset(self) -> None:
         """Bring FSDP back to rest after a forward pass that had no backward pass."""
@@ -61,6 +77,16 @@ class Parallel:
         A rank that left in the middle of forward would strand the others in a collective.
         """
         return distributions.unvalidated() if self.many else NOTHING
+
+
+class NoCollectives(Observer):
+    """For a rank that decides alone: its replays and its loss scale would not be the others'."""
+
+    def before_collective(self) -> None:
+        raise ConfigError(
+            "this loss talks to other ranks, which then have to replay and scale it alike; give "
+            "MixedPrecision the DDP module, or process_group=torch.distributed.group.WORLD"
+        )
 
 
 ALONE = Parallel()

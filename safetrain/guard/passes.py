@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import operator
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -29,7 +30,7 @@ from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode, Signals
 from safetrain.precision.plan import Plan
 from safetrain.precision.scope import NOTHING
-from safetrain.runtime import spare_memory
+from safetrain.runtime import frames, spare_memory
 from safetrain.runtime.ranks import Ranks
 from safetrain.runtime.tensors import Args, Function, Kwargs, tensors_in, to_host
 
@@ -38,6 +39,7 @@ MARGIN = 4  # A value is safe in fp16 if it could be this many times larger.
 ROOMY = FP16_MAX / MARGIN
 # What a NaN or a 16-bit tensor can make code raise. Anything else goes straight to the user.
 _SYMPTOMS = (RuntimeError, ValueError, ArithmeticError, AssertionError, IndexError, TypeError)
+_DTYPE = re.compile(r"\b(dtype|b?float16|fp16|bf16)\b", re.IGNORECASE)
 _FROM_A_REPLAY = (
     "Only safetrain's replay of this batch raised this; its first run did not. A function that "
     "may be replayed must not use up iterators, files or other state that cannot be put back: "
@@ -194,8 +196,22 @@ class Batch:
         self.observers: list[Observer] = [snapshot]
         self.passes, self.tally, self.backward_code = 0, Tally(), BackwardCode(engine)
         self._dirty = self._has_returned = False
+        self._errors: list[Exception] = []  # Its passes'.
         # A rank that ran out of memory could not tell the others, so they take no chance.
         self._offloads = parallel.many and engine.device.type != "cpu"
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
+        """Undo what has not been kept. An error's frames lead back to the results that hold it."""
+        shown = [each for each in (raised, raised and raised.__cause__) if each is not None]
+        for error in shown:
+            frames.clear_own_frames(error)
+        while self._errors:
+            if (error := self._errors.pop()) not in shown:
+                error.__traceback__ = None
+        self.rewind()
 
     def compute(self, mode: PrecisionMode) -> Any:
         """The user's code, which runs under ``mode``."""
@@ -391,13 +407,22 @@ class Batch:
             raise error
         if isinstance(error, SafetrainError | torch.OutOfMemoryError):
             raise error
-        if not (isinstance(error, _SYMPTOMS) or type(error) is Exception):
+        if not _may_be_a_symptom(error):
             raise self.explained(error)
+        self._errors.append(error)
         return error
 
     def conclude(self, checks: Checks) -> PassResult:
         """Decide with one host read."""
         return checks.result(to_host(checks.scalars), self.ranks)
+
+
+def _may_be_a_symptom(error: Exception) -> bool:
+    """Kernel compilers have errors of their own. Any other, such as a timeout, is not repeated."""
+    if isinstance(error, _SYMPTOMS) or type(error) is Exception:
+        return True
+    is_tritons = any(kind.__module__.startswith("triton") for kind in type(error).__mro__)
+    return is_tritons or bool(_DTYPE.search(str(error))) or frames.arose_in_safetrain(error)
 
 
 def is_alive(device: torch.device) -> bool:

@@ -116,7 +116,7 @@ class Reach:
         for name in ("modules", "buffers", "containers", "stateful", "held", "leaves", "_seen"):
             vars(more)[name] = vars(self)[name].copy()
         more.views, more.variables, more.long = [], [], []
-        more._walk(roots, after=False)
+        more._walk([*roots, *private.parametrization_caches()], after=False)
         return more
 
     def _walk(self, roots: Iterable[Any], *, after: bool) -> None:
@@ -138,7 +138,7 @@ class Reach:
         found: list[Any] = []
         subtree, seen = [root], self._seen
         for module in subtree:
-            attributes = vars(module)
+            attributes = private.attributes(module)
             children, parameters, buffers = private.members(attributes)
             self.views.append(attributes.values())
             for child in children.values():
@@ -182,7 +182,7 @@ class Reach:
         return [*own, attributes] if attributes else own
 
     def _tuple(self, values: tuple[Any, ...]) -> Iterable[Any]:
-        return values if len(values) <= self._longest else ()
+        return tuple.__iter__(values) if tuple.__len__(values) <= self._longest else ()
 
     def _tensor(self, tensor: Tensor) -> Iterable[Any]:
         if tensor.is_leaf:

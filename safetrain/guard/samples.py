@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from safetrain.runtime.tensors import (
     Function,
     Kwargs,
     floats_in,
+    is_mask,
     map_call,
     map_tensors,
     sample,
@@ -103,6 +105,8 @@ class RoundedWeights(Observer):
         if func in emulation.MATMULS and _is_models():
             is_layer = bool(args) and operators.classes().get(func) == "layer"
             args, kwargs = map_call(rounded, args, kwargs)
+            with warnings.catch_warnings(action="ignore"):  # cuDNN's, of weights that are not flat.
+                return proceed(func, args, kwargs)
         return proceed(func, args, kwargs)
 
 
@@ -162,13 +166,22 @@ class SameMasks(Observer):
         if operator_name(func) in _RECURRENT and mode.device != "cpu":
             # cuDNN keeps a generator of its own. The probability is the only float.
             args = tuple(0.0 if type(value) is float else value for value in args)
-        if func is F.scaled_dot_product_attention and mode.device != "cpu":
-            # Each kernel draws its own mask, and the choice of kernel depends on the dtype.
-            if len(args) > 4:
-                args = (*args[:4], 0.0, *args[5:])
-            elif "dropout_p" in kwargs:
-                kwargs = {**kwargs, "dropout_p": 0.0}
+        if func is F.scaled_dot_product_attention:
+            return _attention(mode, proceed, func, args, kwargs)
         return proceed(func, args, kwargs)
+
+
+def _attention(
+    mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
+) -> Tensor:
+    kwargs = dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False)) | kwargs
+    if mode.device != "cpu":  # Each kernel draws its own mask, and the dtype decides the kernel.
+        kwargs["dropout_p"] = 0.0
+    result, mask = proceed(func, args[:3], kwargs), kwargs.get("attn_mask")
+    if type(mask) is not Tensor or not mask.is_floating_point():
+        return result
+    # A fused kernel's gradient is wrong, in fp32 too, for a row that -1e9 hides altogether.
+    return result.detach().where(is_mask(mask.detach().amax(-1, keepdim=True)), result)
 
 
 class Decided(NamedTuple):

@@ -44,6 +44,10 @@ class Snapshot(Observer):
         if not (self.buffers.before_write(target) or id(target) in self._unborn):
             self._writes.save(target)
 
+    def on_pointer(self, tensor: Tensor) -> None:
+        if tensor.is_floating_point():  # Large integer buffers are quantised weights.
+            self.buffers.before_write(tensor)
+
     def on_hook(self, handle: RemovableHandle) -> None:
         hooks = handle.hooks_dict_ref()
         if hooks is not None and not any(each is hooks for each in self.reach.containers):

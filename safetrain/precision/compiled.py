@@ -35,7 +35,7 @@ def adopt_graph() -> None:
 def _compile(backend: Callable[..., Function], graph: Any, inputs: Any) -> Function:
     written = _written_inputs(graph)
     # By default the compiler would narrow the backward matmuls of fp32 places again.
-    with compiler.backward_traced_without_autocast():
+    with compiler.backward_for_replays():
         compiled = backend(graph, inputs)
 
     def run(*inputs: Any) -> Any:
@@ -49,8 +49,9 @@ def _compile(backend: Callable[..., Function], graph: Any, inputs: Any) -> Funct
                 mode.note_write(inputs[index])
             outputs = compiled(*inputs)
             # Under checkpointing, backward runs the user's forward code, which needs the mode.
-            if not autograd.saved_tensors_are_hooked():
-                for node in _compiled_nodes(outputs):
+            for node in _compiled_nodes(outputs):
+                compiler.declare_nothing_donated(node)
+                if not autograd.saved_tensors_are_hooked():
                     node.register_prehook(functools.partial(_leave, type(mode)))
             return outputs
         finally:

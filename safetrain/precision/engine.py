@@ -67,6 +67,18 @@ class Engine:
         self.use("fp32")
         self.refresh()
 
+    @contextlib.contextmanager
+    def unconverted(self) -> Iterator[None]:
+        """Try ``give_up_16_bits`` for a block."""
+        dtype, self.mixed = self.dtype, False
+        try:
+            self.use("fp32")
+            self.setup.device = _autocast_device(self.device)
+            yield
+        finally:
+            self.mixed = True
+            self.use(dtype)
+
     def refresh(self, *, trains: bool = True) -> None:
         """See what the user has done to the model since the last pass. Training needs masters."""
         tree = self.tree

@@ -81,6 +81,9 @@ class Observer:
     def before_write(self, target: Tensor) -> None:
         """A tensor is about to be edited in place."""
 
+    def on_pointer(self, tensor: Tensor) -> None:
+        """A tensor's address is taken, as for a Triton kernel, which may write there unseen."""
+
     def on_hook(self, handle: RemovableHandle) -> None:
         """A hook has been put on a leaf."""
 

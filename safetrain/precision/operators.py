@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from safetrain import emulation
+from safetrain.compat import compiler
 from safetrain.compat import operators as private
 from safetrain.runtime.tensors import Function
 
@@ -142,9 +143,11 @@ SPECIAL: dict[Function, str] = {
         (torch.sparse.mm, torch.sparse.addmm, torch.sparse.sampled_addmm), "contracting"
     ),
     F.scaled_dot_product_attention: "attention",
+    compiler.flex_attention: "flex",
     F.multi_head_attention_forward: "attention_layer",
     **dict.fromkeys(private.fused_edits(), "editing_each"),
     **{getattr(dist, name): "collective" for name in _COLLECTIVES.split() if hasattr(dist, name)},
+    Tensor.data_ptr: "pointing",
     Tensor.numpy: "to_numpy",
     Tensor.__array__: "to_numpy",
     Tensor.register_hook: "hooking",

@@ -118,11 +118,15 @@ def running_place(tree: ModelTree) -> str:
     return LOSS
 
 
+class _Owner:
+    """Tells one model's stand-ins from another's, and keeps nothing alive."""
+
+
 class Scopes:
     """Puts ``ScopedForward`` on a model's modules while passes run, so that it stays ordinary."""
 
     def __init__(self, tree: ModelTree) -> None:
-        self.tree = tree
+        self.tree, self.owner = tree, _Owner()
         self._listing: Any = None
         self._users: Counter[ScopedForward] = Counter()
         # Kept from pass to pass, since the compiler drops a graph with any object that it has seen.
@@ -132,6 +136,13 @@ class Scopes:
 
     def clear(self) -> None:
         self._made = {}
+
+    def remove_all(self) -> None:
+        """After an interruption, which may have left any installed."""
+        self._users.clear()
+        for each in self._made.values():
+            if each.module is not None and vars(each.module).get("forward") is each:
+                each.remove()
 
     def at(self, names: Sequence[str]) -> contextlib.AbstractContextManager[None]:
         return self._at(names) if names else NOTHING
@@ -144,7 +155,7 @@ class Scopes:
                 self._listing, self._made = known, {}
             for name in set(names) - self._made.keys():
                 if name in known:
-                    self._made[name] = ScopedForward(self.tree, name, known[name])
+                    self._made[name] = ScopedForward(self.owner, name, known[name])
             found = [self._made[name] for name in names if name in self._made]
             for each in found:
                 users[each] += 1
@@ -156,8 +167,7 @@ class Scopes:
             with self._lock:
                 for each in found:
                     users[each] -= 1
-                    if not users[each]:
-                        del users[each]
+                    if users[each] <= 0 and users.pop(each) == 0:
                         each.remove()
 
 
@@ -180,8 +190,8 @@ def of_a_shallow_copy(module: nn.Module) -> Function | None:
 class ScopedForward:
     """Takes the place of one module's ``forward`` while it is installed."""
 
-    def __init__(self, tree: ModelTree, place: str, module: nn.Module) -> None:
-        self.tree, self.place, self._module = tree, place, weakref.ref(module)
+    def __init__(self, owner: _Owner, place: str, module: nn.Module) -> None:
+        self.owner, self.place, self._module = owner, place, weakref.ref(module)
         self.replaced: Function | None = None
         self.__wrapped__: Any = None  # Libraries read its signature.
 
@@ -209,7 +219,7 @@ class ScopedForward:
         if not is_dynamo_compiling() and (own := of_a_shallow_copy(self.module)):
             return own(*args, **kwargs)
         mode = active_mode()
-        if mode is None or mode.setup.scopes.tree is not self.tree:  # As in another thread.
+        if mode is None or mode.setup.scopes.owner is not self.owner:  # As in another thread.
             return self.__wrapped__(*args, **kwargs)
         if mode.door is not None and not is_dynamo_compiling():
             return mode.door(self.module, self.__wrapped__, args, kwargs)

@@ -155,9 +155,9 @@ class _Members:
     """Modules' children, parameters and buffers, to be compared without a Python loop."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
-        self._dicts = list(_flat(map(private.members, map(vars, modules))))
-        self._watchable = all(isinstance(each, dict) for each in self._dicts)  # Not TorchScript's.
+        self._watchable = not any(isinstance(each, torch.jit.ScriptModule) for each in modules)
         if self._watchable:
+            self._dicts = list(_flat(map(private.members, map(vars, modules))))
             self._sizes = list(map(len, self._dicts))
             self._filled = list(filter(None, self._dicts))
             self._views = [each.values() for each in self._filled]

@@ -29,7 +29,7 @@ class WeightCopy:
         self._cast = Tensor.half if dtype is torch.float16 else lambda each: each.to(dtype)
         self._masters: Mapping[int, Tensor] = {}
         self._latest: dict[int, weakref.ref[Tensor]] = {}
-        self._sources: dict[int, int] = {}  # The address that each was copied from.
+        self._sources: dict[int, Any] = {}  # What each was copied from.
         # This pass's, each with its master's version. A frozen weight's is left to its graph.
         self._current: dict[int, tuple[Tensor | None, int]] = {}
         # Memory that an earlier graph has saved and a later read has filled: its masters by offset.
@@ -59,16 +59,10 @@ class WeightCopy:
                 return latest
         if key not in self._masters or master.layout is not torch.strided or master.is_inference():
             return master.to(self.dtype)
-        moved = self._sources.get(key) != master.data_ptr()  # Earlier graphs keep the old weights.
-        if (
-            latest is None
-            or moved
-            or latest.is_inference()
-            or _geometry(latest) != _geometry(master)
-        ):
+        if latest is None or not self._can_refill(latest, master):
             return self._keep(master, self._cast(master))
         places = self._refilled.setdefault(latest.untyped_storage(), {})
-        places[int(latest.storage_offset())] = master, (_geometry(master), master.data_ptr())
+        places[int(latest.storage_offset())] = master, _source(master)
         # `.data` has its own version counter, so graphs that saved the memory stay valid.
         return self._keep(master, latest.data.copy_(master))
 
@@ -82,7 +76,7 @@ class WeightCopy:
         for storage, places in list(self._refilled.items()):
             empty = torch.empty(0, dtype=self.dtype, device=storage.device)
             for offset, (master, source) in list(places.items()):
-                if (_geometry(master), master.data_ptr()) == source:
+                if _source(master) == source:
                     empty.set_(storage, offset, master.shape, master.stride()).copy_(master.data)
                     del places[offset]
             if not places:
@@ -92,12 +86,15 @@ class WeightCopy:
         """If these masters share one storage, give their copies the same places in another."""
         if not all(id(each) in self._masters and type(each) is Parameter for each in masters):
             return
+        if any(each.is_inference() for each in masters):
+            return
         first = masters[0]
         if first.dtype is not torch.float32 or len(set(map(storage_id, masters))) > 1:
             return
         found = [self._latest.get(id(each), lambda: None)() for each in masters]
-        alive = [each for each in found if each is not None and each.device == first.device]
-        if len(alive) == len(masters) and len(set(map(storage_id, alive))) == 1:
+        alive = [each for each in found if each is not None]
+        lasts = len(alive) == len(masters) and all(map(self._can_refill, alive, masters))
+        if lasts and len(set(map(storage_id, alive))) == 1:
             return
         size = first.untyped_storage().size() // first.element_size()
         if size > 2 * sum(each.numel() for each in masters):  # It holds other layers too.
@@ -117,8 +114,17 @@ class WeightCopy:
 
     def _keep(self, master: Tensor, copy: Tensor) -> Tensor:
         self._current[id(master)] = copy if master.requires_grad else None, _version(master)
-        self._latest[id(master)], self._sources[id(master)] = weakref.ref(copy), master.data_ptr()
+        self._latest[id(master)], self._sources[id(master)] = weakref.ref(copy), _source(master)
         return copy
+
+    def _can_refill(self, latest: Tensor, master: Tensor) -> bool:
+        """Not after an edit or a move that leaves a trace: earlier graphs keep the old weights."""
+        is_alike = not latest.is_inference() and _geometry(latest) == _geometry(master)
+        return is_alike and self._sources.get(id(master)) == _source(master)
+
+
+def _source(master: Tensor) -> tuple[object, ...]:
+    return *_geometry(master), master.data_ptr(), _version(master)
 
 
 def _geometry(tensor: Tensor) -> tuple[object, ...]:

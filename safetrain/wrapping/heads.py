@@ -27,10 +27,8 @@ _MULTIPLY_ADDS = 2**24  # A GPU takes less time for these than to launch them, i
 def keep_small_heads_in_fp32(batch: Batch) -> None:
     """They count as configured, since nothing is wrong with them. It takes one forward pass."""
     engine, matmuls = batch.engine, _Matmuls(batch.engine.tree)
-    try:
+    with batch:
         outputs = floats_in(batch.trial(engine.plan, matmuls, backward=False).output)
-    finally:
-        batch.rewind()
     heads = {matmuls.makers.get(each.untyped_storage(), plan.LOSS) for each in outputs}
     tree, costs = engine.tree, matmuls.costs
     layers = [x for x in sorted(heads & set(tree.modules)) if not private.children(tree.modules[x])]

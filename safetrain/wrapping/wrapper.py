@@ -104,9 +104,12 @@ class Wrapper:
     def _prepare(self, module: nn.Module, forward: Function) -> None:
         """See what has changed since the last call."""
         engine = self.engine
+        setup, trains = engine.setup, torch.is_grad_enabled()
+        engine.refresh(trains=trains)  # First, as the device says which autocast block counts.
         if self.follows_autocast:
             self._choose_dtype(module, forward)
-        engine.refresh(trains=torch.is_grad_enabled())
+        if engine.setup is not setup:
+            engine.refresh(trains=trains)
         kinds = list(map(type, engine.tree.all_modules()))
         if engine.tree.names is not self._names or kinds != self._kinds:
             self._survey()

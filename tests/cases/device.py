@@ -4,6 +4,7 @@ What a case tests is inside its model, so that ``wrap`` has to guard it too.
 """
 
 import contextlib
+import contextvars
 import gc
 import itertools
 import math
@@ -13,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import cuda, nn
 
+from safetrain import MixedPrecision, unwrap, wrap
 from tests.cases.models import CASES
 from tests.cases.more_models import Net
 
@@ -250,3 +252,48 @@ def large_buffer_is_not_copied_every_step(mixed):
         precision.backward(lambda: model(x))
         extra.append(cuda.max_memory_allocated() - before)
     assert min(extra[-4:]) < model.bank.nbytes / 4, f"{min(extra[-4:]):,} more bytes in a step"
+
+
+# ---- What the caller has set, and what is the caller's
+
+
+@device_case
+def replay_keeps_the_default_device(mixed):
+    with torch.device("cuda"):
+        model = Net(lambda m, x: m.layer(x + torch.arange(8)), layer=nn.Linear(8, 8))
+        precision, x = mixed(model, loss_scale={"init": 2.0**24}), torch.randn(4, 8)
+        precision.backward(lambda: model(x).square().mean())
+    assert kinds(precision) <= {"rescaled"}, kinds(precision)
+
+
+@device_case
+def replay_keeps_context_variables(mixed):
+    """Backward runs on the device's thread, which has none of the caller's."""
+    gain = contextvars.ContextVar("gain", default=1.0)
+    gain.set(3.0)
+    model = Net(lambda m, x: m.layer(x) * gain.get(), layer=nn.Linear(8, 8)).cuda()
+    precision, x = mixed(model), torch.ones(8, device="cuda", requires_grad=True)
+    with precision.autocast():
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    share = (slope.norm() / (3 * model.layer.weight.sum(0)).norm()).item()
+    assert abs(share - 1) < 0.01, f"{share:.2f} of the true gradient"
+
+
+@device_case
+def moved_after_wrap(mixed):
+    """Only ``wrap`` takes its dtype from an autocast block."""
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)), 1e6 * torch.randn(4, 8).cuda()
+    precision = mixed(model, dtype="bf16") if mixed is MixedPrecision else mixed(model)
+    with torch.autocast("cuda", torch.bfloat16):
+        model.cuda()
+        precision.backward(lambda: model(x).square().mean())
+    assert not precision.promoted, "the first call ran in fp16"
+
+
+@device_case
+def kernel_constants_keep_their_dtype(mixed):
+    """A quantised layer's kernel reads its scales as fp16. Only ``wrap`` can be undone."""
+    model = nn.Linear(8, 8)
+    model.register_buffer("scales", torch.ones(8).half())
+    wrap(model.cuda())(torch.randn(4, 8, device="cuda")).sum().backward()
+    assert unwrap(model).scales.dtype is torch.float16, "they are fp32 for good"

@@ -24,13 +24,6 @@ MODELS = {
 }
 # The loss amplifies a rounding error that looks like any other from inside a wrapped call.
 IN_THE_LOSS = {"narrow_gaussian_policy[bf16]"}
-WAITING = {
-    "weight_changes_between_two_calls",
-    "causal_bias",
-    "attribute_has_no_length",
-    "traced_part",
-    "memory_is_freed_with_no_collection",
-}
 
 
 def _on_cuda(case, mixed, device):
@@ -61,8 +54,7 @@ def _cases():
     for name, case in WRAP_CASES.items():
         yield f"wrap/{name}/wrap", functools.partial(_loop, case, lambda m: safetrain.wrap(m))
     for name, case in HARM_CASES.items():
-        if name not in WAITING:
-            yield f"harm/{name}/wrap", functools.partial(_loop, case, safetrain.wrap)
+        yield f"harm/{name}/wrap", functools.partial(_loop, case, safetrain.wrap)
     for suite, cases in {"replay": REPLAY_CASES, "accuracy": ACCURACY_CASES}.items():
         for name, case in cases.items():
             for door, mixed in DOORS.items():

@@ -1,17 +1,30 @@
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.overrides import BaseTorchFunctionMode
 
+from safetrain import compat
 from safetrain.compat import (
     autograd,
     compiler,
+    distributed,
     distributions,
+    lookup,
     modes,
     modules,
     operators,
     optimizers,
     tf32,
 )
+
+MODULES = list(pkgutil.iter_modules(compat.__path__))
 
 
 def test_function_transforms_are_seen_only_while_they_run():
@@ -205,3 +218,49 @@ def test_a_tracer_is_seen_only_while_it_runs():
     seen = []
     torch.fx.symbolic_trace(lambda x: seen.append(compiler.is_fx_tracing()) or x)
     assert seen == [True] and not compiler.is_fx_tracing()
+
+
+def test_no_private_name_that_is_looked_up_at_import_is_missing():
+    found = [importlib.import_module(f"safetrain.compat.{each.name}") for each in MODULES]
+    missing = [
+        value.args[0]
+        for module in found
+        for each in vars(module).values()
+        for value in (each if isinstance(each, list) else [each])
+        if getattr(value, "func", None) is lookup._refuse
+    ]
+    assert not missing and not compiler._refusals
+
+
+def test_no_private_name_has_a_default():
+    pattern = r'(?:getattr|hasattr)\([^"\n]*, "(_[a-z]\w*)"'
+    sources = (Path(compat.__file__).with_name(f"{each.name}.py").read_text() for each in MODULES)
+    # Each of these tells one kind of object from another, and is tested below.
+    assert {name for each in sources for name in re.findall(pattern, each)} <= {
+        "_local_tensor",
+        "_fsdp_param_groups",
+    }
+
+
+def test_the_private_state_of_sharded_and_replicated_modules():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        sharded = fully_shard(torch.nn.Linear(2, 2), mesh=init_device_mesh("cpu", (1,)))
+        assert type(autograd.local_shard(sharded.weight)) is not type(sharded.weight)
+        assert not distributed.holds_gradients_back(sharded)
+        sharded.set_requires_gradient_sync(False)
+        assert distributed.holds_gradients_back(sharded)
+        seen, model = [], torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        model.module.register_forward_hook(lambda *_: seen.append(distributed.running_ddp()))
+        model(torch.ones(2))
+        assert seen == [model] and distributed.running_ddp() is None
+    finally:
+        dist.destroy_process_group()
+
+
+def test_an_optimizer_is_found_inside_one_that_only_stands_around_it():
+    inner, outer = torch.optim.SGD([torch.ones(1)]), object.__new__(torch.optim.Optimizer)
+    outer.original = inner
+    assert optimizers.innermost(outer) is inner
+    inner.other = torch.optim.SGD([torch.ones(1)])
+    assert optimizers.innermost(inner) is inner

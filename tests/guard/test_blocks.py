@@ -53,15 +53,17 @@ def test_an_overflow_in_a_graph_from_outside_the_function_is_repaired_for_the_ne
     assert applied == [False, True] and rig.precision.promoted == ["0"]
 
 
-def test_only_a_plain_backward_warns():
+def test_only_a_plain_backward_is_refused():
     rig = Rig()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         with rig.precision.autocast():
             torch.autograd.grad(rig.loss(), rig.model[0].weight)
         backward_of_loss(rig)
-    with pytest.warns(UserWarning, match=r"precision\.backward"), rig.precision.autocast():
+    rig.optimizer.zero_grad()
+    with pytest.raises(PrecisionError, match=r"precision\.backward"), rig.precision.autocast():
         rig.loss().backward()
+    assert rig.model[0].weight.grad is None
 
 
 @pytest.mark.parametrize("no_gradients", [torch.no_grad, torch.inference_mode])

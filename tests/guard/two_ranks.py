@@ -4,15 +4,19 @@ import copy
 import math
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed._functional_collectives import all_gather_tensor_autograd
 from torch.distributed.fsdp import fully_shard
 from torch.distributions import Normal
 from torch.nn.parallel import DistributedDataParallel
 
 from safetrain import MixedPrecision
+from safetrain.errors import ConfigError
+from tests.guard.rigs import relative_error
 
 # For each update, what is wrong with its two micro-batches, on rank 1 only.
 FAULTS = [
@@ -97,9 +101,37 @@ def check_demotion():
     print(f"demotion holds on rank {dist.get_rank()}\n", end="")
 
 
+def check_collectives():
+    """A gradient that crosses ranks is right if they decide together, and refused if not."""
+
+    def gathered_loss(model):
+        x = torch.randn(8, 4, generator=torch.Generator().manual_seed(dist.get_rank()))
+        features = all_gather_tensor_autograd(model(x), 0, dist.group.WORLD)
+        return 1000 ** dist.get_rank() * (features @ features.T).square().mean()
+
+    torch.manual_seed(0)
+    model = nn.Linear(4, 4)
+    twin = copy.deepcopy(model)
+    gathered_loss(twin).backward()
+    with pytest.raises(ConfigError, match="process_group"):
+        MixedPrecision(model).backward(lambda: gathered_loss(model))
+    MixedPrecision(model, process_group=dist.group.WORLD).backward(lambda: gathered_loss(model))
+    assert relative_error(model.weight.grad, twin.weight.grad) < 0.01
+
+    sharded = wrap(Model(), "fsdp")
+    precision = MixedPrecision(sharded)
+    sharded.set_requires_gradient_sync(False)
+    with pytest.raises(ConfigError, match="set_requires_gradient_sync"):
+        precision.backward(lambda: loss(sharded, 0, dist.get_rank(), None))
+    sharded.set_requires_gradient_sync(True)
+    assert precision.backward(lambda: loss(sharded, 0, dist.get_rank(), None)).isfinite()
+    print(f"a collective holds on rank {dist.get_rank()}\n", end="")
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     for name in sys.argv[1:]:
         check(name)
     check_demotion()
+    check_collectives()
     dist.destroy_process_group()

@@ -7,9 +7,8 @@ from tests.probes import suite
 from tests.probes.probe import Probe
 from tests.probes.training import Setup, mlp
 
-OPEN_FAULTS = {"sdpa_masks", "flex_eager", "triton_function"}
 CHANGES_THE_PROCESS = "tf32_by_user"
-LEFT_OUT = {CHANGES_THE_PROCESS, *OPEN_FAULTS, *suite.NEED_A_GPU}
+LEFT_OUT = {CHANGES_THE_PROCESS, *suite.NEED_A_GPU}
 
 
 @pytest.mark.parametrize("name", [name for name in suite.PROBES if name not in LEFT_OUT])

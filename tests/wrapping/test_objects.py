@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import queue
 import weakref
 from pathlib import Path
 
@@ -63,17 +64,16 @@ def test_a_dropped_model_is_freed_at_once(kind, last):
 
 @pytest.mark.usefixtures("_no_collector")
 @pytest.mark.parametrize("trains", [False, True])
-@pytest.mark.xfail(reason="a pass's error is in a cycle with its frames")
 @pytest.mark.parametrize("kind", [RuntimeError, KeyError, torch.OutOfMemoryError])
 def test_a_call_that_raises_keeps_nothing_alive(kind, trains):
-    references = []
+    found = queue.SimpleQueue()  # A list would be put back as it was.
 
     def forward(m, x):
         hidden = m.net(x)
         seen(hidden)
         raise kind("too large")
 
-    seen = lambda each, add=references.append: add(weakref.ref(each))  # noqa: E731
+    seen = lambda each: found.put(weakref.ref(each))  # noqa: E731
     model, x = wrap(Net(forward, net=net(8))), batch()
     seen(x)
     try:
@@ -81,6 +81,7 @@ def test_a_call_that_raises_keeps_nothing_alive(kind, trains):
             model(x)
     except kind:
         del x
+    references = [found.get() for _ in range(found.qsize())]
     assert len(references) > 1 and not any(each() is not None for each in references)
 
 

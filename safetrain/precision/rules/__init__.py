@@ -30,7 +30,7 @@ _NAMED: dict[str, Any] = {
 _IN_FP32 = {
     **dict.fromkeys(operators.IN_PLACE, "editing"),
     "registered": "registered_in_fp32",
-    **{name: name for name in ("editing_each", "embedding", "collective")},
+    **{name: name for name in ("editing_each", "embedding", "collective", "pointing")},
     **{name: name for name in ("tensor_backward", "backward", "grad", "method")},
 }
 

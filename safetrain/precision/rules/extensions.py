@@ -27,7 +27,8 @@ from safetrain.runtime.tensors import (
 )
 
 _REFUSALS = (RuntimeError, TypeError, ValueError, AssertionError)
-_MOVE_DATA = ("fsdp.", "c10d.", "_c10d_functional.")  # Between ranks. They compute nothing.
+_COLLECTIVES = ("c10d.", "c10d_functional.", "_c10d_functional", "_dtensor.")
+_MOVE_DATA = ("fsdp.", *_COLLECTIVES)  # Between ranks. They compute nothing.
 
 
 class _Offer(NamedTuple):
@@ -42,11 +43,13 @@ _accepted: dict[tuple[Any, ...], _Offer] = {}
 
 def registered_in_fp32(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     _noted_targets(mode, func, args, kwargs)
+    _note_collective(mode, func)
     return func(*args, **kwargs)
 
 
 def registered(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     targets = _noted_targets(mode, func, args, kwargs)
+    _note_collective(mode, func)
     floats = [each for each in tensors_in((args, tuple(kwargs.values()))) if each.dtype in CASTABLE]
     if not floats or str(func).startswith(_MOVE_DATA):
         return func(*args, **kwargs)
@@ -102,6 +105,12 @@ def _first_accepted(
         except RuntimeError:  # The kernel has asserted, or resized its target.
             break
     raise errors[0]
+
+
+def _note_collective(mode: PrecisionMode, func: Function) -> None:
+    if mode.hooks["before_collective"] and str(func).startswith(_COLLECTIVES):
+        for hook in mode.hooks["before_collective"]:
+            hook()
 
 
 def _noted_targets(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> list[Tensor]:

@@ -141,6 +141,12 @@ def aliasing(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) ->
     return func(*args, **kwargs)
 
 
+def pointing(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    for hook in () if is_compiling() else mode.hooks["on_pointer"]:
+        hook(args[0])
+    return func(*args, **kwargs)
+
+
 def embedding(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     if kwargs.get("max_norm") is not None and not is_compiling():
         mode.note_write(args[1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from numbers import Real
 from typing import Any
 
 import torch
@@ -48,7 +49,8 @@ def _needs_range(mode: PrecisionMode, args: Args, kwargs: Kwargs) -> bool:
         kind = type(value)
         if kind is Tensor:
             continue
-        if (kind is float or kind is int) and value and not _SMALL <= abs(value) <= _LARGE:
+        is_number = kind is float or kind is int or (not is_compiling() and isinstance(value, Real))
+        if is_number and value and not _SMALL <= abs(value) <= _LARGE:
             if _DTYPES_LOWEST < value <= MASK and not is_compiling():
                 mode.notes.masks = True
             return abs(value) != float("inf")
