@@ -101,7 +101,8 @@ class MixedPrecision(Controls):
         within = engine.active_mode()
         self._dropped = True  # Until it is accepted: an error must not be followed by a step.
         self._parallel.require_reductions()
-        with Recovery(engine), engine.suspended(), blocks.expecting_gradients():
+        with Recovery(engine), engine.suspended(), blocks.plain_backward.excused():
+            blocks.plain_backward.forget_if_cleared()
             blocks.share_promotions()
             try:
                 if callable(fn_or_loss):

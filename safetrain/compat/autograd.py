@@ -42,6 +42,8 @@ storage_id: Callable[[Tensor], int] = function("torch._C._storage_address", "rep
 ordinary_version: Callable[[Tensor], int] = operator.attrgetter("_version")
 tensor_hooks: Callable[[Tensor], dict[int, Any] | None] = operator.attrgetter("_backward_hooks")
 accumulation_hooks: Callable[[Tensor], Any] = operator.attrgetter("_post_accumulate_grad_hooks")
+# The package in which the functions for `torch.library.register_autograd` are made.
+CUSTOM_OPERATORS = "torch._library."
 # From the type of a custom function's node, that function's class.
 function_of: Callable[[type], Any] = operator.attrgetter("_forward_cls")
 

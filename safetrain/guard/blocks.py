@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -19,8 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safetrain.compat import autograd, compiler
-from safetrain.errors import PrecisionError
+from safetrain.compat import compiler
 from safetrain.guard import evaluation, gradients, verdict
 from safetrain.guard.backward_code import custom_nodes, has_untested
 from safetrain.guard.buffers import BufferCheck, Buffers
@@ -29,9 +27,10 @@ from safetrain.guard.locate import Checker, Site
 from safetrain.guard.losses import LossBatch
 from safetrain.guard.parallel import Parallel
 from safetrain.guard.passes import Objective, PassResult, PassSpec, Tally
+from safetrain.guard.plain_backward import PlainBackward
 from safetrain.guard.reach import Reach
 from safetrain.guard.snapshot import Snapshot
-from safetrain.precision.mode import Observer, PrecisionMode, Proceed, Signals, active_mode
+from safetrain.precision.mode import Observer, PrecisionMode, Proceed, Signals
 from safetrain.precision.recovery import Recovery
 from safetrain.precision.scope import call_place, table
 from safetrain.runtime.tensors import (
@@ -48,10 +47,6 @@ from safetrain.runtime.tensors import (
 _FIRST_WATCH, _LONGEST_WATCH = 8, 512  # In batches.
 _CAREFUL = 256  # Batches for which the graph is kept after one has needed another scale.
 _REMEMBERED_BLOCKS = 4
-_PLAIN_BACKWARD = (
-    "loss.backward() does not scale the loss, so small fp16 gradients are lost and an overflow is "
-    "not caught; call precision.backward(loss), or better precision.backward(lambda: ...)"
-)
 
 
 class Autocast(contextlib.ContextDecorator):
@@ -103,7 +98,7 @@ class _Block(Observer):
         if result.requires_grad and self._blocks.guard.history.scales:
             self._matmuls += 1
             if self._matmuls.bit_count() == 1:
-                result.register_hook(self._blocks.refuse_if_unscaled)
+                result.register_hook(self._blocks.plain_backward.notice)
 
     def before_write(self, target: Tensor) -> None:
         for buffers, _ in self._blocks.recent:
@@ -114,7 +109,7 @@ class _Block(Observer):
             self.before_write(tensor)
 
     def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
-        with contextlib.nullcontext() if accumulates else self._blocks.expecting_gradients():
+        with contextlib.nullcontext() if accumulates else self._blocks.plain_backward.excused():
             return run()
 
     def _door(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -230,7 +225,7 @@ class Blocks:
         self.promoted_alone = False  # Without the other ranks, which may not be in a block.
         # For each recent block with gradients: the buffers before it, and its alarms.
         self.recent: deque[tuple[Buffers, list[Tensor]]] = deque(maxlen=_REMEMBERED_BLOCKS)
-        self._expecting = 0
+        self.plain_backward = PlainBackward(self.engine.tree)
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
@@ -278,22 +273,6 @@ class Blocks:
             for pattern in self.engine.promoted:
                 self.guard.history.probation(pattern).since = self.guard.history.step
         self.promoted_alone = False
-
-    @contextlib.contextmanager
-    def expecting_gradients(self) -> Iterator[None]:
-        self._expecting += 1
-        try:
-            yield
-        finally:
-            self._expecting -= 1
-
-    def refuse_if_unscaled(self, gradient: Tensor) -> None:
-        is_guarded = (mode := active_mode()) is not None and mode.call_hook is not None
-        if self._expecting or is_guarded:
-            return
-        if autograd.is_for_all_leaves():
-            raise PrecisionError(_PLAIN_BACKWARD)
-        warnings.warn(_PLAIN_BACKWARD, stacklevel=1)  # As for a gradient penalty, after the block.
 
     def after_batch(self, within: PrecisionMode | None, *, dropped: bool) -> None:
         """A dropped batch may have been spoilt by a graph from a block, buffers and all."""

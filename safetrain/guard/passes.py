@@ -206,10 +206,10 @@ class Batch:
     def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
         """Undo what has not been kept. An error's frames lead back to the results that hold it."""
         shown = [each for each in (raised, raised and raised.__cause__) if each is not None]
-        for error in shown:
+        errors, self._errors = [*shown, *self._errors], []
+        for error in errors:
             frames.clear_own_frames(error)
-        while self._errors:
-            if (error := self._errors.pop()) not in shown:
+            if error not in shown:
                 error.__traceback__ = None
         self.rewind()
 

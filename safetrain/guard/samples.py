@@ -166,7 +166,7 @@ class SameMasks(Observer):
         if operator_name(func) in _RECURRENT and mode.device != "cpu":
             # cuDNN keeps a generator of its own. The probability is the only float.
             args = tuple(0.0 if type(value) is float else value for value in args)
-        if func is F.scaled_dot_product_attention:
+        if func is F.scaled_dot_product_attention and len(args) >= 3:
             return _attention(mode, proceed, func, args, kwargs)
         return proceed(func, args, kwargs)
 
@@ -177,11 +177,14 @@ def _attention(
     kwargs = dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False)) | kwargs
     if mode.device != "cpu":  # Each kernel draws its own mask, and the dtype decides the kernel.
         kwargs["dropout_p"] = 0.0
-    result, mask = proceed(func, args[:3], kwargs), kwargs.get("attn_mask")
+    mask = kwargs.get("attn_mask")
     if type(mask) is not Tensor or not mask.is_floating_point():
-        return result
-    # A fused kernel's gradient is wrong, in fp32 too, for a row that -1e9 hides altogether.
-    return result.detach().where(is_mask(mask.detach().amax(-1, keepdim=True)), result)
+        return proceed(func, args[:3], kwargs)
+    # A row that is all masked has no right result. fp32's -1e9 swallows its scores, fp16's lowest
+    # number does not, and a fused kernel's gradient for it is wrong in both.
+    hidden = is_mask(mask.detach().amax(-1, keepdim=True))
+    result = proceed(func, (args[0].where(~hidden, 0), *args[1:3]), kwargs)
+    return result.detach().where(hidden, result)
 
 
 class Decided(NamedTuple):

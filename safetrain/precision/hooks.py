@@ -18,7 +18,7 @@ def is_users(code: Any) -> bool:
     """Whether a hook or a class is not part of torch's or safetrain's own machinery."""
     module = getattr(getattr(code, "func", code), "__module__", None) or ""
     own = module.startswith(("torch.", "safetrain."))
-    return not own or module.startswith(("torch._library.", "safetrain.recipes."))
+    return not own or module.startswith((autograd.CUSTOM_OPERATORS, "safetrain.recipes."))
 
 
 def marked(mode: PrecisionMode, hook: Function) -> Function:

@@ -155,9 +155,10 @@ def reals_in(value: Any) -> list[Tensor]:
 
 def sample(tensor: Tensor, size: int = 257) -> Tensor:
     """About ``size`` of its elements, in fp32. The default gives an error to about a tenth."""
-    values = tensor.detach().flatten()
-    stride = max(1, len(values) // size) | 1  # Odd, so as to visit every channel.
-    return values[::stride].to(torch.float32, copy=True)
+    with modes.without_torch_function():  # So that a subclass's is a plain tensor.
+        values = tensor.detach().flatten()
+        stride = max(1, len(values) // size) | 1  # Odd, so as to visit every channel.
+        return values[::stride].to(torch.float32, copy=True)
 
 
 def largest_finite(value: Any) -> float:

@@ -61,9 +61,13 @@ def test_only_a_plain_backward_is_refused():
             torch.autograd.grad(rig.loss(), rig.model[0].weight)
         backward_of_loss(rig)
     rig.optimizer.zero_grad()
-    with pytest.raises(PrecisionError, match=r"precision\.backward"), rig.precision.autocast():
+    with pytest.warns(UserWarning, match=r"precision\.backward"), rig.precision.autocast():
         rig.loss().backward()
-    assert rig.model[0].weight.grad is None
+    for step in (rig.precision.step, torch.optim.Adam(rig.model.parameters()).step):
+        with pytest.raises(PrecisionError, match=r"precision\.backward"):
+            step()
+    assert torch.equal(rig.model[0].weight, rig.twin[0].weight)
+    assert Rig().step() and rig.step()
 
 
 @pytest.mark.parametrize("no_gradients", [torch.no_grad, torch.inference_mode])

@@ -20,7 +20,7 @@ from safetrain.precision.rules.calls import (
     plainly,
 )
 from safetrain.precision.rules.matmuls import matmul
-from safetrain.runtime.tensors import MASK, Args, Function, Kwargs, widen
+from safetrain.runtime.tensors import Args, Function, Kwargs, widen
 
 _opened_layer = modes.opened(F.multi_head_attention_forward)
 # With any of these, the layer does arithmetic of its own besides projections and fused attention.
@@ -42,8 +42,6 @@ def attention(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -
         return plainly(mode, func, (*operands, mask), kwargs)
     if mask is not None and is_on(mode.device) and not asks_for_fp32(mode):
         kwargs["attn_mask"] = _kept_finite(mask, mode.dtype)
-        if mode.dtype is torch.float16 and mask.dtype is torch.float32:
-            operands = (_without_hidden_rows(operands[0], mask), *operands[1:])
     if mode.fp32 and not is_compiling() and not torch.backends.cuda.math_sdp_enabled():
         with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):  # Flash has no fp32.
             return matmul(mode, func, operands, kwargs)
@@ -91,12 +89,6 @@ def flex(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any
         return func(*args, **kwargs)
     operands = map(widen if asks_for_fp32(mode) else mode.narrow, args[:3])
     return plainly(mode, func, (*operands, *args[3:]), kwargs)
-
-
-def _without_hidden_rows(query: Tensor, mask: Tensor) -> Tensor:
-    """In fp32, -1e9 swallows the scores, so a row that is all masked attends evenly."""
-    hidden = mask.detach().amax(-1, keepdim=True) <= MASK
-    return query - query.detach() * hidden
 
 
 def _kept_finite(mask: Tensor, dtype: torch.dtype) -> Tensor:
