@@ -62,7 +62,9 @@ class MixedPrecision(Controls):
         **policy_fields: Any,
     ) -> None:
         self._optimizers = _listed(optimizers)
-        engine = Engine(modules, chosen_policy(policy, policy_fields), self._optimizers)
+        has_dtype = policy is not None or "dtype" in policy_fields
+        policy = chosen_policy(policy, policy_fields)
+        engine = Engine(modules, policy, self._optimizers, has_dtype=has_dtype)
         if any(map(is_wrapped, engine.tree.all_modules())):
             raise ConfigError(
                 "this model is wrapped, and so guarded already; use plain loss.backward(), or "

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from safetrain import plain_state
+from safetrain.compact.tensors import with_all_bits
 from safetrain.errors import ConfigError
 
 logger = logging.getLogger("safetrain")
@@ -35,7 +36,7 @@ def pack(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """The tensors to write for ``state``."""
     # Copies, because safetensors refuses tied or strided weights.
     tensors = {
-        name: value.detach().to("cpu", copy=True).contiguous()
+        name: with_all_bits(value.detach().to("cpu", copy=True)).contiguous()
         for name, value in state.items()
         if is_dense(value)
     }

@@ -16,6 +16,7 @@ CORE = [
     {"compat"},
     {"runtime"},
     {"emulation"},
+    {"compact"},
     {"precision"},
     {"scaling"},
     {"guard", "optim"},

@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from safetrain.capture import sources
+from safetrain.compact.tensors import ORDINARY
 from safetrain.compat import cuda_graphs
 from safetrain.compat import modules as private
 
@@ -154,7 +155,7 @@ class Frozen:
         return [(name, child) for child in module.children()]
 
     def _tensor(self, name: str, tensor: Tensor) -> Iterable[tuple[str, Any]]:
-        plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+        plain = type(tensor) in ORDINARY and tensor.layout is torch.strided
         if plain and not tensor.is_nested:
             self.tensors.append(tensor)
             self._tensor_names.append(name)

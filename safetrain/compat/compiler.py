@@ -45,6 +45,11 @@ def restore_stance(before: Any) -> None:
         torch.compiler.set_stance(name, force_backend=before and before.backend)
 
 
+def keep_shape(tensor: torch.Tensor) -> None:
+    """Or a dynamic graph would assume that another input of the same length always has it."""
+    _private("torch._dynamo.mark_static")(tensor)
+
+
 def constant_when_compiled(function: Function) -> Function:
     """``torch.compiler.assume_constant_result``, without importing the compiler."""
     setattr(function, "_dynamo_marked_constant", True)  # noqa: B010

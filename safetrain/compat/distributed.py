@@ -1,5 +1,6 @@
 """The state of DDP and FSDP2."""
 
+import dataclasses
 import sys
 from typing import Any
 
@@ -15,13 +16,43 @@ def running_ddp() -> DistributedDataParallel | None:
 
 def is_sharded(module: nn.Module) -> bool:
     """Whether a module has been through ``fully_shard``."""
+    return is_sharded_class(type(module))
+
+
+def is_sharded_class(kind: type) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+    return fsdp is not None and issubclass(kind, fsdp.FSDPModule)
 
 
-def gathers_in_16_bits(module: Any) -> bool:
-    """Whether a ``fully_shard`` module has a ``MixedPrecisionPolicy`` that casts its weights."""
-    return module._get_fsdp_state()._mp_policy.param_dtype not in (None, torch.float32)
+def gathered_dtype(module: Any) -> torch.dtype | None:
+    """The ``param_dtype`` of a ``fully_shard`` module's ``MixedPrecisionPolicy``."""
+    dtype: torch.dtype | None = module._get_fsdp_state()._mp_policy.param_dtype
+    return dtype
+
+
+def computing_device(module: Any) -> torch.device:
+    """Where a ``fully_shard`` module gathers. With CPU offload its shards are elsewhere."""
+    device: torch.device = module._get_fsdp_state()._device
+    return device
+
+
+def shards_of(module: Any) -> list[torch.Tensor]:
+    """A ``fully_shard`` module's own, also while it is gathered."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    groups = filter(None, [state._fsdp_param_group]) if groups is None else groups
+    return [each.sharded_param for group in groups for each in group.fsdp_params]
+
+
+def stop_casting_activations(module: Any) -> Any:
+    """Returns the policy that was in force. The dtypes of gathers and reductions stay."""
+    policy = module._get_fsdp_state()._mp_policy
+    set_policy(module, dataclasses.replace(policy, cast_forward_inputs=False, output_dtype=None))
+    return policy
+
+
+def set_policy(module: Any, policy: Any) -> None:
+    module._get_fsdp_state()._mp_policy = policy
 
 
 def holds_gradients_back(module: Any) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from safetrain.compact import gradients as exact
 from safetrain.compat import autograd, modes, operators
 from safetrain.precision.hooks import is_users
 from safetrain.precision.scope import NOTHING
@@ -86,6 +87,7 @@ class EarlierGradients:
                 if self._may_be_overwritten:  # It is a view of one of DDP's buckets.
                     earlier = earlier.clone()
                 leaf.grad = None if self._scale is None else earlier * self._scale
+                exact.copy_low_bits(leaf.grad, earlier)
             self._held[id(leaf)] = leaf, earlier
 
     def release(self) -> Gradients:
@@ -189,9 +191,9 @@ def commit(gradients: Gradients, scale: float, *, include_earlier: bool) -> None
         elif earlier.layout is not torch.strided:
             leaf.grad = gradient if include_earlier else gradient + earlier
         elif include_earlier:
-            earlier.copy_(gradient)
+            exact.copy_low_bits(earlier.copy_(gradient), gradient)
         else:
-            earlier.add_(gradient)
+            exact.add_(earlier, gradient)
     for leaf, _ in gradients.values():
         if hooks := autograd.accumulation_hooks(leaf):
             with torch.no_grad():

@@ -332,8 +332,8 @@ class Batch:
     def accept(self, result: PassResult) -> None:
         """Keep what the latest pass did."""
         self._dirty = False
-        if self.engine.mixed:
-            self.snapshot.widen()
+        if self.engine.mixed and (self.differentiates or not self.engine.storage.has_half):
+            self.snapshot.widen(self.engine.tree.quantised)
 
     @contextlib.contextmanager
     def aside(self, latest: PassResult) -> Iterator[None]:

@@ -132,7 +132,7 @@ class Noise(Observer):
             and _is_models()
         ):
             for each in floats_in((args[1:], kwargs)):
-                if type(each) is nn.Parameter and each.requires_grad and result.requires_grad:
+                if isinstance(each, nn.Parameter) and each.requires_grad and result.requires_grad:
                     gain: Any = 1.0
                     if func in emulation.MATMULS and each.ndim > 1:
                         terms = emulation.flops(func, args, kwargs, result) / result.numel()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -76,10 +76,10 @@ class Snapshot(Observer):
         for leaf, gradient in self._gradients.values():
             leaf.grad = _clone(gradient)
 
-    def widen(self) -> None:
+    def widen(self, quantised: Collection[int]) -> None:
         """Keep buffers and attributes in fp32, also one that is now a 16-bit activation."""
         self.contents.widen_new_attributes()
-        for owner, name, _ in self.buffers.slots:
+        for owner, name, _ in (x for x in self.buffers.slots if id(x[0]) not in quantised):
             if name in owner and (buffer := owner[name]) is not None and buffer.dtype in HALF:
                 owner[name] = buffer.float()
 

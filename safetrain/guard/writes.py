@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from safetrain.compact.tensors import ORDINARY, with_low_bits
 from safetrain.compat import autograd, modes
 
 
@@ -36,7 +37,7 @@ class _View(NamedTuple):
         if storage.size() < self.storage_size:
             return None
         empty = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return empty.set_(storage, self.offset, self.shape, self.strides)
+        return with_low_bits(empty.set_(storage, self.offset, self.shape, self.strides))
 
 
 class _Binding(NamedTuple):
@@ -124,7 +125,7 @@ class Writes:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    plain = type(tensor) in ORDINARY and tensor.layout is torch.strided
     odd = tensor.is_nested or tensor.is_meta or tensor.is_quantized
     return plain and not (odd or modes.function_transforms_active())
 

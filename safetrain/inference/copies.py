@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from safetrain.compact.tensors import ORDINARY
 from safetrain.errors import ConfigError
 from safetrain.inference import stand_ins
 from safetrain.precision.tree import ROOT, ModelTree
@@ -44,7 +45,7 @@ def frozen_copy(tree: ModelTree, fp32_places: Collection[str]) -> nn.Module:
     # Given to deepcopy as already copied, so that no second fp32 model is ever in memory.
     copied: dict[int, Any] = {}
     for key, parameter in tree.parameters.items():
-        if type(parameter) is nn.Parameter and parameter.dtype in CASTABLE:
+        if type(parameter) in ORDINARY and parameter.dtype in CASTABLE:
             dtype = torch.float32 if key in wide else torch.float16
             copied[key] = nn.Parameter(parameter.detach().to(dtype, copy=True))
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -14,9 +15,9 @@ from safetrain.precision.mode import PrecisionMode, Setup, active_mode
 from safetrain.precision.plan import Plan
 from safetrain.precision.policy import DTYPES, Policy
 from safetrain.precision.scope import NOTHING, Scopes, table
+from safetrain.precision.storage import Storage
 from safetrain.precision.tree import ModelTree, Modules
-from safetrain.precision.weights import WeightCopy, make_masters
-from safetrain.runtime.tensors import HALF
+from safetrain.precision.weights import WeightCopy
 
 
 class Engine:
@@ -29,12 +30,16 @@ class Engine:
         optimizers: Sequence[torch.optim.Optimizer] = (),
         *,
         trains: bool = True,
+        has_dtype: bool = True,
     ) -> None:
         self.policy, self.optimizers = policy, optimizers
         self.mixed = policy.dtype != "fp32"
         self.tree = ModelTree(modules)
         plan.require_matches(self.tree, policy.fp32_modules, "precision.fp32_modules")
         self.scopes = Scopes(self.tree)
+        self.storage = Storage(self.tree, policy.weights if self.mixed else "fp32", optimizers)
+        if not has_dtype:  # The policy's is only its default.
+            self.policy = policy = dataclasses.replace(policy, dtype=self.storage.natural_dtype())
         if self.mixed and policy.fp32_distributions:
             distributions.install()
         if self.mixed:
@@ -84,14 +89,11 @@ class Engine:
         tree = self.tree
         if tree.refresh():
             self.promote(self.promoted)
-        self.device = tree.device()
+        self.storage.refresh(trains=trains, mixed=self.mixed)
+        self.device = self.storage.device()
         self.setup.device = _autocast_device(self.device)
         self.setup.weights.track(tree.parameters)
-        small = [parameter for parameter in tree.parameters.values() if parameter.dtype in HALF]
-        trained = [each for each in small if (trains and each.requires_grad) or not self.mixed]
-        make_masters(trained, self.optimizers)
-        self.setup.half_parameters = len(small) > len(trained)
-        tree.widen_buffers()
+        self.setup.half_parameters = self.storage.has_half
 
     def promote(self, patterns: Iterable[str]) -> None:
         """From now on, run these ``fp32_modules`` entries in fp32 beside the configured ones."""
@@ -115,7 +117,8 @@ class Engine:
         names = tuple(self.tree.modules) if mode.door else mode.plan.boundaries
         mode.setup.weights.invalidate()
         try:
-            with self.scopes.at(names if self.mixed else ()):
+            weights = self.storage.in_pass(mode.plan, mode.dtype)
+            with self.scopes.at(names if self.mixed else ()), weights:
                 yield
         finally:
             mode.setup.weights.invalidate()

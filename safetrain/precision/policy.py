@@ -15,6 +15,7 @@ from safetrain.errors import ConfigError
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 OVERFLOW_RESPONSES = ("repair", "skip", "raise")
+WEIGHTS = ("fp32", "compact")
 _SPELLINGS = {
     "float16": "fp16",
     "half": "fp16",
@@ -68,6 +69,7 @@ class Policy:
     on_overflow: str = "repair"
     audit_every: int = 1000
     max_bad_steps: int = 100
+    weights: str = "fp32"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", dtype_name(self.dtype))
@@ -86,6 +88,7 @@ class Policy:
         _require(known, "on_overflow", self.on_overflow, f"one of {', '.join(OVERFLOW_RESPONSES)}")
         _require_count("audit_every", self.audit_every, least=0)
         _require_count("max_bad_steps", self.max_bad_steps, least=1)
+        _require(self.weights in WEIGHTS, "weights", self.weights, " or ".join(WEIGHTS))
 
     @property
     def torch_dtype(self) -> torch.dtype:

@@ -39,6 +39,7 @@ class ModelTree:
         self.parameters: dict[int, nn.Parameter] = {}  # By id.
         self.parameter_slots: list[Slot] = []
         self.buffer_slots: list[Slot] = []
+        self.quantised: set[int] = set()  # The ids of such layers' dicts of buffers.
         self.walks: dict[tuple[int, ...], Any] = {}  # What the guard has found behind some modules.
         # By the id of a dict of buffers and a key: its former dtype, and if a weight had that too.
         self._widened: dict[tuple[int, str], tuple[torch.dtype, bool]] = {}
@@ -66,12 +67,14 @@ class ModelTree:
     def _walk(self) -> bool:
         walked = list(self.roots.values())
         seen = set(map(id, walked))
-        self.parameter_slots, self.buffer_slots = [], []
+        self.parameter_slots, self.buffer_slots, self.quantised = [], [], set()
         for module in walked:
             if own := private.own_parameters(module):
                 self.parameter_slots += [(own, name, value) for name, value in own.items()]
             if own := private.own_buffers(module):
                 self.buffer_slots += [(own, name, value) for name, value in own.items()]
+                if any(map(_is_quantised, (*own.values(), *module.parameters(recurse=False)))):
+                    self.quantised.add(id(own))
             for child in private.children(module).values():
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
@@ -89,6 +92,8 @@ class ModelTree:
         """Keep buffers in fp32, also one that a pass has bound to a 16-bit activation."""
         for index, (owner, name, _) in enumerate(self.buffer_slots):
             if name in owner and (buffer := owner[name]) is not None and buffer.dtype in HALF:
+                if id(owner) in self.quantised:  # Its kernel takes scales of one dtype.
+                    continue
                 if not buffer.requires_grad:
                     self._widened[id(owner), name] = buffer.dtype, self._has_weights(buffer.dtype)
                 owner[name] = buffer.float()
@@ -176,6 +181,13 @@ class _Members:
 
 def _ids(modules: list[nn.Module]) -> list[int]:
     return list(map(id, modules))
+
+
+def _is_quantised(tensor: torch.Tensor | None) -> bool:
+    """Whether it is a matrix of 8-bit numbers, or of smaller ones packed into integers."""
+    if tensor is None or tensor.dtype is torch.bool or nn.parameter.is_lazy(tensor):
+        return False
+    return tensor.dim() > 1 and (tensor.element_size() == 1 or tensor.dtype is torch.int32)
 
 
 def _join(prefix: str, name: str) -> str:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from safetrain.compact.parameters import expose
 from safetrain.compat.autograd import ordinary_version as _version
 from safetrain.compat.autograd import storage_id
-from safetrain.runtime.tensors import HALF
 
 
 class WeightCopy:
@@ -47,6 +47,7 @@ class WeightCopy:
             self._current.clear()
         else:
             self._current.pop(id(master), None)
+            expose(master)
 
     def read(self, master: Tensor) -> Tensor:
         """The master in 16 bits, differentiably. Not for use inside a ``torch.func`` transform."""
@@ -129,21 +130,3 @@ def _source(master: Tensor) -> tuple[object, ...]:
 
 def _geometry(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.stride(), tensor.device
-
-
-def make_masters(tensors: Iterable[Tensor], optimizers: Iterable[torch.optim.Optimizer]) -> None:
-    """Store 16-bit parameters in fp32 from now on, with their gradients and optimizer state."""
-    for tensor in tensors:
-        gradient, tensor.grad = tensor.grad, None
-        tensor.data = tensor.data.float()
-        tensor.grad = None if gradient is None else gradient.float()
-        for optimizer in optimizers:
-            widen_state([tensor], optimizer)
-
-
-def widen_state(parameters: Iterable[Tensor], optimizer: torch.optim.Optimizer) -> None:
-    for parameter in parameters:
-        state = optimizer.state.get(parameter, {})
-        for name, value in state.items():
-            if isinstance(value, Tensor) and value.dtype in HALF:
-                state[name] = value.float()

@@ -16,6 +16,7 @@ from safetrain.compat import autograd, modes
 HALF = (torch.float16, torch.bfloat16)
 # float64 is left alone everywhere: whoever asked for it meant it.
 CASTABLE = (*HALF, torch.float32)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _CONSTANTS = frozenset({int, float, bool, str, type(None)})
 # Attention code hides a score with -1e9 or with its dtype's lowest number, plus perhaps a bias.
 MASK, _FP16_MASK = -1e9, 0.99 * torch.finfo(torch.float16).min
@@ -26,7 +27,17 @@ Function = Callable[..., Any]
 
 
 def widen(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in HALF else tensor
+    if tensor.dtype not in HALF:
+        return tensor
+    if is_gathered_in_fp16(tensor):
+        # The backward of a cast would round its gradient to fp16.
+        return tensor + tensor.new_zeros((1,) * tensor.dim(), dtype=torch.float32)
+    return tensor.float()
+
+
+def is_gathered_in_fp16(tensor: Tensor) -> bool:
+    """Only FSDP leaves a trainable weight in fp16 during a pass. Its gradient is in fp32."""
+    return type(tensor) is Parameter and tensor.dtype is torch.float16 and tensor.requires_grad
 
 
 def map_call(
@@ -128,13 +139,21 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, Tensor)
 
 
+def is_packed(tensor: Tensor) -> bool:
+    """Whether it is a frozen weight that holds codes and scales, as those of torchao do."""
+    kind = type(tensor)
+    if kind is Tensor or kind is Parameter or tensor.requires_grad:
+        return False
+    return hasattr(kind, "__tensor_flatten__") and kind.dequantize is not Tensor.dequantize
+
+
 def is_dense_float(tensor: Tensor) -> bool:
     """Whether a tensor has floating values that can be read here. FSDP frees some storages."""
     dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_meta
     if not (dense and tensor.is_floating_point() and tensor.numel() > 0):
         return False
     readable = autograd.local_shard(tensor) is tensor and tensor.element_size() > 1
-    readable = readable and not modes.function_transforms_active()
+    readable = readable and not (is_packed(tensor) or modes.function_transforms_active())
     return readable and tensor.untyped_storage().size() > 0
 
 

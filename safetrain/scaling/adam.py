@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from safetrain.compact.masters import is_compact
 from safetrain.compat.optimizers import declare_own_unscaling
 from safetrain.errors import ConfigError
 from safetrain.runtime.tensors import HALF, widen
@@ -59,7 +60,7 @@ class Adam(torch.optim.Adam):
         super().load_state_dict(state_dict)  # This rounds the state to each parameter's dtype.
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
         for key, param in zip(keys, self._parameters(), strict=True):
-            if param.dtype not in HALF:
+            if param.dtype not in HALF or is_compact(param):
                 self.state.get(param, {}).pop("master", None)
                 continue
             for name, value in state_dict["state"].get(key, {}).items():

@@ -54,7 +54,7 @@ class WeightAverage:
     @contextlib.contextmanager
     def applied(self) -> Iterator[dict[str, torch.Tensor]]:
         """Let the model hold the average for a block, which gets the trained weights by name."""
-        trained = {p: p.detach().clone() for p in self._averages}
+        trained = {p: _wide_copy(p) for p in self._averages}
         try:
             self.apply()
             yield {name: trained[p] for name, p in self._model.named_parameters() if p in trained}

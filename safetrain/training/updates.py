@@ -12,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from safetrain.compact import bits
 from safetrain.errors import ConfigError
 from safetrain.training.average import WeightAverage
 from safetrain.training.checkpoints import shards
@@ -187,8 +188,11 @@ class Updates:
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizers and schedules, between two steps."""
+        optimizers = {name: item.state_dict() for name, item in self.optimizers.items()}
+        for each in optimizers.values():
+            each.pop(bits.LOW, None)  # A checkpoint's weights are whole masters.
         return {
-            "optimizers": {name: item.state_dict() for name, item in self.optimizers.items()},
+            "optimizers": optimizers,
             "schedulers": {name: item.state_dict() for name, item in self.schedulers.items()},
         }
 

@@ -20,7 +20,7 @@ from safetrain.guard.reach import Reach
 from safetrain.guard.snapshot import Snapshot
 from safetrain.precision.mode import Observer, active_mode
 from safetrain.precision.tree import ModelTree
-from safetrain.runtime.tensors import is_dense_float, widen
+from safetrain.runtime.tensors import is_dense_float, tensors_in, widen
 
 Convert = Callable[[Tensor], Tensor]
 _UNSEEN = (
@@ -170,6 +170,12 @@ class Outputs:
             return tensor if found is None else found
 
         return self._convert(outside)
+
+    def stored(self) -> dict[int, Tensor]:
+        """By id, the tensors that are held by an object or an argument, and are not results."""
+        returned = {id(self._wholes.get(id(each), each)) for each in tensors_in(self._box)}
+        pairs = ((each, self._wholes.get(id(each), each)) for each in self.tensors)
+        return {id(x): x for pair in pairs if id(pair[1]) not in returned for x in pair}
 
     def _convert(self, convert: Convert) -> Any:
         for container, old in self._places:

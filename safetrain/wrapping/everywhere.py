@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
 
+from safetrain.compact.parameters import expect_compact_models
 from safetrain.compat import compiler
 from safetrain.errors import ConfigError, SafetrainError
 from safetrain.guard.events import logger
@@ -22,8 +21,6 @@ from safetrain.guard.locate import quoted
 from safetrain.precision import plan
 from safetrain.precision.mode import active_mode
 from safetrain.precision.tree import ModelTree
-from safetrain.precision.weights import make_masters
-from safetrain.runtime.tensors import HALF
 from safetrain.scaling.scaler import GradScaler
 from safetrain.wrapping import autocasts, outside
 from safetrain.wrapping.models import (
@@ -64,7 +61,8 @@ class Everywhere:
             return original(module, *args, **kwargs)
 
         setattr(nn.Module, "__call__", compiler.never_compile_alone(call, callees=False))  # noqa: B010
-        register_module_module_registration_hook(self._before_ddp)
+        if self._settings.policy.weights == "compact" and self._settings.policy.dtype != "fp32":
+            expect_compact_models()
         setattr(nn.Module, "__reduce_ex__", _reduced_without_stand_in)  # noqa: B010
         outside.install()
         autocasts.take_over()
@@ -75,10 +73,6 @@ class Everywhere:
             torch.cpu.amp: CpuGradScaler,
         }.items():
             vars(owner)["GradScaler"] = kind
-
-    def _before_ddp(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if isinstance(parent, DistributedDataParallel) and child is not None:
-            make_masters([p for p in child.parameters() if p.requires_grad and p.dtype in HALF], ())
 
     @compiler.never_compile_alone
     def _consider(self, module: nn.Module) -> None:

@@ -26,6 +26,7 @@ from safetrain.precision import plan
 from safetrain.precision.mode import active_mode
 from safetrain.precision.policy import Policy, chosen_policy
 from safetrain.precision.scope import of_a_shallow_copy, reduced_to_plain
+from safetrain.precision.storage import make_plain
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import Args, Function, Kwargs
 from safetrain.wrapping import autocasts, outside
@@ -76,6 +77,7 @@ def unwrap(model: Model) -> Model:
     if stand_in and stand_in.wrapper and _inner(stand_in.wrapper.root) not in model.modules():
         raise ConfigError("this is a part of a wrapped model; call unwrap() on the whole of it")
     found = list(filter(None, map(stand_in_of, model.modules())))
+    make_plain(model)
     for wrapper in {each.wrapper for each in found if each.wrapper is not None}:
         wrapper.leave_the_model()
     for each in found:

@@ -9,17 +9,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
+from safetrain.compact.optimizers import widen_state
 from safetrain.compat import dispatch
 from safetrain.guard.guard import Guard
-from safetrain.precision.weights import widen_state
 from safetrain.runtime.tensors import tensors_in
 from safetrain.scaling.adam import raise_eps
 from safetrain.scaling.scaler import GradScaler
@@ -57,7 +55,6 @@ def watch_for(guard: Guard) -> None:
 def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(lambda *step: _stepping.clear())
-    register_module_module_registration_hook(_before_ddp)
     for kind in (torch.amp.GradScaler, GradScaler):
         setattr(kind, "scale", _noting(kind.scale))  # noqa: B010
 
@@ -79,15 +76,6 @@ def _begin_scaling(gradient: Tensor) -> None:
     dispatch.after_backward(forget_scaling)
 
 
-def _before_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """DDP fixes its buckets' dtype now, so 16-bit weights cannot wait for the first call."""
-    if isinstance(parent, DistributedDataParallel) and child is not None:
-        members = set(map(id, child.modules()))
-        for engine in [guard.engine for guard in _guards]:
-            if not members.isdisjoint(engine.tree.names):
-                engine.refresh()
-
-
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     _stepping.clear()
     _stepping.add(optimizer)
@@ -97,6 +85,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
             seen.add(optimizer)
             listed = (each for group in optimizer.param_groups for each in group["params"])
             if own := [each for each in listed if id(each) in engine.tree.parameters]:
-                widen_state(own, optimizer)  # It may have been loaded for 16-bit weights.
+                if not engine.storage.is_compact:  # It may have been loaded for 16-bit weights.
+                    widen_state(own, optimizer)
                 if isinstance(engine.policy.adam_eps, int | float):
                     raise_eps(optimizer, engine.policy.adam_eps)

@@ -6,16 +6,29 @@ reduction with backward only if gradients arrive block by block.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from safetrain.compact.tensors import is_arithmetic
 from safetrain.compat import distributed
 from safetrain.compat import modules as private
-from safetrain.errors import ConfigError, PrecisionError
-from safetrain.precision.mode import Observer
+from safetrain.errors import PrecisionError
+from safetrain.guard.writes import called_by_fsdp
+from safetrain.precision.mode import Observer, PrecisionMode, Proceed
 from safetrain.precision.scope import running_place
 from safetrain.precision.tree import ModelTree
+from safetrain.runtime.tensors import (
+    Args,
+    Function,
+    Kwargs,
+    is_gathered_in_fp16,
+    map_call,
+    tensors_in,
+    widen,
+)
 
 # Under DDP, a stack of layers is split if it has more than this share of the trained weights. So
 # at most that share of the reduction waits for the end of backward.
@@ -46,17 +59,26 @@ class NoCollectives(Observer):
         )
 
 
+class WideWeights(Observer):
+    """A shell's gradients are not scaled, so none may pass through a view of an fp16 weight."""
+
+    def call(
+        self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
+    ) -> Any:
+        uses_one = any(map(is_gathered_in_fp16, tensors_in((args, kwargs))))
+        if uses_one and torch.is_grad_enabled() and is_arithmetic(func) and not called_by_fsdp():
+            args, kwargs = map_call(
+                lambda x: widen(x) if is_gathered_in_fp16(x) else x, args, kwargs
+            )
+        return proceed(func, args, kwargs)
+
+
 class Units:
     """Sorts a model's modules, which it knows by their ids. It is made again when they change."""
 
     def __init__(self, tree: ModelTree, met_collectives: set[int]) -> None:
         modules = tree.all_modules()
         sharded = list(filter(distributed.is_sharded, modules))
-        if any(map(distributed.gathers_in_16_bits, sharded)):
-            raise ConfigError(
-                "fully_shard's mp_policy casts this model's weights, so no layer could return to "
-                "fp32; leave param_dtype unset, as wrap() does the casting"
-            )
         replicated = [each for each in modules if isinstance(each, DistributedDataParallel)]
         self._with_weights: set[int] = set()
         self._shells: set[int] = set()

@@ -21,7 +21,7 @@ from safetrain.guard.guard import Guard
 from safetrain.guard.locate import quoted
 from safetrain.guard.passes import Tally, is_alive
 from safetrain.precision.engine import Engine
-from safetrain.precision.mode import PrecisionMode, active_mode
+from safetrain.precision.mode import Observer, PrecisionMode, active_mode
 from safetrain.precision.plan import LOSS, ROOT, Plan
 from safetrain.precision.policy import DTYPES, Policy
 from safetrain.runtime.tensors import Args, Function, Kwargs, map_call, widen
@@ -30,7 +30,7 @@ from safetrain.wrapping.boundary import Masks, Outputs
 from safetrain.wrapping.call import Call
 from safetrain.wrapping.gate import guarded_call
 from safetrain.wrapping.steps import Steps
-from safetrain.wrapping.units import Collectives, MetCollective, Units
+from safetrain.wrapping.units import Collectives, MetCollective, Units, WideWeights
 
 _SHELL = Plan(frozenset({LOSS}), frozenset(), ())  # In fp32, with no place of its own.
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -51,10 +51,11 @@ class Wrapper:
         follows_autocast: bool,
     ) -> None:
         self.follows_autocast, self._cover = follows_autocast, cover
-        self.engine = Engine(root, policy, trains=False)  # Its weights may yet be frozen.
+        # Its weights may yet be frozen.
+        self.engine = Engine(root, policy, trains=False, has_dtype=not follows_autocast)
         if not isinstance(root, DistributedDataParallel):  # That has no stand-in to own this.
             self.engine.tree.hold_roots_weakly()
-        self._trained_in = self.engine.dtype
+        self._trained_in: str | None = None  # As an autocast block has chosen.
         self.is_plain = False  # Whether the model has been left to plain PyTorch, in fp32.
         self.guard = Guard(self.engine, optimizers=1)
         self.controls, self._steps = Controls(self.guard), Steps(self.guard)
@@ -130,7 +131,7 @@ class Wrapper:
             if torch.is_grad_enabled():
                 self._trained_in = self.engine.dtype
         elif autograd.running_backward() is None:  # Else a checkpoint is recomputing.
-            self.engine.use(self._trained_in)
+            self.engine.use(self._trained_in or self.engine.storage.natural_dtype())
 
     def _enter(
         self, resume: Function, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
@@ -179,7 +180,10 @@ class Wrapper:
         value = evaluation.settle(self.guard, batch, observers)
         self.guard.count(tally)
         try:
-            return Outputs(value, batch.snapshot).hand_over({}, masks.value)
+            outputs = Outputs(value, batch.snapshot)
+            # A 16-bit model's cache of keys and values stays as the model has made it.
+            kept = outputs.stored() if self.engine.storage.has_half else {}
+            return outputs.hand_over(kept, masks.value)
         except Exception:
             batch.snapshot.restore()
             raise
@@ -189,7 +193,8 @@ class Wrapper:
         if active_mode() is not None:
             return forward(*args, **kwargs)
         tally, door = Tally(), functools.partial(self._within_shell, resume)
-        observers = [tally] if self._steps.counts and self.engine.mixed else []
+        observers: list[Observer] = [tally] if self._steps.counts and self.engine.mixed else []
+        observers += [WideWeights()] if torch.float16 in self.engine.storage.gathered else []
         with self.engine.forward(PrecisionMode(self.engine.setup, _SHELL, observers, door=door)):
             result = forward(*args, **kwargs)
         self.guard.count(tally)

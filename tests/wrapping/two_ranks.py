@@ -8,13 +8,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.nn.functional import all_reduce
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from safetrain import guard_of, wrap
-from safetrain.errors import ConfigError
 
 # For each update, what is wrong with its two micro-batches, on rank 1 only.
 FAULTS = [(None, None), (None, "overflow"), ("nan", None), (None, "label"), (None, "nan")]
@@ -120,15 +119,6 @@ def half_weights():
     print("half weights holds", flush=True)
 
 
-def refusal():
-    model = fully_shard(Model(), mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16))
-    try:
-        wrap(model)
-    except ConfigError as error:
-        assert "param_dtype" in str(error)
-        print("refusal holds", flush=True)
-
-
 def with_unused(model):
     return DistributedDataParallel(model, find_unused_parameters=True, gradient_as_bucket_view=True)
 
@@ -143,5 +133,4 @@ if __name__ == "__main__":
     compare("fsdp inside", sharded, checkpoints=True)
     overlap()
     half_weights()
-    refusal()
     dist.destroy_process_group()

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from safetrain import emulation
+from safetrain.compact.saving import masters_joined_again
 from safetrain.compat import autograd, modes, tf32
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.rules.calls import (
@@ -19,7 +20,17 @@ from safetrain.precision.rules.calls import (
     is_on,
     reconciled,
 )
-from safetrain.runtime.tensors import Args, Function, Kwargs, map_call, tensors_in, widen_call
+from safetrain.runtime.tensors import (
+    FLOAT8,
+    Args,
+    Function,
+    Kwargs,
+    is_packed,
+    map_call,
+    tensors_in,
+    widen,
+    widen_call,
+)
 
 _FP32 = torch.float32
 
@@ -31,9 +42,30 @@ def matmul(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> A
         count(mode, func, args, kwargs, result)
         return result
     if asks_for_fp32(mode) or _reads_master(mode, args, kwargs):
-        return _in_true_fp32(mode, func, *widen_call(args, kwargs))
-    args, kwargs = map_call(mode.narrow, args, kwargs)
+        args, kwargs = map_call(_in_fp32, args, kwargs)
+        if is_compiling() or not mode.setup.half_parameters:
+            return _in_true_fp32(mode, func, args, kwargs)
+        with masters_joined_again((args, kwargs)):
+            return _in_true_fp32(mode, func, args, kwargs)
+    args, kwargs = map_call(lambda each: _in_16_bits(mode, each), args, kwargs)
     return (_traced if is_compiling() else _counted)(mode, func, args, kwargs)
+
+
+def _in_fp32(tensor: Tensor) -> Tensor:
+    tensor = tensor.dequantize() if is_packed(tensor) else tensor
+    return tensor.float() if tensor.dtype in FLOAT8 else widen(tensor)
+
+
+def _in_16_bits(mode: PrecisionMode, tensor: Tensor) -> Tensor:
+    """A quantised weight ignores casts. In its own dtype it has a kernel of its own."""
+    if is_packed(tensor):
+        is_native = is_compiling() or emulation.has_native(mode.device, mode.dtype)
+        return (
+            tensor
+            if tensor.dtype is mode.dtype and is_native
+            else tensor.dequantize().to(mode.dtype)
+        )
+    return tensor.to(mode.dtype) if tensor.dtype in FLOAT8 else mode.narrow(tensor)
 
 
 def recurrent(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -57,12 +89,15 @@ def layer(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> An
     if kwargs or len(args) < 3 or not is_eager_half_scope(mode):
         return matmul(mode, func, args, kwargs)
     x, weight, bias = args[:3]
-    usual = type(x) is Tensor and type(weight) is Parameter and weight.dtype is _FP32
-    usual = usual and (bias is None or (type(bias) is Parameter and bias.dtype is _FP32))
+    usual = type(x) is Tensor and type(weight) is Parameter
+    usual = usual and ((stored := weight.dtype) is _FP32 or stored is mode.dtype)
+    usual = usual and (bias is None or (type(bias) is Parameter and bias.dtype is stored))
     if not usual or (mode.plan.parameters and _reads_master(mode, (weight, bias), kwargs)):
         return matmul(mode, func, args, kwargs)
     x = x if x.dtype is mode.dtype else mode.narrow(x)
-    args = (x, mode.read(weight), None if bias is None else mode.read(bias), *args[3:])
+    if stored is _FP32:
+        weight, bias = mode.read(weight), None if bias is None else mode.read(bias)
+    args = (x, weight, bias, *args[3:])
     if mode.hooks["on_matmul"] or not emulation.has_native(mode.device, mode.dtype):
         return _counted(mode, func, args, kwargs)
     result = func(*args)  # Autocast finds nothing left to do.

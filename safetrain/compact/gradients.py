@@ -1,0 +1,70 @@
+"""Sums of bf16 gradients, which keep low bits as the weights do. ``.grad`` is the sum, rounded."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.utils.hooks import unserializable_hook
+
+from safetrain.compact import bits
+from safetrain.compat import autograd, modes
+
+_KEY = "sums_exactly"
+
+
+def sum_exactly(parameter: Tensor) -> None:
+    """Have autograd's own accumulation into this parameter's ``.grad`` lose nothing."""
+    hooks = autograd.tensor_hooks(parameter) or {}
+    if not any(getattr(hook, "func", None) is _prepare for hook in hooks.values()):
+        hook = functools.partial(_prepare, weakref.ref(parameter))
+        parameter.register_hook(unserializable_hook(hook))  # Or torch.save would warn of it.
+
+
+def add_(total: Tensor, gradient: Tensor) -> None:
+    """``total.add_(gradient)``, for gradients of any kind."""
+    with modes.without_torch_function():
+        if is_narrow := _is_narrow(total):
+            bits.make_room(total)
+            bits.store(total, bits.master(total).add_(gradient))
+    if not is_narrow:
+        total.add_(gradient)
+
+
+def copy_low_bits(target: Tensor | None, source: Tensor) -> None:
+    """After a copy of a gradient, or a product with a power of two, which leaves them right."""
+    if target is not None and _is_narrow(target) and (low := bits.low_of(source)) is not None:
+        bits.make_room(target).copy_(low)
+
+
+def _is_narrow(gradient: Tensor) -> bool:
+    is_dense = type(gradient) is Tensor and gradient.layout is torch.strided
+    return is_dense and gradient.dtype is torch.bfloat16
+
+
+def _prepare(reference: weakref.ref[Tensor], gradient: Tensor | None) -> None:
+    """A tensor's hook also runs for ``autograd.grad``, and the user's may follow. A node's is last.
+
+    The node is not kept, since it would tie later passes to this one's CUDA stream.
+    """
+    with modes.without_torch_function():
+        if (parameter := reference()) is not None and parameter.grad is not None:
+            node: Any = get_gradient_edge(parameter).node
+            if _KEY not in node.metadata:
+                node.metadata[_KEY] = node.register_prehook(functools.partial(_add, reference))
+
+
+def _add(reference: weakref.ref[Tensor], given: tuple[Tensor | None]) -> tuple[Tensor] | None:
+    """Autograd then adds zeros, and runs the hooks that follow accumulation."""
+    with modes.without_torch_function():
+        total, (gradient,) = getattr(reference(), "grad", None), given
+        if total is None or gradient is None or torch.is_grad_enabled():
+            return None
+        if not (_is_narrow(total) and _is_narrow(gradient)):
+            return None
+        add_(total, gradient)
+        return (gradient.new_zeros(()).expand_as(gradient),)

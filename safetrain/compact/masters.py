@@ -1,0 +1,100 @@
+"""The fp32 operands of one call on compact tensors, and the way back for what it writes to them."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from safetrain.compact import bits, saving
+from safetrain.compat import autograd
+from safetrain.compat.subclasses import without_subclasses
+from safetrain.runtime.tensors import HALF, map_tensors, tensors_in
+
+logger = logging.getLogger("safetrain")
+_BF16, _PLAIN = torch.bfloat16, (Tensor, nn.Parameter)
+
+
+class Compact(Tensor):
+    """The base of the classes in ``tensors``, which use this module."""
+
+
+def is_compact(tensor: Any) -> bool:
+    with without_subclasses():
+        return isinstance(tensor, Compact) and tensor.dtype is _BF16
+
+
+def has_master(tensor: Tensor) -> bool:
+    return is_compact(tensor) or (type(tensor) in _PLAIN and bits.low_of(tensor) is not None)
+
+
+class Masters:
+    """fp32 copies of a call's 16-bit operands. Plain ones too, since kernels refuse a mixture."""
+
+    def __init__(self) -> None:
+        # By the id of a copy: the original, the copy, and the copy's node before the call.
+        self.pairs: dict[int, tuple[Tensor, Tensor, Any]] = {}
+
+    def widen(self, tensor: Tensor) -> Tensor:
+        if not (type(tensor) in _PLAIN or isinstance(tensor, Compact)):
+            return tensor
+        if tensor.dtype not in HALF and not isinstance(tensor, Compact):
+            return tensor
+        for original, copy, _ in self.pairs.values():
+            if original is tensor:
+                return copy
+        linked = torch.is_grad_enabled()
+        # Only an ordinary tensor counts its writes.
+        with torch.inference_mode(False), torch.set_grad_enabled(linked):
+            copy = bits.master(tensor) if tensor.dtype in HALF else tensor.as_subclass(Tensor)
+        if tensor.dtype is _BF16:
+            saving.note_source(copy, tensor)
+        self.pairs[id(copy)] = tensor, copy, copy.grad_fn
+        return copy
+
+    def store(self, written: Any) -> None:
+        known = set(map(id, tensors_in(written)))
+        for original, copy, node in self.pairs.values():
+            if original.dtype not in HALF or not (id(copy) in known or autograd.version(copy)):
+                continue
+            if not has_master(original):
+                _warn_if_lost(original, copy)
+            if copy.grad_fn is not node or not has_master(original):
+                with torch.set_grad_enabled(copy.grad_fn is not node):
+                    original.copy_(copy)
+            if has_master(original):
+                bits.store(original, copy)
+
+    def are_viewed_by(self, result: Any) -> bool:
+        """A write to a view of a copy would be lost."""
+        copies = [copy for original, copy, _ in self.pairs.values() if original.dtype in HALF]
+        views = (each for each in tensors_in(result) if id(each) not in self.pairs)
+        return any(autograd.base(view) is copy for view in views for copy in copies)
+
+    def originals_of(self, result: Any) -> Any:
+        """An operator that works in place returns its target. ``float()`` returns the copy."""
+
+        def original(tensor: Tensor) -> Tensor:
+            if (pair := self.pairs.get(id(tensor))) is None:
+                return tensor
+            return pair[0] if autograd.version(tensor) or pair[0].dtype not in HALF else tensor
+
+        return map_tensors(original, result)
+
+
+_warned: set[torch.dtype] = set()
+
+
+def _warn_if_lost(target: Tensor, wide: Tensor) -> None:
+    """Compact weights have been added into a plain 16-bit tensor, which is not ours to widen."""
+    if target.dtype in _warned or wide.requires_grad or wide.is_meta:
+        return
+    if (wide - wide.to(target.dtype)).norm() > (wide - target).norm() / 2:
+        _warned.add(target.dtype)
+        logger.warning(
+            f"a plain {target.dtype} tensor was updated from compact weights, and rounding lost "
+            "most of the change. Keep an average of the weights in fp32, or copy the model for "
+            "it after wrap() or MixedPrecision()"
+        )

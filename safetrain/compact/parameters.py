@@ -1,0 +1,152 @@
+"""Makes a model's parameters compact, and plain again."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from safetrain.compact import bits, gradients, optimizers, traced
+from safetrain.compact.masters import is_compact
+from safetrain.compact.tensors import ORDINARY, CompactParameter, CompactTensor
+from safetrain.compat import modes
+from safetrain.compat.replicas import rebuild_reducers
+from safetrain.errors import ConfigError
+from safetrain.runtime.tensors import CASTABLE
+
+_BF16, _COMPACT = torch.bfloat16, (CompactParameter, CompactTensor)
+_rounded: set[int] = set()  # The ids of the parameters that a pass has made plain.
+
+
+def make_compact(parameters: Iterable[Tensor], *, trains: bool = False) -> None:
+    """Store the trainable ones in bf16. Frozen bf16 ones get low bits only if they are edited."""
+    _install()
+    # By address and layout, so that parameters that share their memory go on doing so.
+    converted: dict[tuple[Any, ...], Tensor] = {}
+    changed = []
+    with modes.without_torch_function():
+        for each in parameters:
+            dtype = each.dtype
+            if not (id(each) in _rounded or (type(each) is CompactParameter and dtype is _BF16)):
+                _adopt(each, converted)
+                changed += [each] if each.dtype is not dtype else []
+            if each.requires_grad and is_compact(each):
+                gradients.sum_exactly(each)
+                if trains:
+                    bits.make_room(each)
+    rebuild_reducers(changed)
+
+
+def expect_compact_models() -> None:
+    """Every model will be compact from its first call, before which a script may resume it."""
+    _install()
+    optimizers.adopters[:] = [make_compact]
+
+
+@functools.cache
+def _install() -> None:
+    optimizers.install()
+    traced.install()
+    register_module_module_registration_hook(_before_ddp)
+
+
+def _before_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """DDP starts each rank from the first one's weights, but copies only their high halves."""
+    if not isinstance(parent, DistributedDataParallel) or child is None:
+        return
+    for adopt in optimizers.adopters:
+        adopt(child.parameters())
+    ignored = parent.parameters_to_ignore
+    with modes.without_torch_function():
+        for key, each in child.named_parameters():
+            if is_compact(each) and each.requires_grad and key not in ignored:
+                low = bits.make_room(each)
+                sent = low.contiguous().view(-1)
+                dist.broadcast(sent.view(torch.uint8), group=parent.process_group, group_src=0)
+                low.copy_(sent.view_as(low))
+
+
+def _adopt(parameter: Tensor, converted: dict[tuple[Any, ...], Tensor]) -> None:
+    if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+        return
+    if type(parameter) not in ORDINARY or parameter.layout is not torch.strided:
+        if parameter.requires_grad:
+            raise ConfigError(
+                f'weights="compact" cannot store a trainable {type(parameter).__name__}, such as a '
+                'quantised or a sparse weight; freeze it, or use weights="fp32"'
+            )
+        return
+    if not isinstance(parameter, nn.Parameter):  # As `functional_call` puts in a parameter's place.
+        return
+    if parameter.requires_grad and parameter.dtype in CASTABLE and parameter.dtype is not _BF16:
+        place = parameter.device, parameter.data_ptr(), parameter.shape, parameter.stride()
+        if place not in converted or not parameter.numel():
+            with torch.inference_mode(False):
+                converted[place] = bits.narrowed(parameter.detach().float())
+        _replace_data(parameter, converted[place])
+    parameter.__class__ = CompactParameter if parameter.dtype is _BF16 else nn.Parameter
+    if (low := vars(parameter).pop(bits.LOW, None)) is not None and is_compact(parameter):
+        bits.make_room(parameter).copy_(low)  # It has been unpickled.
+
+
+def make_plain(parameters: Iterable[Tensor]) -> None:
+    """A compact parameter becomes its fp32 master, unless it is frozen and bf16 holds it."""
+    compact = [each for each in parameters if type(each) in _COMPACT]
+    for each in compact:
+        each.__class__ = nn.Parameter
+    narrow = (each for each in compact if each.dtype is _BF16)
+    widen([each for each in narrow if each.requires_grad or bits.low_of(each) is not None])
+
+
+def widen(parameters: Collection[Tensor]) -> None:
+    """Store 16-bit parameters in fp32, with any low bits that they have."""
+    for each in parameters:
+        if type(each) in _COMPACT:
+            each.__class__ = nn.Parameter
+        with torch.inference_mode(False):
+            low = bits.low_of(each) if type(each) is nn.Parameter else None
+            _replace_data(each, bits.join(each.data, vars(each).pop(bits.LOW, low)))
+    rebuild_reducers(parameters)
+
+
+def _replace_data(parameter: Tensor, data: Tensor) -> None:
+    gradient, parameter.grad = parameter.grad, None
+    parameter.data = data
+    parameter.grad = None if gradient is None else gradient.to(data.dtype)
+
+
+@contextlib.contextmanager
+def rounded(parameters: Iterable[Tensor], exact: Collection[int]) -> Iterator[None]:
+    """For a pass, compact parameters are plain bf16 ones, at no cost. Those with these ids stay."""
+    parameters = list(parameters)
+    inner = [each for each in parameters if id(each) in exact and id(each) in _rounded]
+    plain = [
+        each for each in parameters if type(each) is CompactParameter and id(each) not in exact
+    ]
+    try:
+        _switch(inner, plain)
+        yield
+    finally:
+        _switch(plain, inner)
+
+
+def _switch(exposed: Iterable[Tensor], hidden: Iterable[Tensor]) -> None:
+    for each in exposed:
+        expose(each)
+    for each in hidden:
+        _rounded.add(id(each))
+        each.__class__ = nn.Parameter
+
+
+def expose(parameter: Tensor) -> None:
+    """Let a parameter that is ``rounded`` show its master again, as for an edit."""
+    if id(parameter) in _rounded:
+        parameter.__class__ = CompactParameter
+        _rounded.discard(id(parameter))

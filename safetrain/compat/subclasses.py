@@ -1,0 +1,46 @@
+"""Tensor subclasses, and the code between an optimizer's hooks."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+
+from safetrain.compat.lookup import function
+
+_FEATURE = 'weights="compact"'
+# Has a block treat every subclass as a plain tensor. Function modes still see its calls.
+without_subclasses = function("torch._C.DisableTorchFunctionSubclass", _FEATURE)
+# From a class and a tensor, a leaf of that class with the same memory.
+make_subclass = function("torch.Tensor._make_subclass", _FEATURE)
+
+
+def is_converting_a_module() -> bool:
+    """Whether the first caller outside safetrain is ``Module.to``, ``float`` or the like."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("safetrain."):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_qualname == "Module._apply"
+
+
+def intercept_step(kind: type[Optimizer], around: Callable[..., Any]) -> bool:
+    """Have ``around(step, optimizer, ...)`` run between the hooks of this class's ``step``.
+
+    Called from a pre-hook, it holds for the step that is running. False if none was found.
+    """
+    cells = [cell for base in kind.__mro__ for cell in _step_cells(vars(base).get("step"))]
+    for cell in cells:
+        if getattr(step := cell.cell_contents, "func", None) is not around:
+            cell.cell_contents = functools.partial(around, step)
+    return bool(cells)
+
+
+def _step_cells(step: Any) -> list[Any]:
+    """Where the functions that run the hooks keep the step that they call."""
+    if not inspect.isfunction(step):
+        return []
+    code, inner = step.__code__, _step_cells(getattr(step, "__wrapped__", None))
+    if code.co_qualname.startswith("Optimizer.profile_hook_step.") and "func" in code.co_freevars:
+        return [(step.__closure__ or ())[code.co_freevars.index("func")], *inner]
+    return inner

@@ -1,0 +1,121 @@
+"""How a model's weights are stored, as ``Policy.weights`` asks."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import operator
+from collections.abc import Collection, Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from safetrain.compact import optimizers as stepping
+from safetrain.compact import parameters as compact
+from safetrain.compact.masters import is_compact
+from safetrain.compat import distributed
+from safetrain.compat.subclasses import without_subclasses
+from safetrain.errors import ConfigError
+from safetrain.precision import sharding
+from safetrain.precision.plan import Plan
+from safetrain.precision.tree import ModelTree
+from safetrain.runtime.tensors import HALF
+
+logger = logging.getLogger("safetrain")
+_dtype = operator.attrgetter("dtype")
+
+
+class Storage:
+    def __init__(self, tree: ModelTree, weights: str, optimizers: Sequence[Optimizer]) -> None:
+        self._tree, self._optimizers = tree, optimizers
+        self.is_compact = weights == "compact"
+        self.has_half = False  # Whether a pass meets parameters in 16 bits.
+        self._suits_bf16 = self.is_compact
+        self._units: list[nn.Module] = []  # FSDP's.
+        self.gathered: set[torch.dtype | None] = set()  # The dtypes in which they gather.
+        self._has_checked_shards = False
+        for each in optimizers if self.is_compact else ():
+            stepping.require_servable(each)
+
+    def natural_dtype(self) -> str:
+        """To compute in, unless one is asked for: bf16 for weights that are or were stored so."""
+        if not self._suits_bf16:
+            units = sharding.sharded_among(self._tree.all_modules())
+            stored = map(_dtype, self._tree.parameters.values())
+            gathered = map(distributed.gathered_dtype, units)
+            self._suits_bf16 = torch.bfloat16 in itertools.chain(gathered, stored)
+        return "bf16" if self._suits_bf16 else "fp16"
+
+    def device(self) -> torch.device:
+        """Where the model computes, as of the latest ``refresh``."""
+        return distributed.computing_device(self._units[0]) if self._units else self._tree.device()
+
+    def refresh(self, *, trains: bool, mixed: bool) -> None:
+        """Training needs masters, whole or compact. So does every weight of a model in fp32."""
+        parameters = self._tree.parameters.values()
+        self._follow_sharding(trains=trains, mixed=mixed)
+        self.is_compact &= mixed
+        if self.is_compact:
+            compact.make_compact(parameters, trains=trains)
+        with without_subclasses():
+            small = [each for each in parameters if each.dtype in HALF]
+            trained = [each for each in small if (trains and each.requires_grad) or not mixed]
+        if trained and self._units:  # What FSDP has gathered is a copy, and its own.
+            theirs = {id(each) for unit in self._units for each in unit.parameters()}
+            trained = [each for each in trained if id(each) not in theirs]
+        widened = [] if self.is_compact else trained
+        self.has_half = len(small) > len(widened) or not self.gathered.isdisjoint(HALF)
+        if trains or not self.has_half:  # Else a buffer may be a 16-bit model's cache.
+            self._tree.widen_buffers()
+        make_masters(widened, self._optimizers, says_so=mixed)
+
+    def _follow_sharding(self, *, trains: bool, mixed: bool) -> None:
+        self._units = sharding.sharded_among(self._tree.all_modules())
+        self.gathered = set(map(distributed.gathered_dtype, self._units))
+        if self._units and self.is_compact:
+            raise ConfigError(
+                'weights="compact" does not work with fully_shard, whose fp32 shards are the '
+                "masters; gather in 16 bits with mp_policy=MixedPrecisionPolicy(param_dtype=...)"
+            )
+        if self._units and trains and not self._has_checked_shards:
+            sharding.require_wide_shards(self._units)
+            self._has_checked_shards = True
+        if mixed:
+            sharding.take_over_casts(self._units)
+
+    def in_pass(self, plan: Plan, dtype: torch.dtype) -> contextlib.AbstractContextManager[None]:
+        """bf16 code reads the high halves as they are. fp32 and fp16 code needs the masters."""
+        if not self.is_compact or dtype is not torch.bfloat16:
+            return contextlib.nullcontext()
+        modules = self._tree.modules
+        # A module's code may read its children's weights itself.
+        promoted = (modules[place] for place in plan.places if place in modules)
+        exact = {id(each) for module in promoted for each in module.parameters()}
+        return compact.rounded(self._tree.parameters.values(), exact)
+
+
+def make_masters(
+    parameters: Collection[Tensor], optimizers: Iterable[Optimizer], *, says_so: bool = True
+) -> None:
+    """Store 16-bit parameters in fp32 from now on, with their gradients and optimizer state."""
+    if not parameters:
+        return
+    if says_so:
+        size = sum(each.numel() for each in parameters)
+        logger.warning(
+            f"{size:,} trainable weights go from 16 bits to fp32, from {2 * size:,} bytes to "
+            f'{4 * size:,}, so that small updates are not lost; weights="compact" keeps them in 16'
+        )
+    compact.widen(parameters)
+    for optimizer in optimizers:
+        stepping.widen_state(parameters, optimizer)
+
+
+def make_plain(model: nn.Module) -> None:
+    """Undo what only a guarded model can use. Masters that are whole stay so."""
+    if any(is_compact(each) and each.requires_grad for each in model.parameters()):
+        ModelTree(model).widen_buffers()
+    compact.make_plain(model.parameters())
+    sharding.give_casts_back(model.modules())

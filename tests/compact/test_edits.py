@@ -1,0 +1,228 @@
+"""Code outside the call does to compact weights what it does to fp32 ones, bit for bit."""
+
+import copy
+import io
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import safetrain
+from safetrain.errors import ConfigError
+from tests.compact.rigs import DOORS, Run, batch, error, masters, network, pair
+
+
+def assigned(p):
+    p.data = p.data - 1e-5 * p.data.sign()
+
+
+def swapped(p):
+    kept = p.detach().clone()
+    p.zero_()
+    p.copy_(kept)
+
+
+def parked(p):
+    kept = p.data.to("cpu", copy=True)
+    p.data = torch.zeros_like(p)
+    p.data = kept
+
+
+def item_assigned(p):
+    p[[0, 2]] += 1e-5
+    p.data[1, 3:] = 0.1
+
+
+EDITS = {
+    "add_": lambda p: p.add_(1e-5),
+    "data": lambda p: p.data.mul_(0.9999),
+    "detach": lambda p: p.detach().clamp_(-0.1001, 0.1001),
+    "a view": lambda p: p.data.t()[2:5].view(3, -1)[:, ::2].sub_(1e-5),
+    "a flat view": lambda p: p.view(-1)[3:].div_(1.0001),
+    "a rare view": lambda p: torch.diagonal(p).add_(1e-5),
+    "chunks": lambda p: p.chunk(2)[1].add_(1e-5),
+    "out": lambda p: torch.add(p, 1e-5, out=p.data),
+    "foreach": lambda p: torch._foreach_mul_([p], [0.9999]),
+    "init": lambda p: nn.init.normal_(p),
+    "orthogonal": lambda p: nn.init.orthogonal_(p),
+    "noise": lambda p: p.add_(torch.randn_like(p), alpha=1e-5),
+    "a product": lambda p: p.data.addmm_(p[:, :2], p[:2], alpha=1e-4),
+    "normalised": lambda p: p.copy_(F.normalize(p)),
+    **{each.__name__: each for each in (assigned, swapped, parked, item_assigned)},
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_an_edit_keeps_what_fp32_keeps(name, context):
+    models = pair()
+    for model in models:
+        torch.manual_seed(0)
+        with context():
+            EDITS[name](model[0].weight)
+    assert torch.equal(*map(masters, models)) and models[0][0].weight.dtype is torch.bfloat16
+
+
+def test_an_edit_of_a_leaf_with_gradients_on_is_an_error_as_ever():
+    compact, plain = pair()
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        compact[0].weight.add_(1)
+    with pytest.raises(ValueError, match="read-only"):
+        compact[0].weight.detach().numpy()[0] = 1
+    assert torch.equal(masters(compact), masters(plain))
+
+
+def by_state_dicts(average, model):
+    for mean, new in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
+        mean.copy_(0.999 * mean + 0.001 * new)
+
+
+def by_parameters(update):
+    return lambda average, model: list(map(update, average.parameters(), model.parameters()))
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        by_parameters(lambda mean, new: mean.lerp_(new, 0.001)),
+        by_parameters(lambda mean, new: mean.data.mul_(0.999).add_(new.data, alpha=0.001)),
+        by_state_dicts,
+    ],
+)
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda _: network()])
+def test_an_average_of_the_weights_is_fp32s(update, copied):
+    found = []
+    for model in pair():
+        average = copied(model).requires_grad_(False)
+        with torch.no_grad():
+            model[0].weight.add_(0.01)
+            for _ in range(3):
+                update(average, model)
+        found.append(masters(average))
+    assert torch.equal(*found) and not torch.equal(found[0], masters(network()))
+
+
+def test_torchs_averaged_model_is_fp32s():
+    found = []
+    for model in pair():
+        average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.999))
+        for _ in range(3):
+            average.update_parameters(model)
+            model[0].weight.data.add_(0.01)
+        found.append(masters(average))
+    assert torch.equal(*found)
+
+
+def test_an_average_in_plain_bf16_is_reported(caplog, monkeypatch):
+    monkeypatch.setattr("safetrain.compact.masters._warned", set())
+    average, (model, _) = network().bfloat16(), pair()
+    with caplog.at_level(logging.WARNING, "safetrain"), torch.no_grad():
+        average[0].weight.add_(model[0].weight)
+        assert not caplog.text
+        average[0].weight.lerp_(model[0].weight, 0.001)
+    assert "rounding lost most of the change" in caplog.text
+
+
+@pytest.mark.parametrize("safely", [False, True])
+def test_merging_an_adapter_and_taking_it_out_changes_no_weight(safely):
+    peft = pytest.importorskip("peft")
+    settings = peft.LoraConfig(r=2, target_modules=["0", "3"], init_lora_weights=False)
+    model = peft.get_peft_model(network().bfloat16(), settings)
+    before = masters(model)
+    safetrain.wrap(model, weights="compact")
+    with torch.no_grad():
+        expected = model(batch(0)[0])
+        for _ in range(10):
+            model.merge_adapter(safe_merge=safely)
+            assert error(model(batch(0)[0]), expected) < 0.03
+            model.unmerge_adapter()
+    assert (masters(model) - before).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("door", DOORS)
+def test_an_average_inside_forward_moves_once_for_each_batch(door):
+    class Momentum(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.key = network(), network(1).requires_grad_(False)
+
+        def forward(self, x):
+            for key, query in zip(self.key.parameters(), self.query.parameters(), strict=True):
+                key.data.mul_(0.999).add_(query.data, alpha=0.001)
+            return self.query(x) + self.key(x)
+
+    def averaged(door, model):
+        run = Run(door, model, lambda weights: torch.optim.SGD(weights, 0.0), audit_every=1)
+        return masters(run.train(range(3)).model)
+
+    assert torch.equal(
+        averaged(door, Momentum().bfloat16()), averaged(None, Momentum().bfloat16().float())
+    )
+
+
+@pytest.mark.parametrize("door", DOORS)
+@pytest.mark.parametrize("promoted", ["Sequential", "Reader"])
+def test_a_promoted_module_reads_its_masters(door, promoted):
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.layer = nn.Embedding(8, 16), nn.Linear(16, 16)
+            self.matrix, self.gain = nn.Parameter(torch.randn(4, 16)), nn.Parameter(torch.randn(9))
+
+        def forward(self, x):
+            x = self.layer(x + self.table(torch.arange(len(x)) % 8))
+            return x @ self.matrix.t() * self.gain[:4]
+
+    torch.manual_seed(0)
+    plain = Run(None, nn.Sequential(Reader()))
+    compact = Run(door, copy.deepcopy(plain.model), fp32_modules=[promoted])
+    for run in (plain, compact):
+        run.backward(*batch(0))
+    for ours, theirs in zip(compact.model.parameters(), plain.model.parameters(), strict=True):
+        assert torch.equal(ours.grad, theirs.grad.bfloat16())
+
+
+def test_a_penalty_outside_the_call_has_a_gradient():
+    models = pair()
+    for model in models:
+        sum(each.square().sum() for each in model.parameters()).backward()
+    assert torch.equal(models[0][0].weight.grad, models[1][0].weight.grad.bfloat16())
+
+
+def reloaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return safetrain.wrap(
+        torch.load(io.BytesIO(file.getvalue()), weights_only=False), weights="compact"
+    )
+
+
+def assigned_state(model):
+    other = pair(1)[0]
+    other.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    return other
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *(copy.deepcopy, safetrain.unwrap, reloaded, assigned_state),
+        *(nn.Module.float, nn.Module.bfloat16, nn.Module.cpu, nn.Module.share_memory),
+    ],
+)
+def test_an_fp32_model_keeps_all_its_bits(change):
+    compact, plain = pair()
+    changed = change(compact)
+    assert torch.equal(masters(changed), masters(plain))
+    is_wide = change in (safetrain.unwrap, nn.Module.float)
+    assert changed[0].weight.dtype is (torch.float32 if is_wide else torch.bfloat16)
+    changed(batch(0)[0]).sum().backward()
+    assert torch.equal(masters(changed), masters(plain))
+
+
+def test_a_setting_that_is_not_known_is_refused():
+    with pytest.raises(ConfigError, match="it must be fp32 or compact"):
+        safetrain.wrap(network(), weights="bf16")

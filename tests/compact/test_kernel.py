@@ -1,0 +1,84 @@
+"""Adam's compiled kernel, and compact weights in a compiled model."""
+
+import logging
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from safetrain.compact import adam
+from tests.compact.rigs import DOORS, Run, error, gradients, masters, network
+
+
+@pytest.fixture(autouse=True)
+def _nothing_compiled(monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(adam, "_uncompiled", set())
+
+
+def use(monkeypatch, backend):
+    monkeypatch.setattr(
+        torch, "compile", lambda f, real=torch.compile, **k: real(f, backend=backend, **k)
+    )
+    monkeypatch.setattr(adam, "_compiled", adam.functools.cache(adam._compiled.__wrapped__))
+
+
+def trained(width=9):
+    """At first a bias is as long as the kernel's list of numbers."""
+    run = Run("wrap", network(width=width))
+    for index in range(3):
+        run.optimizer.param_groups[0].update(lr=1e-4 / (index + 1), betas=(0.9 - index / 10, 0.99))
+        run.train([index])
+    return masters(run.model) - masters(network(width=width))
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_one_graph_serves_every_shape_rate_and_step(monkeypatch, backend):
+    with torch.compiler.set_stance("force_eager"):
+        expected = trained()
+    use(monkeypatch, counter := CompileCounterWithBackend(backend))
+    assert error(trained(), expected) < 2e-3
+    trained(width=100)
+    assert counter.frame_count == 1 and not adam._uncompiled
+    if backend == "inductor":
+        assert torch.equal(trained(), trained())
+
+
+def test_without_a_compiler_the_same_source_runs_eagerly(monkeypatch, caplog):
+    def broken(graph, inputs):
+        raise OSError("no C++ compiler")
+
+    with torch.compiler.set_stance("force_eager"):
+        expected = trained()
+    use(monkeypatch, broken)
+    with caplog.at_level(logging.WARNING, "safetrain"):
+        assert torch.equal(trained(), expected)
+    assert caplog.text.count("runs uncompiled") == 1
+
+
+def test_a_compiled_fp32_place_reads_and_edits_its_masters():
+    class Odd(torch.nn.Linear):
+        def forward(self, x):
+            self.bias.data[:2].mul_(1.0001)
+            return x @ self.weight.t() + self.bias
+
+    found = []
+    for door in (None, "MixedPrecision"):
+        torch.manual_seed(0)
+        run = Run(door, Odd(16, 4), lambda each: torch.optim.SGD(each, 0.0), fp32_modules=["Odd"])
+        run.model = torch.compile(run.model, backend="aot_eager")
+        found.append((masters(run.train(range(2)).model), gradients(run.model).bfloat16()))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("door", DOORS)
+@pytest.mark.parametrize("options", [{}, {"fp32_modules": ["3"]}, {"dtype": "fp16"}])
+def test_a_compiled_model_gives_the_eager_gradient(door, options):
+    eager, compiled = (Run(door, network(), torch.optim.SGD, **options) for _ in range(2))
+    compiled.model = torch.compile(
+        compiled.model, backend=(counter := CompileCounterWithBackend("aot_eager"))
+    )
+    for run in (eager, compiled):
+        run.train(range(3))
+    assert error(gradients(compiled.model), gradients(eager.model)) < 1e-6
+    assert counter.frame_count == 1

@@ -1,0 +1,10 @@
+from pathlib import Path
+
+import pytest
+
+from tests.launching import TORCHRUN, python
+
+
+@pytest.mark.slow
+def test_compact_weights_under_ddp_and_16_bit_gathers_under_fsdp():
+    assert python(*TORCHRUN, Path(__file__).with_name("two_ranks.py")).stdout.count("holds") == 40
