@@ -153,4 +153,5 @@ if __name__ == "__main__":
     check(gathered, "wrap first", torch.bfloat16, None)
     check(refusals)
     check(unwrapped)
+    dist.barrier()
     dist.destroy_process_group()

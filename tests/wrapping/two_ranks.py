@@ -133,4 +133,5 @@ if __name__ == "__main__":
     compare("fsdp inside", sharded, checkpoints=True)
     overlap()
     half_weights()
+    dist.barrier()  # Or gloo may still be freeing a tensor when Python exits, and abort.
     dist.destroy_process_group()
