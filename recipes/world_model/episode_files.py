@@ -1,6 +1,7 @@
 """Reads the ``.npz`` files that DreamerV2, DreamerV3 and the PyTorch ports write."""
 
 import contextlib
+import hashlib
 import logging
 import zipfile
 import zlib
@@ -49,7 +50,15 @@ def find_files(folder: Path | None, key: str) -> list[Path]:
     return files
 
 
-def identity(path: Path) -> tuple[int, int]:
+def checksum(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}; repair or remove it") from None
+
+
+def _identity(path: Path) -> tuple[int, int]:
     """The same for every name of one file or folder."""
     status = path.stat()
     return status.st_dev, status.st_ino
@@ -58,12 +67,12 @@ def identity(path: Path) -> tuple[int, int]:
 def _walk(folder: Path, seen: set[tuple[int, int]]) -> Iterator[Path]:
     """Each .npz once, in order, also through links, and none that is hidden or thrown away."""
     try:
-        seen.add(identity(folder))
+        seen.add(_identity(folder))
         for path in sorted(folder.iterdir()):
             if path.name.startswith(".") or path.name in SYSTEM_FOLDERS:
                 continue
-            if (path.is_dir() or path.suffix.lower() == ".npz") and identity(path) not in seen:
-                seen.add(identity(path))
+            if (path.is_dir() or path.suffix.lower() == ".npz") and _identity(path) not in seen:
+                seen.add(_identity(path))
                 yield from _walk(path, seen) if path.is_dir() else [path]
     except OSError as error:
         remedy = "repair or remove it"

@@ -11,7 +11,7 @@ import numpy as np
 from safetrain.errors import ConfigError
 
 from . import open_loop
-from .episode_files import EpisodeReader, count_steps, find_files, identity
+from .episode_files import EpisodeReader, checksum, count_steps, find_files
 from .replay import Replay
 from .settings import DataSettings, OfflineConfig
 from .spaces import Arrays, Spaces, Steps, tensors
@@ -30,9 +30,11 @@ class Recordings:
         self.reader = EpisodeReader(config.data, config.model.image_size)
         training, held_out = _split(config.data)
         if held_out:
+            logger.info(f"training on {len(training)} files, and scoring on {len(held_out)} others")
             self._fill(map(self._read, training), sum(map(count_steps, training)))
             evaluated = [self._read(path) for path in held_out]
         else:
+            logger.info(f"training on the start of {training[0]}, and scoring on its end")
             first, last = _cut(self._read(training[0]))
             self._fill([first], len(first["reward"]))
             evaluated = [last]
@@ -99,12 +101,15 @@ def _split(data: DataSettings) -> tuple[list[Path], list[Path]]:
             return files, _spread(rest)
         logger.info("data.eval has the files of data.train, so a tenth of them is held out")
     held_out = _spread(files[::-10]) if files[1:] else []
-    return _without(files, held_out), held_out
+    training = _without(files, held_out)
+    return (training, held_out) if training else (files[:1], [])
 
 
 def _without(files: list[Path], others: list[Path]) -> list[Path]:
-    taken = set(map(identity, others))
-    return [path for path in files if identity(path) not in taken]
+    """Those of ``files`` that are none of ``others``, nor a copy of one."""
+    sizes = {path.stat().st_size for path in others}
+    taken = set(map(checksum, others))
+    return [p for p in files if p.stat().st_size not in sizes or checksum(p) not in taken]
 
 
 def _cut(steps: Arrays) -> tuple[Arrays, Arrays]:

@@ -29,9 +29,14 @@ class _Detaching(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+        if func is Tensor.__deepcopy__ and not (args[0].is_leaf and _has_storage(args[0])):
             return args[0].detach().clone()
         return func(*args, **(kwargs or {}))
+
+
+def _has_storage(tensor: Tensor) -> bool:
+    """torch cannot deep-copy a compressed sparse tensor, which has none."""
+    return tensor.layout in (torch.strided, torch.sparse_coo)
 
 
 @torch.no_grad()

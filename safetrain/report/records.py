@@ -11,7 +11,7 @@ from typing import Any
 
 from safetrain.report.series import Marks, Series
 
-PLACEMENTS = ("promoted", "demoted")  # The events that change where fp32 runs.
+PLACEMENTS = ("promoted", "demoted", "fp32_model")  # The events that change where fp32 runs.
 KEPT_EVENTS = (*PLACEMENTS, "audit", "inaccurate")  # The Trainer writes every one of these.
 AUDITED = "audited"  # The kind of row that says that a step was compared with fp32.
 PICTURE_LIST = ".pictures.json"  # The names of those in pictures/ that the run has saved.

@@ -37,6 +37,7 @@ _EVENT_COLOURS = {  # In the order of the time axis's rows.
     "audit": "warn",
     "inaccurate": "bad",
     "promoted": "c3",
+    "fp32_model": "c3",
     "demoted": "good",
     "rescaled": "c0",
     "dropped": "bad",

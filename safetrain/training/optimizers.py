@@ -29,6 +29,9 @@ def build_optimizer(
     parameters: Iterable[torch.Tensor], settings: OptimizerConfig, config: Config
 ) -> Optimizer:
     """The optimizer of ``settings``, on the parameters that are not frozen."""
+    parameters = list(parameters)
+    if not all(isinstance(each, torch.Tensor) for each in parameters):
+        raise ConfigError("optimizer_for() takes parameters; for groups, construct the optimizer")
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     if not trainable:
         raise ConfigError("an optimizer was given no trainable parameter; unfreeze some")
@@ -122,4 +125,4 @@ def by_name(built: Any, kind: type[Built], hook: str) -> dict[str, Built]:
 def parameters_of(optimizers: Iterable[Optimizer]) -> list[torch.Tensor]:
     """The optimizers' parameters, each once."""
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    return list(dict.fromkeys(parameter for group in groups for parameter in group["params"]))
+    return list({id(each): each for group in groups for each in group["params"]}.values())

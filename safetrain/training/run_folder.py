@@ -71,11 +71,15 @@ def read_summary(folder: Path) -> dict[str, Any]:
 
 def require_unused(folder: Path) -> None:
     """Refuse to start a new run over another."""
-    if holds_run(folder):
+    if (folder / CONFIG).exists() and (folder / METRICS).exists():
         remedy = f"continue it with resume={folder}, or choose another output_dir"
         raise RunFolderError(f"{folder} already holds a run; {remedy}")
-    if (folder / SUMMARY).exists():
-        raise RunFolderError(f"a run would replace {folder / SUMMARY}; choose another output_dir")
+    for name in (CONFIG, METRICS, CHECKPOINTS, WEIGHTS, REPORT, SUMMARY):
+        if (folder / name).exists():
+            raise RunFolderError(
+                f"{folder} already holds a run's {name}, or a file of that name, which a new run "
+                "would replace; move it, or choose another output_dir"
+            )
 
 
 def release(folder: Path) -> None:

@@ -7,21 +7,21 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetrain.errors import RunFolderError
 from safetrain.training import run_folder
-from safetrain.training.config.conversion import flatten
-from safetrain.training.config.origin import shareable
+from safetrain.training.config.conversion import flatten, to_data
 from safetrain.training.config.schema import Config
 
 _LIST = ".results.jsonl"
 # These say how a task works and where it writes, or are judged by more than their text.
 _NOT_INPUTS = (
     *("trainer", "precision", "optimizer", "scheduler", "trainer_path", "output_dir", "model_part"),
-    *("checkpoint", "weights", "input"),
+    *("checkpoint", "weights", "input", "export_onnx"),
 )
 
 
@@ -33,9 +33,13 @@ class Maker(NamedTuple):
 class TaskFiles:
     """The files of one task in ``folder``."""
 
-    def __init__(self, folder: Path, config: Config) -> None:
+    def __init__(self, folder: Path, config: Config, resumable: Sequence[str]) -> None:
         self.folder, self._task = folder, config.task
-        self._inputs = [self._identity(config.checkpoint or config.weights), _names_in(config)]
+        self._inputs = [
+            self._identity(config.checkpoint or config.weights),
+            config.checkpoint and _first_step(run_folder.locate(config.checkpoint, "checkpoint")),
+            _input_settings(config, resumable),
+        ]
         self._input = self._identity(config.input)
         self._makers: dict[tuple[str, str], set[Maker]] = {}  # By a file's name and checksum.
         self._bytes_read = 0
@@ -110,8 +114,18 @@ class ResultFile:
             )
 
 
-def _names_in(config: Config) -> list[tuple[str, Any]]:
-    """The settings that name something, such as a data set. A number only tunes the work."""
-    settings = {key: value for key, value in shareable(config).items() if key not in _NOT_INPUTS}
-    named = (item for item in flatten(settings).items() if isinstance(item[1], str | list))
-    return sorted(item for item in named if item[1])
+def _first_step(run: Path) -> bytes:
+    """The first row of training, which tells a run from an earlier one at the same place."""
+    with contextlib.suppress(OSError), (run / run_folder.METRICS).open("rb") as rows:
+        return next((row for row in rows if b'"kind": "train"' in row), b"")
+    return b""
+
+
+def _input_settings(config: Config, resumable: Sequence[str]) -> list[tuple[str, Any]]:
+    """Any setting may choose the input, but for a number or a flag that a resume could change."""
+    settings = {key: value for key, value in to_data(config).items() if key not in _NOT_INPUTS}
+    return sorted(
+        (key, value)
+        for key, value in flatten(settings).items()
+        if isinstance(value, str | list) or not any(fnmatchcase(key, p) for p in resumable)
+    )

@@ -54,7 +54,7 @@ class TaskSession(Session):
             lambda: run_folder.create(config.output_dir, f"{self.name}-{config.task}")
         )
         try:
-            self.files = TaskFiles(trainer.output_dir, config)
+            self.files = TaskFiles(trainer.output_dir, config, trainer.resumable_keys)
             self.ranks.on_main(self._require_room_for_summary)
             with torch.no_grad():
                 values = getattr(trainer, f"task_{config.task}")()

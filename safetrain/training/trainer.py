@@ -149,7 +149,7 @@ class Trainer:
         """The optimizer of the ``optimizer.`` keys, with ``changes`` to them such as ``lr=0.1``."""
         settings = from_data(OptimizerConfig, changes, "optimizer.", base=self.config.optimizer)
         config = copy.copy(self.config)
-        if "eps" in changes and config.precision.adam_eps == "auto":
+        if "eps" in {*changes, *changes.get("kwargs", ())} and config.precision.adam_eps == "auto":
             config.precision = dataclasses.replace(config.precision, adam_eps=None)
         return optimizers.build_optimizer(parameters, settings, config)
 

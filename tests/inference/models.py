@@ -95,10 +95,10 @@ def assert_untouched_by(function):
 class Tempered(nn.Module):
     """Has state that safetensors cannot hold."""
 
-    def __init__(self, temperature=1.0, gain=1.0):
+    def __init__(self, temperature=1.0, gain=1.0, layout=torch.sparse_coo):
         super().__init__()
         self.temperature = temperature
-        self.register_buffer("mixing", (gain * torch.eye(8)).to_sparse())
+        self.register_buffer("mixing", (gain * torch.eye(8)).to_sparse(layout=layout))
 
     def forward(self, x):
         return torch.sparse.mm(self.mixing, x.T).T / self.temperature

@@ -353,11 +353,12 @@ def test_bad_arguments_are_refused(model, examples, options, message):
         safetrain.to_half(model, examples, **options)
 
 
-def test_a_saved_model_has_its_extra_state_and_sparse_buffers(tmp_path):
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_saved_model_has_its_extra_state_and_sparse_buffers(tmp_path, layout):
     path = tmp_path / "half.safetensors"
-    model = nn.Sequential(nn.Linear(8, 8), Tempered(temperature=4.0, gain=3.0))
+    model = nn.Sequential(nn.Linear(8, 8), Tempered(temperature=4.0, gain=3.0, layout=layout))
     safetrain.to_half(model, [inputs()]).save(path)
-    loaded = safetrain.load_half(nn.Sequential(nn.Linear(8, 8), Tempered()), path)
+    loaded = safetrain.load_half(nn.Sequential(nn.Linear(8, 8), Tempered(layout=layout)), path)
     assert relative_error(loaded(inputs()), model(inputs())) < 2e-3
 
 

@@ -33,7 +33,7 @@ def test_a_monitor_with_no_known_direction_is_refused_before_anything_is_made(tm
 def test_a_resume_with_another_monitor_keeps_the_old_best(tmp_path):
     first = ("trainer.monitor=cross_entropy", "trainer.monitor_mode=min", "trainer.max_steps=5")
     fit(Scripted, tmp_path, *first, *EVERY_STEP)
-    second = ("trainer.monitor=accuracy", "trainer.monitor_mode=auto", "trainer.max_steps=8")
+    second = ("trainer.monitor=accuracy", "trainer.max_steps=8")
     resume(Scripted, tmp_path, *second)
     resume(Scripted, tmp_path, "trainer.max_steps=10")
     assert toy.saved_steps(tmp_path) == [2, 7, 10]
@@ -88,6 +88,8 @@ def test_only_an_eps_that_was_left_alone_is_raised(tmp_path):
         assert eps_of(make(Toy, tmp_path, f"optimizer.eps={eps}")) == eps
         assert eps_of(make(Toy, tmp_path), eps=eps) == eps
         assert eps_of(Toy({"optimizer": {"eps": eps}})) == eps
+        named = ("optimizer._target_=torch.optim.AdamW", f"optimizer.kwargs.eps={eps}")
+        assert eps_of(make(Toy, tmp_path, *named)) == eps
     config = dataclasses.replace(toy.ToyConfig(), optimizer=OptimizerConfig(eps=1e-15))
     assert eps_of(Toy(config)) == 1e-15
 
@@ -172,10 +174,11 @@ def test_running_out_of_memory_is_one_line(tmp_path, capsys, place):
     assert line.startswith("error: out of memory") and "trainer.batch_size from 4" in line
 
 
-def test_weights_files_hold_extra_state_and_sparse_buffers(tmp_path):
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_weights_files_hold_extra_state_and_sparse_buffers(tmp_path, layout):
     class Annealed(Toy):
         def build_model(self):
-            return nn.Sequential(nn.Linear(4, 8), Tempered(), nn.Linear(8, 1))
+            return nn.Sequential(nn.Linear(4, 8), Tempered(layout=layout), nn.Linear(8, 1))
 
         def after_update(self, optimizer):
             self.model[1].temperature += 1

@@ -26,6 +26,11 @@ class ClientConfig(toy.ToyConfig):
     token: str = ""
     url: str = ""
     headers: dict[str, Any] = dataclasses.field(default_factory=dict)
+    by_default: str = "${oc.env:TOKEN}"
+    derived: str = ""
+
+    def __post_init__(self):
+        self.derived = f"Bearer {self.token}"
 
 
 class Client(toy.Toy):
@@ -69,6 +74,8 @@ def test_nothing_that_is_written_or_shown_has_the_value(tmp_path, capsys, caplog
 
     config = Client(Client(safetrain.load_config("resume=run")).config).config
     assert config.headers == {"auth": ["Bearer", f"https://{TOKEN}@example.invalid"]}
+    assert (config.derived, config.by_default) == (f"Bearer {TOKEN}", TOKEN)
+    assert Client().config.by_default == TOKEN
     monkeypatch.setitem(sys.modules, "wandb", types.ModuleType("wandb"))
     assert TOKEN not in str(vars(WandbLogger(config)))
 
@@ -81,17 +88,20 @@ def test_a_value_that_was_assigned_since_is_stored(tmp_path):
 
 
 def test_a_resume_takes_a_new_token_but_no_new_number(monkeypatch, caplog, capsys):
-    assert main([*SETTINGS, "output_dir=run"]) == 0
+    assert main([*SETTINGS, "headers.auth=${oc.env:TOKEN}", "output_dir=run"]) == 0
     monkeypatch.setenv("TOKEN", "renewed")
     assert main(["resume=run", "trainer.max_steps=3"]) == 0
-    assert "token is '${oc.env:TOKEN}', which had another value" in caplog.text
+    assert "token was saved as '${oc.env:TOKEN}', which had another value" in caplog.text
     monkeypatch.setenv("WIDTH", "7")
     assert main(["resume=run"]) == 1
-    assert "width is '${oc.env:WIDTH}', which had another value" in capsys.readouterr().err
+    assert (
+        "width was saved as '${oc.env:WIDTH}', which had another value" in capsys.readouterr().err
+    )
     monkeypatch.delenv("WIDTH")
     assert main(["resume=run"]) == 1
-    assert "'WIDTH' not found" in capsys.readouterr().err
-    assert main(["resume=run", "width=6"]) == 0
+    assert "width needs the variable WIDTH; set it" in capsys.readouterr().err
+    assert main(["resume=run", "width=6", "token=typed-anew"]) == 0
+    assert "typed-anew" not in caplog.text
 
 
 PLANTED = """

@@ -49,6 +49,7 @@ def test_a_task_replaces_its_own_result_and_not_another_runs(runs, tmp_path, cap
     before = contents(tmp_path)
     assert task(name, runs / "b", tmp_path) == 1
     assert task(name, runs / "a", tmp_path, "note=another-split") == 1
+    assert task(name, runs / "a", tmp_path, "samples=7") == 1
     assert "would overwrite" in capsys.readouterr().err
     assert contents(tmp_path) == before
     assert not list(tmp_path.glob("summary-*"))
@@ -104,6 +105,13 @@ def test_a_runs_export_follows_it_and_gives_way_to_no_other(runs, tmp_path):
     toy.resume(Shouter, run, "trainer.max_steps=4")
     assert task("export", run, run) == 0
     assert contents(run)[MADE["export"]] != first
+
+
+def test_another_run_at_the_same_place_is_another_input(runs, tmp_path):
+    for name, status in [("a", 0), ("b", 1)]:
+        run = shutil.copytree(runs / name, tmp_path / "run")
+        assert task("export", run, tmp_path / "out") == status
+        shutil.rmtree(run)
 
 
 def test_an_input_file_is_known_by_its_content(runs, tmp_path):

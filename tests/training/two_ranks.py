@@ -205,7 +205,7 @@ def run_all(root, strategy):
     settings += ("optimizer._target_=torch.optim.RMSprop",)
     assert_ranks_agree(toy.fit(Noisy, root / "whole", *settings))
     with pytest.raises(ConfigError, match=r"gives loss, mae\. Step 1 is saved"):
-        toy.fit(Noisy, root / "stopped", *settings, "trainer.monitor=lost", "note=stop")
+        toy.fit(Noisy, root / "stopped", *settings, "trainer.monitor=val_loss", "note=stop")
     with pytest.raises(Interrupted, match="saved step 3"):
         toy.resume(Noisy, root / "stopped", "trainer.monitor=loss")
     toy.resume(Noisy, root / "stopped")

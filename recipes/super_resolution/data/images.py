@@ -70,6 +70,9 @@ def check_image(path: Path) -> ImageFile:
     """Refuses a damaged or oversized picture, at a fraction of the cost of decoding it."""
     with _opened(path) as image:
         file = ImageFile(path, image.size, bool(image.info.get("icc_profile")))
+        # A phone's JPEG may carry a preview or a depth map, which nobody would miss.
+        if image.format != "MPO" and getattr(image, "is_animated", False):
+            logger.warning("%s has several frames or pages, and only the first is used", path)
         if image.format == "PNG":
             image.verify()
         else:

@@ -43,13 +43,13 @@ def require_compatible(run: Mapping[str, Any], config: Config, resumable: Sequen
         is_same = checksums[key] == references.checksum(now) if key in checksums else before == now
         if before is _ABSENT or is_same or any(fnmatch.fnmatchcase(key, p) for p in resumable):
             continue
-        if before != written:
-            change = f"{key} is {written!r}, but the run was saved with {before!r}"
-        else:
-            change = f"{key} is {written!r}, which had another value when the run was saved"
-            if _has_only_text_from_environment(config, key):  # A token may well be renewed.
-                logger.warning(f"{change}; it goes on with the present one")
+        if key in checksums:
+            change = f"{key} was saved as {before!r}, which had another value then"
+            if _is_renewable(config, key, now, before == written):  # As a token is.
+                logger.warning(f"{change}; the run goes on with the present one")
                 continue
+        else:
+            change = f"{key} is {written!r}, but the run was saved with {before!r}"
         raise ConfigError(
             f"{change}, and a resume cannot change it; to build on this run, start a new one with "
             "weights=FILE"
@@ -77,6 +77,8 @@ def _holds(key: str, place: references.Place) -> bool:
     return all(name == part for name, part in zip(key.split("."), place, strict=False))
 
 
-def _has_only_text_from_environment(config: Config, key: str) -> bool:
+def _is_renewable(config: Config, key: str, value: Any, same_references: bool) -> bool:
+    """Whether only text has changed: the setting itself, or references in a list or a dict."""
     found = origin_of(config).from_environment
-    return all(isinstance(found[place].value, str) for place in found if _holds(key, place))
+    parts = (found[place].value for place in found if _holds(key, place))
+    return isinstance(value, str) or (same_references and all(isinstance(p, str) for p in parts))

@@ -98,7 +98,7 @@ def _values(tensor: torch.Tensor) -> torch.Tensor:
     if hasattr(held, "__tensor_flatten__"):  # An 8-bit optimizer's moment: codes and their scales.
         parts = (_values(getattr(held, name)) for name in held.__tensor_flatten__()[0])
         return torch.stack([part.float().abs().max() for part in parts if part.numel()])
-    return held.coalesce().values() if held.is_sparse else held
+    return held if held.layout is torch.strided else held.to_sparse_coo().coalesce().values()
 
 
 def _outside_the_model(trainer: Hooks) -> list[torch.Tensor]:

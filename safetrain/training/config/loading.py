@@ -14,7 +14,7 @@ import hydra
 import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import ConfigCompositionException, HydraException
-from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from safetrain.errors import ConfigError
@@ -22,7 +22,13 @@ from safetrain.precision.policy import dtype_name
 from safetrain.training import run_folder
 from safetrain.training.config import overrides as override_grammar
 from safetrain.training.config import references
-from safetrain.training.config.conversion import from_data, suggestion, takes_text, to_data
+from safetrain.training.config.conversion import (
+    default_keys,
+    from_data,
+    suggestion,
+    takes_text,
+    to_data,
+)
 from safetrain.training.config.files import Catalogue, is_yaml_path, read_yaml
 from safetrain.training.config.origin import Origin, origin_of
 from safetrain.training.config.schema import Config, OptimizerConfig
@@ -61,6 +67,7 @@ def load_config(*overrides: str, config_dir: _Folder | Iterable[_Folder] = ()) -
             direct = [group for group in choices if group in _SHORTHANDS]
         for group in direct:
             config.merge_with(catalogue.settings(group, choices[group]))
+        _forget_other_monitors_mode(config, values)
         for key, value in values.items():
             _assign(config, key, value, catalogue)
         data = _plain_data(config)
@@ -74,9 +81,15 @@ def load_config(*overrides: str, config_dir: _Folder | Iterable[_Folder] = ()) -
 def checked_config(schema: type[_Schema], config: Config | Mapping[str, Any]) -> _Schema:
     """Any form of config as an instance of ``schema``, its paths and text as they were typed."""
     origin = origin_of(config)
-    if isinstance(config, DictConfig):
-        config = copy.deepcopy(config)
-        with _one_line_errors(), read_write(config):
+    defaults = {k: v for k, v in default_keys(schema).items() if "${oc.env:" in str(v)}
+    if isinstance(config, DictConfig) or defaults:
+        config = copy.deepcopy(
+            config if isinstance(config, DictConfig) else DictConfig(to_data(config))
+        )
+        with _one_line_errors(), read_write(config), open_dict(config):
+            for key, value in defaults.items():
+                if OmegaConf.select(config, key, default=...) is ...:
+                    OmegaConf.update(config, key, value)
             for key, (value, text) in origin.spellings.items():
                 # The caller may have set another value since.
                 if takes_text(schema, key) and repr(OmegaConf.select(config, key)) == repr(value):
@@ -85,7 +98,8 @@ def checked_config(schema: type[_Schema], config: Config | Mapping[str, Any]) ->
     checked = from_data(schema, data)
     _protect_typed(checked, _typed_optimizer_keys(data, origin), origin)
     if isinstance(config, DictConfig):
-        origin = dataclasses.replace(origin, from_environment=references.find(config, checked))
+        found = origin.from_environment | references.find(config, checked)
+        origin = dataclasses.replace(origin, from_environment=found)
     origin.attach(checked)
     return checked
 
@@ -94,6 +108,7 @@ def _typed_optimizer_keys(data: Mapping[str, Any], origin: Origin) -> set[str]:
     """Where every key is spelt out, as in a dataclass or a run's config, those that differ."""
     given, usual = data.get("optimizer") or {}, to_data(OptimizerConfig())
     values = {key: value for key, value in given.items() if value is not None}
+    values |= given.get("kwargs") or {}
     if not given.keys() >= {"_target_", "kwargs", *OptimizerConfig.OPTIONAL}:
         return set(values)
     return {k for k in values if values[k] != usual.get(k) or f"optimizer.{k}" in origin.typed}
@@ -164,6 +179,14 @@ def _own_choices(values: Mapping[str, Any], catalogue: Catalogue) -> dict[str, s
     targets = (key for key, value in values.items() if key.endswith("._target_") and value)
     groups = (key.removesuffix("._target_") for key in targets)
     return {group: "own" for group in groups if "own" in catalogue.options(group)}
+
+
+def _forget_other_monitors_mode(config: DictConfig, values: Mapping[str, Any]) -> None:
+    """A file's ``monitor_mode`` is for the file's monitor, and not for one that is typed."""
+    if "trainer.monitor" in values and OmegaConf.select(config, "trainer.monitor_mode"):
+        names = (values["trainer.monitor"], OmegaConf.select(config, "trainer.monitor"))
+        if len({str(name or "loss").lower() for name in names}) > 1:
+            config.trainer.monitor_mode = "auto"
 
 
 def _assign(config: DictConfig, key: str, value: Any, catalogue: Catalogue) -> None:
@@ -258,6 +281,9 @@ def _one_line_errors() -> Iterator[None]:
     try:
         yield
     except OmegaConfBaseException as error:
+        if unset := re.search(r"Environment variable '(.+?)' not found", str(error)):
+            remedy = f"set it, or give {error.full_key}=VALUE"
+            raise ConfigError(f"{error.full_key} needs the variable {unset[1]}; {remedy}") from None
         raise ConfigError(f"{error.full_key or 'config'}: {_first_line(error)}") from None
 
 

@@ -1,6 +1,8 @@
 """Settings that come from the environment. They may be secret, so files hold the reference."""
 
 import contextlib
+import os
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,6 +15,8 @@ from safetrain.training.config.conversion import to_data
 
 # The names and indices that lead to a setting.
 Place = tuple[Any, ...]
+# No password is shorter, and a shorter value such as "fp16" turns up in other settings by chance.
+_SHORTEST_SECRET = 6
 
 
 @dataclass(frozen=True)
@@ -24,14 +28,30 @@ class Reference:
 def find(config: DictConfig, checked: Any) -> dict[Place, Reference]:
     """Each ``${...}`` that reads a variable, however indirectly, by its place in ``checked``."""
     found, data = {}, to_data(checked)
+    variables: dict[str, str] = {}
     for place, text in _leaves(OmegaConf.to_container(config)):
-        if isinstance(text, str) and "${" in text and _reads_a_variable(config, place):
+        if isinstance(text, str) and "${" in text and (read := _variables_read(config, place)):
+            variables |= read
             # The arguments of a ``_target_`` move under its section's ``kwargs``.
             moved = [(*place[:n], "kwargs", *place[n:]) for n in range(1, len(place))]
             for candidate in (place, *moved):
                 with contextlib.suppress(LookupError, TypeError):
                     found[candidate] = Reference(text, _at(data, candidate))
-    return found
+    return _derived(data, OmegaConf.to_container(config, resolve=True), variables) | found
+
+
+def _derived(data: Any, given: Any, variables: Mapping[str, str]) -> dict[Place, Reference]:
+    """The settings into which a ``__post_init__`` has copied a variable's text."""
+    names = {value: name for name, value in variables.items() if len(value) >= _SHORTEST_SECRET}
+    if not names:
+        return {}
+    pattern = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
+    as_given = {value for _, value in _leaves(given) if isinstance(value, str)} - names.keys()
+    return {
+        place: Reference(pattern.sub(lambda m: f"${{oc.env:{names[m[0]]}}}", value), value)
+        for place, value in _leaves(data)
+        if isinstance(value, str) and value not in as_given and pattern.search(value)
+    }
 
 
 def in_force(data: Mapping[str, Any], found: Mapping[Place, Reference]) -> dict[Place, Reference]:
@@ -70,11 +90,11 @@ def _leaves(data: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
         yield place, data
 
 
-def _reads_a_variable(config: DictConfig, place: Place) -> bool:
-    names = []
+def _variables_read(config: DictConfig, place: Place) -> dict[str, str]:
+    read = {}
 
     def noting(name: str, *default: Any) -> Any:
-        names.append(name)
+        read[name] = os.environ.get(name, "")
         return oc.env(name, *default)
 
     OmegaConf.register_new_resolver("oc.env", noting, replace=True)
@@ -83,4 +103,4 @@ def _reads_a_variable(config: DictConfig, place: Place) -> bool:
             OmegaConf.to_container(value, resolve=True)
     finally:
         OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
-    return bool(names)
+    return read

@@ -93,6 +93,17 @@ def test_broken_metadata_is_reported_and_left_out(tmp_path, caplog, key, message
     assert f"a.png has {message}" in caplog.text
 
 
+@pytest.mark.parametrize("suffix", [".gif", ".tif", ".png"])
+def test_further_frames_are_not_left_out_in_silence(tmp_path, caplog, suffix):
+    first, second = (Image.new("L", (4, 4), shade) for shade in (0, 255))
+    first.save(tmp_path / f"one{suffix}")
+    first.save(tmp_path / f"two{suffix}", save_all=True, append_images=[second])
+    for name in ("one", "two"):
+        check_image(tmp_path / f"{name}{suffix}")
+    (warning,) = caplog.messages
+    assert f"two{suffix} has several frames" in warning
+
+
 def test_stray_files_are_passed_over_and_unreadable_formats_reported(tmp_path, caplog):
     picture = save(tmp_path / "x.png", RGB)
     for name in ("Thumbs.db", "._x.png", ".DS_Store", "notes.txt", "phone.HEIC", "a.RAF", "b.rw2"):

@@ -1,3 +1,4 @@
+import shutil
 import zipfile
 
 import numpy as np
@@ -142,6 +143,7 @@ def rewards(folder, *overrides):
     [
         ("all", "all/inner", ({0, 1}, {2})),
         ("all", "link", ({0, 1}, {2})),
+        ("all", "copy", ({0, 1}, {2})),
         ("all/inner", "all", ({2}, {0, 1})),
         ("all", "all", ({0, 1}, {2})),
     ],
@@ -149,6 +151,7 @@ def rewards(folder, *overrides):
 def test_no_file_is_both_trained_on_and_scored(tmp_path, train, scored, expected):
     numbered(tmp_path, "all/a.npz", "all/b.npz", "all/inner/c.npz")
     (tmp_path / "link").symlink_to(tmp_path / "all/inner")
+    shutil.copytree(tmp_path / "all/inner", tmp_path / "copy")
     assert rewards(tmp_path / train, f"data.eval={tmp_path / scored}") == expected
 
 
