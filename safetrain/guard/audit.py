@@ -11,7 +11,7 @@ import torch
 
 from safetrain.errors import SafetrainError
 from safetrain.guard import cure, messages, verdict
-from safetrain.guard.comparison import Comparison, Errors, Trial, values_of
+from safetrain.guard.comparison import MOSTLY_WRONG, Comparison, Errors, Trial, values_of
 from safetrain.guard.history import History, Loss
 from safetrain.guard.locate import Site, quoted
 from safetrain.guard.passes import ROOMY, Batch, Failure, PassResult, is_alive
@@ -80,14 +80,15 @@ def _examine_error(
         return _skipped("needs a batch that repeats, and two replays of it in fp32 differ")
     if higher := _curing_scale(comparison, trial):
         return [Finding(Verdict.SCALE_TOO_LOW, higher)]
-    limits = tolerated
-    if (found := cure.find_local(comparison, trial)) is None:
-        limits = comparison.explained(trial.errors)
-        if trial.errors.excess(limits) <= 1:
-            loss.incurable = excess if excess > cure.GROSS else 0.0
-            return _with_headroom(comparison, history, trial.result.scale, excess)
-        found = cure.find(comparison, trial, cure.candidates(comparison), limits)
-    what, size = _worst(comparison, trial.errors, limits)
+    limits = comparison.explained(trial.errors)
+    is_explained = trial.errors.excess(limits) <= 1
+    is_bearable = is_explained and max(trial.errors.gradient, trial.errors.outputs) < MOSTLY_WRONG
+    found = cure.find_local(comparison, trial, [] if is_bearable else cure.negligible(comparison))
+    if is_explained and found is None:
+        loss.incurable = excess if excess > cure.GROSS else 0.0
+        return _with_headroom(comparison, history, trial.result.scale, excess)
+    found = found or cure.find(comparison, trial, cure.candidates(comparison), limits)
+    what, size = _worst(comparison, trial.errors, tolerated)
     fault = f"the {comparison.batch.engine.dtype} {what} differs from fp32's by {size:.0%}"
     # A kernel that refuses fp32 would refuse a whole model in fp32 too.
     may_widen = comparison.plan.places == comparison.batch.all_fp32().places

@@ -31,15 +31,17 @@ from safetrain.runtime.tensors import floats_in, is_mask, sample, to_host
 # what healthy models show. See docs/real-models.md.
 TOLERANCE = {"fp16": 0.05, "bf16": 0.12}
 # Adam gives each parameter a say however small its gradient, so none may be mostly wrong.
-PARAMETER_TOLERANCE = 0.5
+MOSTLY_WRONG = 0.5
 # A 16-bit pass also rounds each layer's inputs and results. In timm's networks that gives about
 # twice the error of rounded weights alone, so a control rounds four times as coarsely. Its grid is
 # an odd one, or weights from a 16-bit checkpoint would round to themselves.
 _CONTROLS = 17**0.5, 15**0.5, 19**0.5
 _EXPLAINED = 1.5  # Times a control's error.
-_SCRAMBLED = 0.5  # Once rounding alone changes a gradient this much, its error says nothing more.
 # Beside the average element: fp32's own rounding error, where the truth is zero.
 _NEGLIGIBLE = 1e-4
+# The gradient of so few numbers, as of a learnt temperature, may be near zero by chance, so it too
+# only must not be lost. Nine normal numbers fall below a tenth of their usual norm once in 10^7.
+_FEW = 8
 _DEFAULT_EPS = 1e-8
 _LARGEST = 1e6  # Of a finite pass's errors.
 _KERNEL_SEARCHES = 4  # Kinds of module that may turn out to refuse fp32.
@@ -101,7 +103,7 @@ class Comparison:
         self._units = [
             max(a, b / batch.ranks.size) for a, b in zip(self._sizes, floors, strict=True)
         ]
-        each = dict.fromkeys(self._keys, PARAMETER_TOLERANCE)
+        each = dict.fromkeys(self._keys, MOSTLY_WRONG)
         self.tolerated = Errors(self.tolerance, each, self.tolerance)
 
     def trial(self, plan: Plan, scale: float, *more: Observer) -> Trial:
@@ -121,7 +123,8 @@ class Comparison:
             if not control.result.ok:
                 break
             gradient, parameters, outputs = control.errors
-            gradient = _EXPLAINED * gradient if gradient < _SCRAMBLED else _LARGEST
+            # Where rounding alone scrambles a gradient, its error says nothing more.
+            gradient = _EXPLAINED * gradient if gradient < MOSTLY_WRONG else _LARGEST
             limits = Errors(
                 max(limits.gradient, gradient),
                 {
@@ -181,6 +184,8 @@ class Comparison:
             element = own / math.sqrt(max(1, self._counts[key]))
             # A negligible gradient may be drowned by rounding, but not lost.
             matters = element > _NEGLIGIBLE * average or distance <= 1.05 * own
+            if self._counts[key] <= _FEW:
+                matters = math.isclose(distance, own, rel_tol=1e-4)
             moves = element * self._unit > self._eps.get(key, _DEFAULT_EPS)
             parameters[key] = min(distance / unit, _LARGEST) if matters and moves else 0.0
         outputs = max(map(_value_error, values, self._values), default=0.0)

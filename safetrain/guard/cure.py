@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections import defaultdict
 from typing import NamedTuple
@@ -31,25 +32,30 @@ def candidates(comparison: Comparison) -> list[str]:
     return sorted((each for each in able if each in costs), key=costs.__getitem__)
 
 
-def find_local(comparison: Comparison, faulty: Trial) -> Cure | None:
-    """A cure by places of negligible cost and a few others. A diffuse error has none."""
-    costs, places, limits = comparison.costs, candidates(comparison), comparison.tolerated
-    spent = sum(costs.get(each, 0) for each in comparison.batch.engine.plan.places)
-    spare = max(0, _SPARE_SHARE * sum(costs.values()) - spent)
-    count = sum(total <= spare for total in itertools.accumulate(map(costs.__getitem__, places)))
-    cheap, others = places[:count], places[count:]
+def negligible(comparison: Comparison) -> list[str]:
+    """As many of the cheapest candidates as cost next to nothing together."""
+    places, spare = candidates(comparison), _spare(comparison)
+    totals = itertools.accumulate(map(comparison.costs.__getitem__, places))
+    return places[: sum(total <= spare for total in totals)]
+
+
+def find_local(comparison: Comparison, faulty: Trial, free: list[str]) -> Cure | None:
+    """A cure by a few layers that run in a row, and any of ``free``. A diffuse error has none."""
+    costs, limits, places = comparison.costs, comparison.tolerated, candidates(comparison)
+    # A slight error may be chance, and is worth no costly layer.
+    most = math.inf if faulty.errors.excess(limits) > GROSS else _spare(comparison)
+    others = set(places) - set(free)
+    stretch = [each for each, cost in costs.items() if each in others and cost <= most]
 
     def cures(more: list[str]) -> bool:
-        return _curing_trial(comparison, faulty, cheap + more, limits) is not None
+        return _curing_trial(comparison, faulty, free + more, limits) is not None
 
-    if faulty.errors.excess(limits) <= GROSS:  # It may be chance, and is worth no costly layer.
-        others = [each for each in others if costs[each] <= spare]
-    others = [] if cures([]) else others
-    while len(others) > _FEW:
-        middle = len(others) // 2
-        if not (others := next(filter(cures, (others[:middle], others[middle:])), [])):
+    stretch = [] if cures([]) else stretch
+    while len(layers := [each for each in stretch if costs[each]]) > _FEW:
+        middle = stretch.index(layers[len(layers) // 2])
+        if not (stretch := next(filter(cures, (stretch[:middle], stretch[middle:])), [])):
             return None
-    return find(comparison, faulty, cheap + others, limits)
+    return find(comparison, faulty, [each for each in places if each in free + stretch], limits)
 
 
 def find(comparison: Comparison, faulty: Trial, pool: list[str], limits: Errors) -> Cure | None:
@@ -78,6 +84,12 @@ def find(comparison: Comparison, faulty: Trial, pool: list[str], limits: Errors)
     scale = scales.get(frozenset(places), best.result.scale)
     sites = [Site(each, comparison.heaviest.get(each)) for each in places]
     return Cure(sites, scale, minimal)
+
+
+def _spare(comparison: Comparison) -> float:
+    costs = comparison.costs
+    spent = sum(costs.get(each, 0) for each in comparison.batch.engine.plan.places)
+    return max(0, _SPARE_SHARE * sum(costs.values()) - spent)
 
 
 def _target(faulty: Trial, limits: Errors) -> float:

@@ -88,6 +88,20 @@ def test_an_error_that_no_module_causes_puts_the_model_in_fp32():
     assert kinds(precision) == {"fp32_model"} and precision.summary()["dtype"] == "fp32"
 
 
+def test_a_temperature_whose_gradient_is_near_zero_by_chance_is_no_error():
+    torch.manual_seed(0)
+    model = Net(
+        lambda m, x: m.heat * m.layer(x), layer=nn.Linear(8, 8), heat=nn.Parameter(torch.ones(()))
+    )
+    x, y = torch.randn(2, 64, 8)
+    output = model(x).detach()
+    y -= 0.99999 * output * (y * output).sum() / output.square().sum()
+    twin, precision = copy.deepcopy(model), MixedPrecision(model, dtype="bf16")
+    precision.backward(lambda: (model(x) * y).sum())
+    (twin(x) * y).sum().backward()
+    assert relative_error(model.heat.grad, twin.heat.grad) > 0.5 and kinds(precision) == set()
+
+
 def test_residuals_of_exactly_zero_are_no_error_in_an_l1_loss():
     torch.manual_seed(0)
     layer, x = nn.Linear(8, 8), torch.randn(4096, 8) + 1
@@ -188,7 +202,7 @@ def test_a_search_that_reaches_its_bound_says_so():
     precision.backward(lambda: 0 * next(calls) + model(*batch))
     twin(*batch).backward()
     assert any("reached its bound" in event.message for event in precision.events)
-    assert next(calls) <= search.MOST_TRIALS + 12
+    assert next(calls) <= search.MOST_TRIALS + 13
     assert relative_error(model.head.weight.grad, twin.head.weight.grad) < 0.05
 
 
