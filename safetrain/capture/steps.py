@@ -110,7 +110,15 @@ class Graphs:
         """The one that this call is of, which may be new."""
         engine, variants = self._guard.engine, self._variants
         watched = self._guard.history.watched_places()
-        settings = engine.plan, watched, engine.dtype, engine.device, torch.is_grad_enabled()
+        unscaled = {name for name, is_linear in engine.linear_functions.items() if not is_linear}
+        settings = (
+            engine.plan,
+            watched,
+            unscaled,
+            engine.dtype,
+            engine.device,
+            torch.is_grad_enabled(),
+        )
         changes = []
         for index, variant in enumerate(variants):
             if variant.signature == call.signature and variant.settings == settings:

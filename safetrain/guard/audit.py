@@ -83,6 +83,8 @@ def _examine_error(
     limits = comparison.explained(trial.errors)
     is_explained = trial.errors.excess(limits) <= 1
     is_bearable = is_explained and max(trial.errors.gradient, trial.errors.outputs) < MOSTLY_WRONG
+    if not is_explained and (names := _no_longer_linear(comparison.batch, trial.result.scale)):
+        return [Finding(Verdict.NOT_LINEAR, trial.result.scale, functions=names)]
     found = cure.find_local(comparison, trial, [] if is_bearable else cure.negligible(comparison))
     if is_explained and found is None:
         loss.incurable = excess if excess > cure.GROSS else 0.0
@@ -105,6 +107,15 @@ def _examine_error(
     if loss.error:
         findings.append(Finding(Verdict.INCURABLE, cause=f"{fault}, and stays so", size=size))
     return findings
+
+
+def _no_longer_linear(batch: Batch, scale: float) -> list[str]:
+    """A custom function may add a gradient of its own only after a warm-up."""
+    known = batch.engine.linear_functions
+    linear = [name for name in known if known[name]] if batch.differentiates else []
+    for name in linear:
+        del known[name]
+    return verdict.not_linear(batch, scale) if linear else []
 
 
 def _curing_scale(comparison: Comparison, trial: Trial) -> float | None:

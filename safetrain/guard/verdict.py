@@ -89,8 +89,11 @@ def _examine_finite(
 ) -> Finding:
     if result.in_fp32 or not batch.engine.mixed:
         return Finding(Verdict.GOOD)
-    if result.untested and batch.can_test_functions() and (names := _not_linear(batch, result)):
-        return Finding(Verdict.NOT_LINEAR, result.scale, functions=names)
+    if result.untested and batch.can_test_functions():
+        with batch.aside(result), gradients.on_host(result.gradients):
+            names = not_linear(batch, result.scale)
+        if names:
+            return Finding(Verdict.NOT_LINEAR, result.scale, functions=names)
     # A division, or the user's own test for NaN, may have hidden an overflow.
     trains = batch.differentiates and batch.loss is not None
     suspect = result.doubtful or (trains and not result.norm)
@@ -111,14 +114,14 @@ def _examine_finite(
     return Finding(Verdict.GOOD)
 
 
-def _not_linear(batch: Batch, result: PassResult) -> list[str]:
+def not_linear(batch: Batch, scale: float) -> list[str]:
     """Test the custom functions that are new to the guard, and note those that are linear."""
     code, responses = batch.backward_code, []
-    met = code.untested
-    with batch.aside(result), gradients.on_host(result.gradients):
-        for size in backward_code.TEST_SIZES:
-            batch.trial(batch.engine.plan, scale=result.scale, test=size)
-            responses.append(code.responses)
+    met = set(code.untested)
+    for size in backward_code.TEST_SIZES:
+        batch.trial(batch.engine.plan, scale=scale, test=size)
+        responses.append(code.responses)
+        met |= code.untested
     everywhere = batch.ranks.all_gather((met, backward_code.not_linear(*responses)))
     met, found = (set().union(*each) for each in zip(*everywhere, strict=True))
     batch.engine.linear_functions.update(dict.fromkeys(met - found, True))

@@ -161,6 +161,21 @@ def test_a_function_that_is_not_linear(way, rule):
     assert_as_in_fp32(way, POLICIES[0], function(NOT_LINEAR[rule]))
 
 
+@pytest.mark.parametrize("way", DOORS)
+def test_an_audit_finds_a_function_that_is_linear_only_at_first(way):
+    weight = [0.0]
+    between = function(lambda g, x: g + weight[0] * x)
+    torch.manual_seed(0)
+    model = Net(lambda m, x: between(m.layer(x), []), layer=nn.Linear(8, 8))
+    twin, precision, x = copy.deepcopy(model), WAYS[way](model), torch.randn(32, 8)
+    for weight[0] in (0.0, 0.01):
+        model.zero_grad()
+        precision.backward(lambda: model(x).square().mean())
+    twin(x).square().mean().backward()
+    assert relative_error(flat_gradient(model), flat_gradient(twin)) < 0.01
+    assert not precision.promoted and precision.summary()["dtype"] == "fp16"
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_a_linear_function_keeps_its_16_bit_gradients(way):
     dtypes = []
