@@ -119,13 +119,19 @@ def _original(hook: Any) -> Any:
 @contextlib.contextmanager
 def _replacing(leaves_hooks: list[dict[int, Any]], call: Callable[..., Any]) -> Iterator[None]:
     found = [(hooks, dict(hooks)) for hooks in leaves_hooks]
+
+    def restore() -> None:
+        for hooks, originals in found:
+            hooks.update((key, hook) for key, hook in originals.items() if key in hooks)
+
     try:
         for hooks, originals in found:
             hooks.update((key, _Replaced(call, _original(hook))) for key, hook in originals.items())
         yield
-    finally:
-        for hooks, originals in found:
-            hooks.update((key, hook) for key, hook in originals.items() if key in hooks)
+        restore()
+    except BaseException:  # Also Ctrl-C in the line above.
+        restore()
+        raise
 
 
 def ignore(hook: Callable[[Tensor], Any], gradient: Tensor) -> None:

@@ -26,7 +26,7 @@ class Snapshot(Observer):
         self.reach, self._device = reach, device
         if device.type == "cuda" and torch.cuda.device_count() > 1:  # A model may span several.
             reach.stateful += torch.cuda.default_generators
-        self._random = random_streams.capture(device)
+        self.random = random_streams.capture(device)
         self.contents, self.buffers = Contents(reach), Buffers(reach.buffers)
         self._writes = Writes()
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
@@ -62,7 +62,7 @@ class Snapshot(Observer):
     def present(self) -> Snapshot:
         """The same things as they are now. To return to it, restore this snapshot first."""
         now = copy.copy(self)
-        now._random, now.contents = random_streams.capture(self._device), Contents(self.reach)
+        now.random, now.contents = random_streams.capture(self._device), Contents(self.reach)
         now.buffers, now._writes = self.buffers.present(), self._writes.present()
         now._gradients = {}
         now.save_gradients(leaf for leaf, _ in self._gradients.values())
@@ -72,7 +72,7 @@ class Snapshot(Observer):
         self.contents.restore()
         self._writes.restore()
         self.buffers.restore()
-        random_streams.restore(self._random, self._device)
+        random_streams.restore(self.random, self._device)
         for leaf, gradient in self._gradients.values():
             leaf.grad = _clone(gradient)
 

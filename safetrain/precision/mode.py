@@ -148,6 +148,11 @@ class PrecisionMode(TorchFunctionMode):
         self._around = self.hooks["call"]
         self.inspects = bool(self._around) and any(each.inspects for each in observers)
 
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        # Ctrl-C may strike while torch has taken the mode off, and must not become another error.
+        if error is None or modes.innermost() is self:
+            super().__exit__(kind, error, traceback)
+
     # After a graph break the compiler would make a graph of this handler itself, and use it again
     # for another function: it does not tell `tensor.shape` from `tensor.device`.
     @compiler.never_compile_alone

@@ -27,6 +27,7 @@ def clear_own_frames(error: BaseException) -> None:
             if _is_ours(own) or _package(own) == "contextlib":
                 with contextlib.suppress(RuntimeError):  # It is still running.
                     own.clear()
+                    own.f_locals.clear()  # The copy that a debugger or a profiler has made.
 
 
 def _package(frame: FrameType) -> str:

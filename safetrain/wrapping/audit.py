@@ -6,6 +6,7 @@ Nothing of that is kept but what it has shown: promotions, and perhaps a higher 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import traceback
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from torch import Tensor
 from safetrain.compat import dispatch
 from safetrain.errors import SafetrainError
 from safetrain.guard.gradients import Gradients, Graph, Peak
-from safetrain.guard.passes import Batch, Objective, PassSpec, is_alive
+from safetrain.guard.passes import Batch, Objective, PassResult, PassSpec, is_alive
 from safetrain.precision.mode import PrecisionMode
 from safetrain.runtime.tensors import is_dense_float, is_mask, reals_in, to_host
 from safetrain.wrapping.backward import Differentiated
@@ -72,6 +73,14 @@ class _SeededCall(Differentiated):
     def has_roots(self) -> bool:
         return bool(self._shares)
 
+    def run(self, spec: PassSpec) -> PassResult:
+        if spec.backward and not self.passes:
+            # A first pass may put a graph in a cache that no snapshot reaches. It must stay whole.
+            super().run(dataclasses.replace(spec, backward=False, observers=()))
+        return super().run(
+            dataclasses.replace(spec, backward=spec.backward and self.differentiates)
+        )
+
     def compute(self, mode: PrecisionMode) -> Any:
         return self._call.run(mode)
 
@@ -94,8 +103,7 @@ class _SeededCall(Differentiated):
         self, mode: PrecisionMode, objective: Objective, graph: Graph, spec: PassSpec, peak: Peak
     ) -> Gradients:
         call = self._call
-        # A first pass may fill a cache that no snapshot reaches, with tensors that have a graph.
-        retain = self.passes == 1 or call.shares_its_graph(graph.nodes)
+        retain = call.shares_its_graph(graph.nodes)
         call.inner.nodes.clear()
         return self.capture(mode, objective, spec, graph.leaves, call.inner, peak, retain=retain)
 

@@ -25,7 +25,6 @@ from safetrain.guard import gradients
 from safetrain.guard.buffers import Buffers
 from safetrain.guard.gradients import EarlierGradients, Gradients, Graph, Peak
 from safetrain.guard.guard import _AUDITED_FALL
-from safetrain.guard.locate import quoted
 from safetrain.guard.losses import InnerDifferentiation
 from safetrain.guard.parallel import ALONE
 from safetrain.guard.passes import MARGIN, Batch, Failure, Objective, PassResult, PassSpec
@@ -159,7 +158,7 @@ class Backward(Differentiated):
             if self._has_raised and (self._first is None or self._first.error is not None):
                 raise
             if self._call is None:  # Else a replay has raised what the call itself did not.
-                guard.use_fp32(f"safetrain could not guard this model ({quoted(error)})")
+                guard.step_aside(error)
                 self._steps.drop()
                 guard.count_drop("its gradient could not be checked")
                 return None
@@ -253,7 +252,7 @@ class Backward(Differentiated):
         return found
 
     def factor(self, spec: PassSpec) -> Any:
-        return super().factor(spec) if self._unit is None else super().factor(spec) / self._unit
+        return self._factor(spec.scale or 1.0)
 
     def unit(self) -> float:
         return 1.0 if self._unit is None else float(self._unit)
@@ -288,6 +287,7 @@ class Backward(Differentiated):
         size = functools.reduce(lambda a, b: a + b.to(a.device), sizes)
         self._square = size * size
         self._unit = power_of_two(size) if self.history.scales else None
+        self._factors: dict[float, Any] = {}  # By scale, as each takes two launches.
 
     def _after_bad_cotangents(self, spec: PassSpec, result: PassResult) -> PassResult:
         """An infinite slope does no harm if the model stops it, as a ReLU does a square root's."""
@@ -324,11 +324,16 @@ class Backward(Differentiated):
         if lowers_scale and self._first is not None and loss.scale.value >= self._first.scale:
             loss.scale.overflowed()
 
+    def _factor(self, scale: float) -> Any:
+        if scale not in self._factors:
+            self._factors[scale] = scale if self._unit is None else scale / self._unit
+        return self._factors[scale]
+
     def _seeds(self, dtypes: list[torch.dtype], scale: float) -> list[Tensor]:
         cotangents = [each for _, each in self._reached]
         if self._unit is None:
             return cotangents
-        factor = scale / self._unit
+        factor = self._factor(scale)
         pairs = zip(cotangents, dtypes, strict=True)
         return [_product(each, factor.to(each.device), dtype) for each, dtype in pairs]
 

@@ -5,6 +5,7 @@ A call's graph must begin and end at tensors that we know, so that it can be dif
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -201,11 +202,11 @@ class Outputs:
 def _wholes(
     outputs: Sequence[Tensor], older: Sequence[Tensor | None], aliases: Sequence[Tensor]
 ) -> dict[int, Tensor]:
-    """For each output that shares new memory with another, a tensor that covers all of it."""
+    """For each output that overlaps another in new memory, a tensor that covers all of it."""
     groups: dict[int, list[Tensor]] = defaultdict(list)
     for each in filter(is_dense_float, outputs if len(outputs) > 1 else ()):
         groups[autograd.storage_id(each)].append(each)
-    shared = {key: group for key, group in groups.items() if len(group) > 1}
+    shared = {key: group for key, group in groups.items() if _may_overlap(group)}
     for tensor in (*older, *aliases) if shared else ():
         if tensor is not None and is_dense_float(tensor):
             shared.pop(autograd.storage_id(tensor), None)
@@ -218,6 +219,21 @@ def _wholes(
         if is_alike and whole.nbytes == storage.size() and not (bases and whole.is_leaf):
             found |= dict.fromkeys(map(id, group), whole)
     return found
+
+
+def _may_overlap(views: list[Tensor]) -> bool:
+    """False for slices that lie side by side, as a mean and a variance from one layer do."""
+    if len(views) < 2 or len({each.stride() for each in views}) > 1:
+        return len(views) > 1
+    boxes = []
+    for view in views:
+        box, rest = [], int(view.storage_offset())
+        for stride, size in sorted(zip(view.stride(), view.shape, strict=True), reverse=True):
+            start, rest = divmod(rest, stride) if stride else (0, rest)
+            box.append((start, start + size))
+        boxes.append([*box, (rest, rest + 1)])
+    pairs = itertools.combinations(boxes, 2)
+    return any(all(a < d and c < b for (a, b), (c, d) in zip(*p, strict=True)) for p in pairs)
 
 
 def put_back(found: list[tuple[Any, Any]]) -> None:

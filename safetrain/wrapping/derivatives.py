@@ -4,24 +4,33 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from safetrain.errors import PrecisionError
 from safetrain.guard import gradients
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode, active_mode
 from safetrain.wrapping.backward import Recorded, Root
 from safetrain.wrapping.replay import checksums_of
 
+# Whether a batch of gradients is being computed with a graph, which has to join the caller's.
+_joins_the_caller: ContextVar[bool] = ContextVar("joins_the_caller", default=False)
+_CANNOT_JOIN = (
+    "a vectorized gradient with create_graph=True has to replay a wrapped model's call, and this "
+    "call cannot be repeated; pass vectorize=False, or is_grads_batched=False"
+)
+
 
 class Derivative:
     """From the cotangents of the roots ``given``, the gradients of leaves, or of roots by index.
 
     It differentiates the recorded graph. A pass in other dtypes has to replay the call, which it
-    does only if that can be repeated.
+    does only if that can be repeated. ``originals`` are the caller's tensors, by the leaves' ids.
     """
 
     def __init__(
@@ -30,9 +39,10 @@ class Derivative:
         recorded: Recorded,
         given: Sequence[int],
         wanted: Sequence[Tensor | int],
+        originals: Mapping[int, Tensor],
     ) -> None:
         self._engine, self._recorded, self._plan = engine, recorded, engine.plan
-        self._given, self._wanted = given, wanted
+        self._given, self._wanted, self._originals = given, wanted, originals
 
     @functools.cached_property
     def replays(self) -> bool:
@@ -44,38 +54,31 @@ class Derivative:
         mode = active_mode()
         assert mode is not None
         # An observer of operators, as in an audit or a search, has to see those of forward.
-        if (mode.plan is not self._plan or mode.hooks["call"]) and self.replays:
-            return self._replayed(mode, self._wanted, cotangents, is_cut=True)
+        joins, is_observed = _joins_the_caller.get(), bool(mode.hooks["call"])
+        if (joins or is_observed or mode.plan is not self._plan) and self.replays:
+            replay, recorded = self._recorded.replay, self._recorded.roots
+            assert replay is not None
+            wanted = [self._originals.get(id(x), x) if joins else x for x in self._wanted]
+            with replay.call(self._engine, is_cut=not joins) as call:
+                outputs = call.outputs(replay.run(call, self._engine, mode))
+                found = {root.position: outputs.root_at(root.position) for root in recorded}
+                # Other dtypes may draw other masks, or make other choices.
+                if is_observed or replay.is_repeated_by(checksums_of(found), exactly=False):
+                    return self._differentiate(roots_of(found), wanted, cotangents)
+        if joins:
+            raise PrecisionError(_CANNOT_JOIN)
         return self._differentiate(self._recorded.roots, self._wanted, cotangents)
 
-    def in_fp32(self, cotangents: Sequence[Tensor], originals: Mapping[int, Tensor]) -> Any:
-        """For a batch of gradients, which cannot be checked. It is part of the caller's graph."""
-        engine, replays = self._engine, self.replays
-        plan = engine.plan_with(engine.half_places()) if replays else self._plan
-        mode = PrecisionMode(engine.setup, plan)
-        with engine.passing(mode), engine.forward(mode):
-            if not replays:
+    def in_fp32(self, cotangents: Sequence[Tensor], *, creates_graph: bool) -> Any:
+        """For a batch of gradients, which cannot be checked."""
+        engine = self._engine
+        plan = engine.plan_with(engine.half_places()) if self.replays else self._plan
+        mode, outer = PrecisionMode(engine.setup, plan), _joins_the_caller.set(creates_graph)
+        try:
+            with engine.passing(mode), engine.forward(mode), torch.enable_grad():
                 return self(*cotangents)
-            wanted = [originals.get(id(each), each) for each in self._wanted]
-            return self._replayed(mode, wanted, cotangents, is_cut=False)
-
-    def _replayed(
-        self,
-        mode: PrecisionMode,
-        wanted: Sequence[Tensor | int],
-        cotangents: Sequence[Tensor],
-        *,
-        is_cut: bool,
-    ) -> tuple[Tensor | None, ...]:
-        engine, replay = self._engine, self._recorded.replay
-        assert replay is not None
-        with replay.call(engine, is_cut=is_cut) as call:
-            outputs = call.outputs(replay.run(call, engine, mode))
-            found = {root.position: outputs.root_at(root.position) for root in self._recorded.roots}
-            # Other dtypes may draw other masks, or make other choices.
-            if mode.hooks["call"] or replay.is_repeated_by(checksums_of(found), exactly=False):
-                return self._differentiate(roots_of(found), wanted, cotangents)
-        return self._differentiate(self._recorded.roots, self._wanted, cotangents)
+        finally:
+            _joins_the_caller.reset(outer)
 
     def _differentiate(
         self, roots: Sequence[Root], wanted: Sequence[Tensor | int], cotangents: Sequence[Tensor]

@@ -60,7 +60,7 @@ class Forward(Batch):
         }
         self.latest = ForwardPass(outputs, spec.plan, trained, doubts)
         open_doubts = [each for key, each in doubts.items() if key not in record.masked]
-        if not (ranges or record.returns_no_floats or self.engine.device.type == "meta"):
+        if not (ranges or record.returns_no_floats):
             record.returns_no_floats = True
             open_doubts.append(torch.tensor(math.inf))  # This once, as nothing has watched it.
         return Objective(None, record.checks(trained), open_doubts)

@@ -17,8 +17,8 @@ from safetrain.guard import gradients
 from safetrain.guard.backward_code import custom_nodes
 from safetrain.guard.passes import PassSpec, Tally
 from safetrain.precision.mode import active_mode
+from safetrain.precision.recovery import Recovery
 from safetrain.precision.scope import NOTHING
-from safetrain.runtime import random_streams
 from safetrain.runtime.tensors import widen
 from safetrain.wrapping import boundary, links, outside
 from safetrain.wrapping.audit import audit, find_small_heads
@@ -48,7 +48,6 @@ def guarded_call(
 
     If it builds on an earlier call's graph, ``older`` are that one's inputs, by its leaves' ids.
     """
-    random = random_streams.capture(steps.guard.engine.device)
     # A checkpoint expects each run to save the same tensors, so it is only given the gate's one.
     hooks = saved_tensors_hooks(Tensor.detach, _same) if autograd.is_checkpointing() else NOTHING
     with call:
@@ -56,7 +55,7 @@ def guarded_call(
             batch, is_good = _settled(steps, call, name, can_be_audited)
         assert batch.latest is not None
         try:
-            value = Gate(steps, dropped=not is_good).close(call, name, batch.latest, random, older)
+            value = Gate(steps, dropped=not is_good).close(call, name, batch.latest, older)
         except Exception as error:
             if not dispatch.ends_a_recomputation(error):
                 batch.undo()
@@ -140,14 +139,13 @@ class Gate:
         call: Call,
         name: str,
         latest: ForwardPass,
-        random: Any,
         older: Mapping[int, Tensor] | None,
     ) -> Any:
         """Put the gate's outputs in the places of the pass's. Returns the call's result."""
         outputs, originals = latest.outputs, call.inputs.originals
         outer = dict(zip(map(id, outputs.aliases), originals.values(), strict=True))
         if values := list(outputs.roots.values()):
-            recorded = self._record(call, name, latest, random)
+            recorded = self._record(call, name, latest)
             if outputs.edited:  # They are about to get another history.
                 originals = {key: Alias.apply(each) for key, each in originals.items()}
             originals = {**(older or {}), **originals}
@@ -182,7 +180,7 @@ class Gate:
         mode = active_mode()
         # Inside another pass's backward, as inside a GradScaler's, the cotangents are scaled.
         is_scaled = outside.is_scaling() or (mode is not None and mode.door is None)
-        with NOTHING if mode is None else modes.without(mode):
+        with Recovery(steps.guard.engine), NOTHING if mode is None else modes.without(mode):
             found: list[Tensor | None] | None = None
             if self._dropped:
                 is_scaled |= steps.records[recorded.name].has_scaled_gradients()
@@ -205,7 +203,7 @@ class Gate:
     def free(self) -> None:
         self._recorded, self._inputs, self._unused = None, [], set()
 
-    def _record(self, call: Call, name: str, latest: ForwardPass, random: Any) -> Recorded:
+    def _record(self, call: Call, name: str, latest: ForwardPass) -> Recorded:
         outputs = latest.outputs
         graph = gradients.survey(outputs.roots.values())
         order = {id(leaf): index for index, leaf in enumerate(call.inputs.leaves.values())}
@@ -218,7 +216,7 @@ class Gate:
             roots_of(outputs.roots),
             leaves,
             custom_nodes(graph.nodes),
-            Replay(call, random, latest.plan, outputs.roots) if replays else None,
+            Replay(call, latest.plan, outputs.roots) if replays else None,
             is_shared=call.shares_its_graph(graph.nodes),
             is_reusable=not dispatch.has_foreign_functions(graph.nodes),
             changes_state=bool(outputs.changed),
@@ -243,8 +241,9 @@ class Gate:
             return [None] * len(earlier)
         if not (autograd.is_batched(cotangent) or 0 < cotangent.detach().abs().sum() < math.inf):
             return [None] * len(earlier)
-        self._steps.guard.engine.use(self._dtype)
-        with NOTHING if (mode := active_mode()) is None else modes.without(mode):
+        engine, mode = self._steps.guard.engine, active_mode()
+        engine.use(self._dtype)
+        with Recovery(engine), NOTHING if mode is None else modes.without(mode):
             return self._derivative({index: cotangent}, earlier)
 
     def _derivative(
@@ -252,13 +251,13 @@ class Gate:
     ) -> list[Tensor | None]:
         """Gradients, of leaves or of roots by index, from a guarded call of their own."""
         recorded, engine = self._graph(), self._steps.guard.engine
-        derivative = Derivative(engine, recorded, list(given), wanted)
         originals = dict(zip(map(id, recorded.leaves), self._inputs, strict=True))
+        derivative = Derivative(engine, recorded, list(given), wanted, originals)
         if creates_graph := torch.is_grad_enabled():
             self._recorded = recorded._replace(is_shared=True)
         if any(map(autograd.is_batched, given.values())):
-            with torch.enable_grad():
-                found, unit = derivative.in_fp32(list(given.values()), originals), torch.ones(())
+            found = derivative.in_fp32(list(given.values()), creates_graph=creates_graph)
+            unit = torch.ones(())
         else:  # The largest becomes about 1, whatever the size of the caller's loss.
             sizes = [each.detach().abs().amax() for each in given.values() if each.numel()]
             unit = power_of_two(torch.stack(sizes).amax()) if sizes else torch.ones(())

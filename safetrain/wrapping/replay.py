@@ -58,12 +58,12 @@ def checksums_of(roots: Mapping[int, Tensor]) -> dict[int, Checksum]:
 
 
 class Replay:
-    """``random`` is the state that the call began with, and ``roots`` are what it has given."""
+    """``roots`` are the outputs that the call has given, in the dtypes of ``plan``."""
 
-    def __init__(self, call: Call, random: Any, plan: Plan, roots: Mapping[int, Tensor]) -> None:
+    def __init__(self, call: Call, plan: Plan, roots: Mapping[int, Tensor]) -> None:
         self._call = call.module, call.forward, call.args, call.kwargs
         self._leaves, self._originals = call.inputs.leaves, call.inputs.originals
-        self._random, self.plan, self._checksums = random, plan, checksums_of(roots)
+        self._random, self.plan, self._checksums = call.snapshot.random, plan, checksums_of(roots)
         inputs = tensors_in((call.args, call.kwargs))
         self._versions = [(each, autograd.version(each)) for each in inputs]
 

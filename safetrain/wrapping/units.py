@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from safetrain.compact.tensors import is_arithmetic
-from safetrain.compat import distributed
+from safetrain.compat import autograd, distributed
 from safetrain.compat import modules as private
 from safetrain.errors import PrecisionError
 from safetrain.guard.writes import called_by_fsdp
@@ -84,6 +84,7 @@ class Units:
         self._shells: set[int] = set()
         self._stacks: dict[int, int] = {}  # Those that hold a list, with their sizes.
         self._met, self._parallel = met_collectives, set(map(id, sharded + replicated))
+        self._is_under_ddp = False
         self._total = sum(self._visit(root, {}) for root in tree.roots.values())
 
     def has_weights(self, module: nn.Module) -> bool:
@@ -92,8 +93,11 @@ class Units:
     def is_shell(self, module: nn.Module) -> bool:
         if id(module) in self._shells:
             return True
-        splits = distributed.running_ddp() is not None and torch.is_grad_enabled()
-        return splits and self._stacks.get(id(module), 0) > _LARGEST_SHARE * self._total
+        if not torch.is_grad_enabled():
+            return False
+        if autograd.running_backward() is None:  # Else a checkpoint repeats what it did then.
+            self._is_under_ddp = distributed.running_ddp() is not None
+        return self._is_under_ddp and self._stacks.get(id(module), 0) > _LARGEST_SHARE * self._total
 
     def _visit(self, module: nn.Module, sizes: dict[nn.Module, int]) -> int:
         """Returns how many trained weights a module has, its children's too."""

@@ -14,16 +14,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from safetrain.compat import autograd, compiler, dispatch, modes
 from safetrain.errors import SafetrainError
-from safetrain.guard import evaluation
+from safetrain.guard import evaluation, messages
 from safetrain.guard.buffers import Buffers
 from safetrain.guard.controls import Controls
 from safetrain.guard.guard import Guard
-from safetrain.guard.locate import quoted
 from safetrain.guard.passes import Tally, is_alive
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode, active_mode
 from safetrain.precision.plan import LOSS, ROOT, Plan
 from safetrain.precision.policy import DTYPES, Policy
+from safetrain.precision.recovery import Recovery
 from safetrain.runtime.tensors import Args, Function, Kwargs, map_call, widen
 from safetrain.wrapping import autocasts, outside, trainers
 from safetrain.wrapping.boundary import Masks, Outputs
@@ -84,6 +84,12 @@ class Wrapper:
     def _outermost(
         self, resume: Function, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
     ) -> Any:
+        with Recovery(self.engine):
+            return self._dispatch(resume, module, forward, args, kwargs)
+
+    def _dispatch(
+        self, resume: Function, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
+    ) -> Any:
         engine = self.engine
         if (optimizer := outside.stepping()) is not None:  # This call is inside its closure.
             self.guard.review_optimizer(optimizer)
@@ -97,8 +103,8 @@ class Wrapper:
         except SafetrainError:
             raise
         except Exception as error:
-            self._step_aside(quoted(error))
-        if self.is_plain:
+            self._step_aside(messages.own_error(error))
+        if self.is_plain or engine.device.type == "meta":  # That has no numbers to check.
             return _plainly(resume(forward), args, kwargs)
         return self._enter(resume, module, forward, args, kwargs)
 
@@ -121,7 +127,7 @@ class Wrapper:
         self.is_plain = True
         self._steps.remove_hooks()
         with contextlib.suppress(Exception):  # It looks at the model again, after its one line.
-            self.guard.use_fp32(f"safetrain could not guard this model ({fault})")
+            self.guard.use_fp32(fault)
 
     def _choose_dtype(self, module: nn.Module, forward: Function) -> None:
         """A call outside any block, as those of ``generate()`` often are, follows training."""
@@ -155,7 +161,7 @@ class Wrapper:
             is_final = isinstance(error, SafetrainError | torch.OutOfMemoryError)
             if is_final or dispatch.ends_a_recomputation(error) or not is_alive(self.engine.device):
                 raise
-            fault = quoted(error)
+            fault = messages.own_error(error)
             traceback.clear_frames(error.__traceback__)  # They hold the pass's graph.
         buffers, self.is_plain = Buffers(self.engine.tree.buffer_slots), True
         try:

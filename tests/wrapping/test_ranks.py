@@ -7,4 +7,4 @@ from tests.launching import TORCHRUN, python
 
 @pytest.mark.slow
 def test_a_fault_on_one_rank_leaves_the_ranks_identical_and_like_fp32():
-    assert python(*TORCHRUN, Path(__file__).with_name("two_ranks.py")).stdout.count("holds") == 16
+    assert python(*TORCHRUN, Path(__file__).with_name("two_ranks.py")).stdout.count("holds") == 18

@@ -7,6 +7,7 @@ import math
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -207,6 +208,18 @@ def test_a_flop_counter_sees_an_audited_call_once():
     assert totals[0] == totals[1] > 0
 
 
+def test_an_audit_leaves_the_graph_in_a_hidden_cache_whole():
+    doubled = functools.cache(lambda weight: 2 * weight.tanh())
+    model = Net(lambda m, x: m.net(x) @ doubled(m.weight), net=net(4))
+    model.weight = nn.Parameter(torch.randn(4, 4))
+    twin, x = copy.deepcopy(model), batch()
+    for each in (wrap(model), twin):
+        for _ in range(3):
+            doubled.cache_clear()
+            each(x).square().mean().backward()
+    assert_same_gradient(model, twin)
+
+
 def test_calls_that_are_never_differentiated_are_audited_ever_more_rarely():
     model = wrap(net())
     passes, audited = passes_of(model[0]), []
@@ -248,3 +261,16 @@ def test_a_loss_scaler_of_the_loops_own_trains_and_finds_its_limit(dtype):
             assert relative_error(flat_gradient(model) / scale, flat_gradient(twin)) < 0.05
         scale, skipped = scale * (2 if is_finite else 1 / 16), skipped + (not is_finite)
     assert 0 < skipped < 8 and math.isfinite(scale)
+
+
+def test_a_checkpointed_stack_is_split_under_ddp_in_backward_as_in_forward():
+    stack = nn.Sequential(net(4), nn.Tanh(), net(4))
+    model = Net(lambda m, x: checkpoint(m.stack, x, use_reentrant=False), stack=stack)
+    twin, x = copy.deepcopy(model), batch()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        for each in (nn.parallel.DistributedDataParallel(wrap(model)), twin):
+            each(x).square().mean().backward()
+    finally:
+        dist.destroy_process_group()
+    assert_same_gradient(model, twin)

@@ -1,6 +1,7 @@
 """A wrapped model in ordinary code, against the same code in fp32."""
 
 import copy
+import functools
 import gc
 import inspect
 import io
@@ -395,6 +396,41 @@ def jacobian_in_one_batched_pass(door, gain):
 
 
 @loop
+def hessians_in_batched_passes(door, gain):
+    model, x = door(net()), torch.randn(4)
+    first, second = (
+        torch.autograd.functional.hessian(
+            lambda x: model(gain * x).sum(), x, create_graph=each, vectorize=True
+        )
+        for each in (False, True)
+    )
+    second.square().sum().backward()
+    return first, second, flat_gradient(model)
+
+
+@loop
+def gradient_of_a_slice_that_feeds_another_output(door, gain):
+    def forward(m, x):
+        both = m.encoder(gain * x)
+        mean, spread = both[:, :4], both[:, 4:]
+        return m.decoder(mean + spread.exp()), mean, spread
+
+    output, mean, spread = door(Net(forward, encoder=net(8), decoder=net()))(batch())
+    return torch.autograd.grad(output.sum() + mean.square().sum(), [mean, spread])
+
+
+@loop
+def two_inputs_with_graphs_in_nested_checkpoints(door, gain):
+    def inner(x):
+        return model(x.sin(), [x.cos(), gain * x])
+
+    model = door(Net(lambda m, a, b: m.a(b[1]) * m.b(a + b[0]), a=net(4), b=net(4)))
+    x, run = batch().requires_grad_(), functools.partial(checkpoint, use_reentrant=False)
+    run(lambda x: inner(run(inner, x)), x).square().mean().backward()
+    return flat_gradient(model), x.grad
+
+
+@loop
 def output_is_complex(door, gain):
     model = door(Net(lambda m, x: torch.fft.rfft(m.net(x)), net=net(8)))
     model(batch(gain)).abs().mean().backward()
@@ -645,11 +681,23 @@ def test_a_tensor_that_slips_out_is_not_differentiated_unchecked():
         slipped.x.float().sum().backward()
 
 
-def test_a_line_search_is_told_of_its_floor():
-    model, x = wrap(net()), batch()
-    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2, line_search_fn="strong_wolfe")
-    optimizer.step(lambda: (loss := model(x).square().mean()).backward() or loss)
-    assert sum("LBFGS" in event.message for event in guard_of(model).events) == 1
+def test_a_model_that_a_line_search_steps_runs_in_fp32_with_one_line():
+    model, x = net(), batch()
+    twin = copy.deepcopy(model)
+    for each in (wrap(model), twin):
+        optimizer = torch.optim.LBFGS(each.parameters(), max_iter=5, line_search_fn="strong_wolfe")
+        optimizer.step(lambda: (loss := each(x).square().mean()).backward() or loss.detach())
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    assert [event.kind for event in guard_of(model).events] == ["fp32_model"]
+
+
+def test_a_call_on_the_meta_device_decides_nothing():
+    model = wrap(net().to("meta"))
+    model(torch.empty(3, 4, device="meta")).sum().backward()
+    seen = dtypes_in(model.to_empty(device="cpu"))
+    model.load_state_dict(net().state_dict())
+    model(batch())
+    assert seen == [torch.float16] and not guard_of(model).events
 
 
 def test_every_policy_field_applies():

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed._functional_collectives import all_gather_tensor_autograd
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.nn.functional import all_reduce
@@ -112,6 +113,29 @@ def overlap():
     print("overlap holds", flush=True)
 
 
+def functional_collective():
+    """Its backward sums gradients across ranks, whose hidden scales would differ."""
+
+    class Contrastive(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = Block()
+
+        def forward(self, x):
+            features = all_gather_tensor_autograd(self.encoder(x), 0, dist.group.WORLD)
+            return (features @ features.T).square().mean()
+
+    torch.manual_seed(0)
+    model, rank, found = Contrastive(), dist.get_rank(), []
+    x = torch.randn(2, 8, 8)[rank]
+    for each in (copy.deepcopy(model), wrap(model)):
+        for _ in range(3):
+            (1000**rank * each(x)).backward()
+        found.append(torch.cat([p.grad.flatten() for p in each.parameters()]))
+    assert 0 < (found[1] - found[0]).norm() / found[0].norm() < 0.01
+    print("functional collective holds", flush=True)
+
+
 def half_weights():
     model = DistributedDataParallel(wrap(Model().half()))
     model(torch.randn(16, 4).half()).square().mean().backward()
@@ -132,6 +156,7 @@ if __name__ == "__main__":
     compare("fsdp", sharded)
     compare("fsdp inside", sharded, checkpoints=True)
     overlap()
+    functional_collective()
     half_weights()
     dist.barrier()  # Or gloo may still be freeing a tensor when Python exits, and abort.
     dist.destroy_process_group()
