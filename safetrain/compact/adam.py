@@ -52,7 +52,7 @@ def _dithered(value: Tensor, noise: Tensor) -> Tensor:
 
 
 def can_update(group: dict[str, Any]) -> bool:
-    return not (group["amsgrad"] or group["differentiable"])
+    return not (group["amsgrad"] or group["capturable"])
 
 
 def step(optimizer: Any, group: dict[str, Any], weights: list[Tensor]) -> None:
@@ -70,9 +70,17 @@ def step(optimizer: Any, group: dict[str, Any], weights: list[Tensor]) -> None:
         operands = _flat(weight, bits.make_room(weight), weight.grad, *map(state.get, MOMENTS))
         given = numbers(int(state["step"].add_(1)), weight.device)
         _run(list(operands), given, piece)
-        torch.autograd.graph.increment_version(weight)
+        torch.autograd.graph.increment_version([weight, bits.make_room(weight)])
         if scale != 1:
             weight.grad.div_(scale)  # type: ignore[union-attr]
+
+
+def hand_back(optimizer: Any) -> None:
+    """torch's fused kernel wants the count on the weight's device."""
+    for group in (each for each in optimizer.param_groups if each.get("fused")):
+        for weight in group["params"]:
+            if "step" in (state := optimizer.state.get(weight, {})):
+                state["step"] = state["step"].to(weight.device)
 
 
 def is_dense(weight: Tensor) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections import Counter
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import unserializable_hook
 
 from safetrain.compact import bits
+from safetrain.compact.tensors import CompactParameter
 from safetrain.compat import autograd, modes
 
 _KEY = "sums_exactly"
+_DIRECT_USES = 2  # Two gradients are added with one rounding, as any sum is in the end.
 
 
 def sum_exactly(parameter: Tensor) -> None:
@@ -29,7 +32,7 @@ def add_(total: Tensor, gradient: Tensor) -> None:
     """``total.add_(gradient)``, for gradients of any kind."""
     with modes.without_torch_function():
         if is_narrow := _is_narrow(total):
-            bits.make_room(total)
+            _make_room(total)
             bits.store(total, bits.master(total).add_(gradient))
     if not is_narrow:
         total.add_(gradient)
@@ -38,7 +41,54 @@ def add_(total: Tensor, gradient: Tensor) -> None:
 def copy_low_bits(target: Tensor | None, source: Tensor) -> None:
     """After a copy of a gradient, or a product with a power of two, which leaves them right."""
     if target is not None and _is_narrow(target) and (low := bits.low_of(source)) is not None:
-        bits.make_room(target).copy_(low)
+        _make_room(target).copy_(low)
+
+
+def is_sum(tensor: Tensor) -> bool:
+    return _is_narrow(tensor) and _KEY in vars(tensor.untyped_storage())
+
+
+class WideSums:
+    """Within one backward pass, autograd adds up a leaf's gradients in the leaf's own dtype."""
+
+    def __init__(self) -> None:
+        self._uses: Counter[int] = Counter()
+        self._collectors: dict[int, Tensor] = {}
+
+    def collecting(self, inputs: list[Tensor]) -> list[Tensor]:
+        """Where a call's gradients are to go: for a weight that many calls use, to an fp32 sum."""
+        keys = [id(each) for each in inputs if type(each) is CompactParameter]
+        self._uses.update(keys)
+        if all(self._uses[key] <= _DIRECT_USES for key in keys):
+            return inputs
+        for each in inputs:
+            if self._uses[id(each)] > _DIRECT_USES and id(each) not in self._collectors:
+                self._collectors[id(each)] = _Collector.apply(each)
+        return [self._collectors.get(id(each), each) for each in inputs]
+
+    def clear(self) -> None:
+        self._uses.clear()
+        self._collectors.clear()
+
+
+class _Collector(torch.autograd.Function):
+    """Its result has a weight's shape and fp32's dtype, and takes no memory."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return torch.empty_strided(
+            weight.shape, [0] * weight.dim(), device=weight.device, dtype=torch.float32
+        )
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        return gradient
+
+
+def _make_room(gradient: Tensor) -> Tensor:
+    vars(gradient.untyped_storage())[_KEY] = True
+    return bits.make_room(gradient)
 
 
 def _is_narrow(gradient: Tensor) -> bool:

@@ -33,7 +33,8 @@ def has_master(tensor: Tensor) -> bool:
 class Masters:
     """fp32 copies of a call's 16-bit operands. Plain ones too, since kernels refuse a mixture."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_sparse_gradient: bool) -> None:
+        self._is_sparse = has_sparse_gradient
         # By the id of a copy: the original, the copy, and the copy's node before the call.
         self.pairs: dict[int, tuple[Tensor, Tensor, Any]] = {}
 
@@ -49,6 +50,9 @@ class Masters:
         # Only an ordinary tensor counts its writes.
         with torch.inference_mode(False), torch.set_grad_enabled(linked):
             copy = bits.master(tensor) if tensor.dtype in HALF else tensor.as_subclass(Tensor)
+            if self._is_sparse and copy.requires_grad:  # The backward of a cast would refuse it.
+                values, copy = copy.detach(), tensor + copy.new_zeros(1)
+                copy.data.copy_(values)
         if tensor.dtype is _BF16:
             saving.note_source(copy, tensor)
         self.pairs[id(copy)] = tensor, copy, copy.grad_fn

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from safetrain.compact import adam, bits, pending
+from safetrain.compact import adam, bits, pending, rounding
 from safetrain.compact.masters import is_compact
 from safetrain.compact.tensors import CompactParameter, own_kernels, posing_as_fp32
 from safetrain.compat import autograd, compiler, modes, subclasses
@@ -82,6 +82,8 @@ def _name(step: Function) -> str:
 @compiler.never_compile_alone
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """A closure may be about to call the model for the first time, and make it compact."""
+    if torch.compiler.is_dynamo_compiling():
+        compiler.break_graph()
     if _has_compact(optimizer):
         require_servable(optimizer)
     elif adopters:
@@ -89,20 +91,31 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 def _step(step: Function, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        compiler.break_graph()
     if _running.get() is optimizer:  # A subclass is calling its parent's.
         return step(optimizer, *args, **kwargs)
-    if _has_compact(optimizer):
-        _served.add(optimizer)
-    elif optimizer in _served:  # Its model has been made plain.
-        _served.discard(optimizer)
-        widen_state((p for p in _parameters(optimizer) if p.dtype not in HALF), optimizer)
+    if (has_compact := _has_compact(optimizer)) != (optimizer in _served):
+        (_served.add if has_compact else _served.discard)(optimizer)
+        if not (has_compact and _name(step) in _ADAMS):
+            wide = (p for p in _parameters(optimizer) if is_compact(p) or p.dtype not in HALF)
+            widen_state(wide, optimizer)
+            adam.hand_back(optimizer)
     if not (optimizer in _served or (adopters and (args or kwargs))):
         return step(optimizer, *args, **kwargs)
     return compiler.outside_compiler(_served_step, step, optimizer, args, kwargs)
 
 
+compiler.never_compile_alone(_step, callees=False)
+
+
+@compiler.never_compile_alone
 def _has_compact(optimizer: Optimizer) -> bool:
-    return CompactParameter in map(type, _parameters(optimizer))
+    """It may be used inside a pass, as in an autocast block."""
+    parameters = _parameters(optimizer)
+    for each in filter(rounding.is_rounded, parameters):
+        rounding.expose(each)
+    return CompactParameter in map(type, parameters)
 
 
 def _served_step(resume: Any, step: Function, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -188,9 +201,6 @@ def _holding_only(optimizer: Optimizer, group: dict[str, Any], weights: Any) -> 
 def _as_a_whole(step: Function, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
     """It may count its steps or take a norm over all gradients, so it is called only once."""
     name, weights = type(optimizer).__name__, list(filter(is_compact, _parameters(optimizer)))
-    widen_state(
-        (p for p in _parameters(optimizer) if is_compact(p) or p.dtype not in HALF), optimizer
-    )
     args = tuple(map(_unposed, args))
     kwargs = {key: _unposed(value) for key, value in kwargs.items()}
     before = [] if optimizer in _proven else list(map(_fingerprint, weights))
@@ -247,6 +257,9 @@ def _state_dict(method: Function, optimizer: Optimizer) -> dict[str, Any]:
 def _load_state_dict(method: Function, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     """torch casts the state to each weight's dtype, which is right only for Adam's kernel."""
     saved = state_dict.get(bits.LOW, {})
+    if not (_has_compact(optimizer) or saved):
+        method(optimizer, state_dict)
+        return
     listed = [(p, saved[key]) for key, p in _by_key(optimizer, state_dict) if key in saved]
     for adopt in adopters:
         adopt(weight for weight, _ in listed)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from safetrain.compact import bits, gradients, optimizers, traced
 from safetrain.compact.masters import is_compact
+from safetrain.compact.rounding import is_rounded
 from safetrain.compact.tensors import ORDINARY, CompactParameter, CompactTensor
 from safetrain.compat import modes
 from safetrain.compat.replicas import rebuild_reducers
@@ -22,7 +22,6 @@ from safetrain.errors import ConfigError
 from safetrain.runtime.tensors import CASTABLE
 
 _BF16, _COMPACT = torch.bfloat16, (CompactParameter, CompactTensor)
-_rounded: set[int] = set()  # The ids of the parameters that a pass has made plain.
 
 
 def make_compact(parameters: Iterable[Tensor], *, trains: bool = False) -> None:
@@ -34,7 +33,7 @@ def make_compact(parameters: Iterable[Tensor], *, trains: bool = False) -> None:
     with modes.without_torch_function():
         for each in parameters:
             dtype = each.dtype
-            if not (id(each) in _rounded or (type(each) is CompactParameter and dtype is _BF16)):
+            if not (is_rounded(each) or (type(each) is CompactParameter and dtype is _BF16)):
                 _adopt(each, converted)
                 changed += [each] if each.dtype is not dtype else []
             if each.requires_grad and is_compact(each):
@@ -120,33 +119,3 @@ def _replace_data(parameter: Tensor, data: Tensor) -> None:
     gradient, parameter.grad = parameter.grad, None
     parameter.data = data
     parameter.grad = None if gradient is None else gradient.to(data.dtype)
-
-
-@contextlib.contextmanager
-def rounded(parameters: Iterable[Tensor], exact: Collection[int]) -> Iterator[None]:
-    """For a pass, compact parameters are plain bf16 ones, at no cost. Those with these ids stay."""
-    parameters = list(parameters)
-    inner = [each for each in parameters if id(each) in exact and id(each) in _rounded]
-    plain = [
-        each for each in parameters if type(each) is CompactParameter and id(each) not in exact
-    ]
-    try:
-        _switch(inner, plain)
-        yield
-    finally:
-        _switch(plain, inner)
-
-
-def _switch(exposed: Iterable[Tensor], hidden: Iterable[Tensor]) -> None:
-    for each in exposed:
-        expose(each)
-    for each in hidden:
-        _rounded.add(id(each))
-        each.__class__ = nn.Parameter
-
-
-def expose(parameter: Tensor) -> None:
-    """Let a parameter that is ``rounded`` show its master again, as for an edit."""
-    if id(parameter) in _rounded:
-        parameter.__class__ = CompactParameter
-        _rounded.discard(id(parameter))

@@ -109,7 +109,16 @@ def _untouched(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def _viewed(func: Function, args: Args, kwargs: Kwargs) -> Any:
     with without_subclasses():
-        return map_tensors(_as_compact, func(*args, **kwargs))
+        result = func(*args, **kwargs)
+        is_others = bool(args) and not isinstance(args[0], CompactTensor)  # `x.view_as(weight)`
+        return result if is_others else map_tensors(_as_compact, result)
+
+
+def _detached(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    result = _viewed(func, args, kwargs)
+    if subclasses.is_making_a_parameter():
+        result.__class__ = type(args[0])
+    return result
 
 
 def _rearranged(func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -244,7 +253,7 @@ def _one_by_one(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _on_masters(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    masters = Masters()
+    masters = Masters(has_sparse_gradient=kwargs.get("sparse") is True)
     with without_subclasses():
         wide_args, wide_kwargs = map_call(masters.widen, args, kwargs)
     if not masters.pairs:
@@ -307,9 +316,10 @@ _TABLE: dict[Rule, str] = {
     """,
     _raw: "data_ptr const_data_ptr untyped_storage storage __dlpack__",
     _viewed: """
-        detach t transpose permute squeeze unsqueeze expand expand_as view_as narrow select
+        t transpose permute squeeze unsqueeze expand expand_as view_as narrow select
         as_strided unflatten split chunk unbind __iter__
     """,
+    _detached: "detach",
     _reinterpreted: "view",
     _rearranged: "__getitem__ reshape flatten contiguous cpu cuda pin_memory",
     _copied: "clone to bfloat16",

@@ -17,11 +17,21 @@ make_subclass = function("torch.Tensor._make_subclass", _FEATURE)
 
 
 def is_converting_a_module() -> bool:
-    """Whether the first caller outside safetrain is ``Module.to``, ``float`` or the like."""
+    """Whether the caller is ``Module.to``, ``float`` or the like."""
+    return _caller() == "Module._apply"
+
+
+def is_making_a_parameter() -> bool:
+    """Whether the caller is ``nn.Parameter``, which wants ``detach`` to keep a subclass."""
+    return _caller() == "Parameter.__new__"
+
+
+def _caller() -> str:
+    """The innermost function outside safetrain."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("safetrain."):
         frame = frame.f_back
-    return frame is not None and frame.f_code.co_qualname == "Module._apply"
+    return "" if frame is None else frame.f_code.co_qualname
 
 
 def intercept_step(kind: type[Optimizer], around: Callable[..., Any]) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,12 +13,6 @@ from safetrain.errors import ConfigError
 from safetrain.runtime.tensors import HALF, is_gathered_in_fp16
 
 _KEY = "_safetrain_casts"
-
-
-def sharded_among(modules: Sequence[nn.Module]) -> list[nn.Module]:
-    if not any(map(distributed.is_sharded_class, set(map(type, modules)))):
-        return []
-    return list(filter(distributed.is_sharded, modules))
 
 
 def take_over_casts(units: Iterable[nn.Module]) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import logging
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from safetrain.compact import optimizers as stepping
 from safetrain.compact import parameters as compact
 from safetrain.compact.masters import is_compact
+from safetrain.compact.rounding import rounded
 from safetrain.compat import distributed
 from safetrain.compat.subclasses import without_subclasses
 from safetrain.errors import ConfigError
@@ -42,7 +43,7 @@ class Storage:
     def natural_dtype(self) -> str:
         """To compute in, unless one is asked for: bf16 for weights that are or were stored so."""
         if not self._suits_bf16:
-            units = sharding.sharded_among(self._tree.all_modules())
+            units = _of_kind(self._tree.all_modules(), distributed.is_sharded_class)
             stored = map(_dtype, self._tree.parameters.values())
             gathered = map(distributed.gathered_dtype, units)
             self._suits_bf16 = torch.bfloat16 in itertools.chain(gathered, stored)
@@ -57,22 +58,30 @@ class Storage:
         parameters = self._tree.parameters.values()
         self._follow_sharding(trains=trains, mixed=mixed)
         self.is_compact &= mixed
+        scripted = self._scripted() if self.is_compact else set()
         if self.is_compact:
-            compact.make_compact(parameters, trains=trains)
+            compact.make_compact((x for x in parameters if id(x) not in scripted), trains=trains)
         with without_subclasses():
             small = [each for each in parameters if each.dtype in HALF]
             trained = [each for each in small if (trains and each.requires_grad) or not mixed]
         if trained and self._units:  # What FSDP has gathered is a copy, and its own.
             theirs = {id(each) for unit in self._units for each in unit.parameters()}
             trained = [each for each in trained if id(each) not in theirs]
-        widened = [] if self.is_compact else trained
+        widened = [x for x in trained if id(x) in scripted] if self.is_compact else trained
         self.has_half = len(small) > len(widened) or not self.gathered.isdisjoint(HALF)
         if trains or not self.has_half:  # Else a buffer may be a 16-bit model's cache.
             self._tree.widen_buffers()
         make_masters(widened, self._optimizers, says_so=mixed)
 
+    def _scripted(self) -> set[int]:
+        """The ids of TorchScript's parameters, which it would never read as their masters."""
+        modules = _of_kind(
+            self._tree.all_modules(), lambda x: issubclass(x, torch.jit.ScriptModule)
+        )
+        return {id(each) for module in modules for each in module.parameters()}
+
     def _follow_sharding(self, *, trains: bool, mixed: bool) -> None:
-        self._units = sharding.sharded_among(self._tree.all_modules())
+        self._units = _of_kind(self._tree.all_modules(), distributed.is_sharded_class)
         self.gathered = set(map(distributed.gathered_dtype, self._units))
         if self._units and self.is_compact:
             raise ConfigError(
@@ -90,10 +99,16 @@ class Storage:
         if not self.is_compact or dtype is not torch.bfloat16:
             return contextlib.nullcontext()
         modules = self._tree.modules
-        # A module's code may read its children's weights itself.
+        # Unlike `plan.parameters`, these include a weight that is tied to a 16-bit place.
         promoted = (modules[place] for place in plan.places if place in modules)
-        exact = {id(each) for module in promoted for each in module.parameters()}
-        return compact.rounded(self._tree.parameters.values(), exact)
+        exact = {id(each) for module in promoted for each in module.parameters(recurse=False)}
+        return rounded(self._tree.parameters.values(), exact)
+
+
+def _of_kind(modules: Sequence[nn.Module], test: Callable[[type], bool]) -> list[nn.Module]:
+    """Each class is tested once, since this is on the path of every pass."""
+    kinds = set(filter(test, set(map(type, modules))))
+    return [each for each in modules if type(each) in kinds] if kinds else []
 
 
 def make_masters(

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from safetrain.compact.parameters import expose
+from safetrain.compact.rounding import before_write
 from safetrain.compat.autograd import ordinary_version as _version
 from safetrain.compat.autograd import storage_id
+from safetrain.runtime.tensors import widen
 
 
 class WeightCopy:
@@ -47,7 +48,7 @@ class WeightCopy:
             self._current.clear()
         else:
             self._current.pop(id(master), None)
-            expose(master)
+            before_write(master)
 
     def read(self, master: Tensor) -> Tensor:
         """The master in 16 bits, differentiably. Not for use inside a ``torch.func`` transform."""
@@ -109,7 +110,9 @@ class WeightCopy:
     def snapshot(self, masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Independent 16-bit tensors with the masters' present values."""
         return {
-            name: master.detach().to(self.dtype if master.is_floating_point() else None, copy=True)
+            name: widen(master.detach()).to(
+                self.dtype if master.is_floating_point() else None, copy=True
+            )
             for name, master in masters.items()
         }
 

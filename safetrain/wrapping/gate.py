@@ -156,7 +156,7 @@ class Gate:
                 vars(token.untyped_storage())["recorded"] = recorded
             else:
                 self._recorded = recorded
-            found = _Node.apply(self, values, token, *self._inputs)
+            found = _Node.apply(self, values, token, *self._steps.sums.collecting(self._inputs))
             if len(values) > 1 and not self._dropped:
                 found = links.linked(values, found, self._parts)
             gated = dict(zip(map(id, values), found, strict=True))

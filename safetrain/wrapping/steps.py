@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from safetrain.compact.gradients import WideSums
 from safetrain.compat import autograd
 from safetrain.guard import gradients
 from safetrain.guard.guard import Guard
@@ -31,6 +32,7 @@ class Steps:
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
         self.has_dropped = False  # In this step.
+        self.sums = WideSums()
         self.records: dict[str, CallRecord] = defaultdict(CallRecord)  # By place.
         self._has_differentiated, self._plan = False, guard.engine.plan
         self._counts, self._earlier = True, Tally()  # What had been counted before this step.
@@ -63,6 +65,7 @@ class Steps:
             self._shields.pop().remove()
 
     def note_backward(self, name: str) -> None:
+        self.sums.clear()
         self._has_differentiated, self.records[name].calls_since_backward = True, 0
 
     def drop(self) -> None:

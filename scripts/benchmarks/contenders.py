@@ -146,14 +146,26 @@ class Wrapped(Plain):
         compiled: bool,
         audit_every: int,
         dtype: str = "fp16",
+        weights: str = "fp32",
         **options: Any,
     ) -> None:
-        model = safetrain.wrap(workload.model, dtype=dtype, audit_every=audit_every)
+        model = safetrain.wrap(
+            workload.model, dtype=dtype, audit_every=audit_every, weights=weights
+        )
         self.guard = safetrain.guard_of(model)
         super().__init__(workload, compiled, **options)
 
     def summary(self) -> dict[str, Any]:
         return self.guard.summary()
+
+
+class Compact(Wrapped):
+    """safetrain.wrap with compact weights, which suit bf16 whatever its rivals compute in."""
+
+    def __init__(
+        self, workload: Workload, compiled: bool, audit_every: int, dtype: str = "", **options: Any
+    ) -> None:
+        super().__init__(workload, compiled, audit_every, "bf16", weights="compact", **options)
 
 
 class Unguarded(Safetrain):

@@ -14,9 +14,14 @@ PARTS = ("recipes", "graphs", "capture", "probes", *SUITES, "eager", "compiled")
 RECIPES = ("edsr_paper", "edsr", "dreamer")
 MODELS = ("edsr", "dreamer", "policy", "gpt2", "resnet50", "bert", "vit", "llama", "wide")
 COMPILED = ("edsr", "gpt2", "bert")  # Unless --models names others.
-CONTENDERS = ("capture", "MixedPrecision", "wrap", "amp-bf16", "fp32")
+CONTENDERS = ("capture", "MixedPrecision", "wrap", "compact", "amp-bf16", "fp32")
 TESTS = Path(__file__).parents[2] / "tests"
-TEST_FILES = ("capture/test_*.py", "training/test_on_cuda.py", "recipes/world_model/test_waits.py")
+TEST_FILES = (
+    "capture/test_*.py",
+    "compact/test_*_on_cuda.py",
+    "training/test_on_cuda.py",
+    "recipes/world_model/test_waits.py",
+)
 
 
 def stages(options: argparse.Namespace) -> list[list[Lane]]:

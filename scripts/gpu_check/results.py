@@ -65,13 +65,13 @@ class Results:
 
 
 def _recipe_cells(row: Row) -> Row:
-    target, alike = row.get("target"), row.get("ends_like_captured")
+    alike = row.get("ends_like_captured")
     return {
         "recipe": row["recipe"],
         "contender": row["contender"],
         "step": f"{row['ms']:,.1f} ms",
         "against torch.amp": f"{row['ratio']:.3f}",
-        "target": f"{target}: {'met' if row['ratio'] <= target else 'missed'}" if target else "",
+        "target": _target_cell(row),
         "whole run": f"{row['seconds']:.1f} s",
         "from a graph": f"{row['graph_steps']:,} of {row['steps']:,} steps",
         "score": f"{row['score']:.5g}",
@@ -90,12 +90,18 @@ def _timing_cells(row: Row) -> Row:
         "contender": row["contender"],
         "step": f"{row['ms']:,.2f} ms",
         "against torch.amp": f"{row['ratio']:.3f}",
+        "target": _target_cell(row),
         "peak": memory("peak_bytes"),
         "audited step": f"{audit:,.0f} ms, {audit / row['ms']:.1f} steps" if audit else "",
         "peak with audits": memory("warm_up_peak_bytes") if audit else "",
         "in 16 bits": f"{row['half_fraction']:.1%}" if audit else "",
         "from a graph": f"{row['graph_steps']} of {row['steps']}" if "graph_steps" in row else "",
     }
+
+
+def _target_cell(row: Row) -> str:
+    target = row.get("target")
+    return f"{target}: {'met' if row['ratio'] <= target else 'missed'}" if target else ""
 
 
 _CELLS = {"recipes": _recipe_cells, "timings": _timing_cells}

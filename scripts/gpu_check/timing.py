@@ -22,7 +22,9 @@ GUARDED = {
     "capture": contenders.Captured,
     "MixedPrecision": contenders.Safetrain,
     "wrap": contenders.Wrapped,
+    "compact": contenders.Compact,
 }
+TARGETS = {("llama", "eager", "compact"): 0.87}  # As a share of torch.amp's step.
 WARM_UP = 31  # Steps. The next is audited, and then none until the 64th.
 BURST = 5  # Steps with no wait added between them, so that the host may run ahead as in training.
 FEWEST, MOST, SECONDS = 4, 24, 2.5  # Bursts. Those beyond the fewest must start within the time.
@@ -69,6 +71,8 @@ class Race:
                 row["audited_ms"] = _timed(contender, 1)
             _reset_peak()  # An audit's memory would crowd the baseline out.
             row |= _compared(contender, self.baseline, SECONDS * (self.size == "full"))
+        if target := TARGETS.get((self.common["model"], self.mode, name)):
+            row["target"] = target
         summary = contender.summary()
         if summary.get("dropped_steps"):
             raise RuntimeError("a batch was dropped, so its steps' cost is not a usual one")

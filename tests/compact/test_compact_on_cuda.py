@@ -1,14 +1,20 @@
-"""Peak memory, and captured steps. Without a GPU: ``pytest -p tests.simulated_cuda``."""
+"""Peak memory, captured steps and CPU offload. With no GPU: ``pytest -p tests.simulated_cuda``."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
+import safetrain
+from safetrain.compact import adam
 from tests.capture import twins
-from tests.cases.device import waits
-from tests.compact.rigs import DOORS, Run, batch, masters, network
+from tests.cases.device import is_simulated, waits
+from tests.compact.rigs import DOORS, Run, batch, error, masters, network
 
 pytestmark = twins.on_cuda
 
@@ -46,6 +52,29 @@ def test_other_peaks(door):
     assert peak_for_each_weight(door, weights="fp32") >= 16
 
 
+def test_the_compiled_update_is_the_eager_one(monkeypatch):
+    def moved():
+        run = Run("wrap", network().cuda())
+        for index in range(3):
+            run.optimizer.zero_grad()
+            run.backward(*(each.cuda() for each in batch(index)))
+            run.optimizer.step()
+        return masters(run.model).cpu() - masters(network())
+
+    expected = moved()
+    monkeypatch.setattr(adam, "_uncompiled", set())
+    assert error(moved(), expected) < 0.01 and not adam._uncompiled
+
+
+def test_a_fused_adam_goes_on_after_unwrap():
+    run = Run("wrap", network().cuda(), lambda each: torch.optim.AdamW(each, fused=True))
+    for _ in range(2):
+        run.backward(*(each.cuda() for each in batch(0)))
+        run.optimizer.step()
+        safetrain.unwrap(run.model)
+    assert all(x.is_cuda for state in run.optimizer.state.values() for x in state.values())
+
+
 def test_an_update_does_not_wait_for_the_device():
     run = Run("MixedPrecision", network().cuda())
     for _ in range(2):
@@ -71,3 +100,31 @@ def test_a_captured_step_follows_updates_edits_and_sums(options):
     run = twins.both(script, weights="compact", **options)
     assert run.precision.captured_batches >= 7
     twins.assert_same(*found)
+
+
+@pytest.mark.parametrize("door", DOORS)
+def test_a_repair_under_fsdps_cpu_offload_draws_from_the_device_once(door, monkeypatch):
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            return super().forward(x * torch.rand(x.shape, device=x.device))
+
+    if is_simulated():  # It runs everything in order, and lacks what FSDP orders its work with.
+        for name in ("Event", "Stream", "current_stream"):
+            monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+        monkeypatch.setattr(torch.UntypedStorage, "resize_", lambda storage, size: storage)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model, (x, y) = nn.Sequential(Noisy(16, 4), nn.LayerNorm(4)), batch(0)
+        mesh, offload = init_device_mesh("cuda", (1,)), CPUOffloadPolicy(pin_memory=False)
+        for unit in (model[0], model):
+            fully_shard(unit, mesh=mesh, offload_policy=offload)
+        run = Run(door, model, weights="fp32", audit_every=1)
+        torch.manual_seed(1)
+        expected = [torch.rand(x.shape, device="cuda") for _ in range(2)][1]
+        torch.manual_seed(1)
+        run.backward(1e6 * x.cuda(), y.cuda())
+        assert (run.precision or safetrain.guard_of(model)).promoted == ["0"]
+        assert torch.equal(torch.rand(x.shape, device="cuda"), expected)
+    finally:
+        dist.destroy_process_group()

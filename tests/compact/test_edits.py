@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import safetrain
@@ -183,6 +184,16 @@ def test_a_promoted_module_reads_its_masters(door, promoted):
         run.backward(*batch(0))
     for ours, theirs in zip(compact.model.parameters(), plain.model.parameters(), strict=True):
         assert torch.equal(ours.grad, theirs.grad.bfloat16())
+
+
+def test_pruning_and_parametrizations_keep_the_masters():
+    models = pair()
+    for model in models:
+        prune.l1_unstructured(model[0], "weight", 0.5)
+        nn.utils.parametrizations.weight_norm(model[3])
+        model(batch(0)[0]).sum().backward()
+        prune.remove(model[0], "weight")
+    assert torch.equal(*map(masters, models))
 
 
 def test_a_penalty_outside_the_call_has_a_gradient():

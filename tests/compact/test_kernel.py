@@ -56,6 +56,14 @@ def test_without_a_compiler_the_same_source_runs_eagerly(monkeypatch, caplog):
     assert caplog.text.count("runs uncompiled") == 1
 
 
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_a_compiled_step_of_the_optimizer_updates_the_masters(kind):
+    adam._uncompiled.add("cpu")
+    compiled, eager = (Run("wrap", network(), kind) for _ in range(2))
+    compiled.optimizer.step = torch.compile(compiled.optimizer.step, backend="eager")
+    assert torch.equal(*(masters(run.train(range(3)).model) for run in (compiled, eager)))
+
+
 def test_a_compiled_fp32_place_reads_and_edits_its_masters():
     class Odd(torch.nn.Linear):
         def forward(self, x):

@@ -48,6 +48,21 @@ class Counting(optim.AdamW):
         return super().step(closure)
 
 
+class Lookahead(optim.Optimizer):
+    def __init__(self, parameters, lr):
+        self.inner = optim.AdamW(parameters, lr)
+        super().__init__(self.inner.param_groups, {})
+        self.slow, self.count = [p.detach().clone() for p in self.param_groups[0]["params"]], 0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.inner.step(closure)
+        self.count += 1
+        for slow, p in zip(self.slow, self.param_groups[0]["params"], strict=True):
+            if self.count % 2 == 0:
+                p.copy_(slow.lerp_(p, 0.5))
+
+
 def made(kind, **options):
     return functools.partial(kind, **{"lr": 1e-5, **options})
 
@@ -69,6 +84,7 @@ ADAMS = {
     "AdamW": made(optim.AdamW, weight_decay=5.0, betas=(0.999, 0.9999)),
     "fused, maximising": made(optim.AdamW, fused=True, maximize=True),
     "safetrain's": made(safetrain.optim.AdamW),
+    "inside another": made(Lookahead),
 }
 
 
@@ -191,6 +207,30 @@ def test_many_small_gradients_add_up(door, in_place):
     torch.testing.assert_close(gradients(run.model), single * (1 + 2**-5), rtol=2**-8, atol=0)
 
 
+def test_the_gradients_of_many_calls_add_up_in_one_backward_pass():
+    run, (x, y) = Run("wrap", network()), batch(0)
+    run.backward(x, y)
+    single = gradients(run.model)
+    run.optimizer.zero_grad()
+    sum(weight * loss_of(run.model, x, y) for weight in [2**-10] * 32 + [1]).backward()
+    torch.testing.assert_close(gradients(run.model), single * (1 + 2**-5), rtol=2**-7, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_step_an_edit_and_a_state_dict_inside_an_autocast_block_see_the_masters():
+    def moved(is_inside):
+        run = Run("MixedPrecision", network(), made(optim.SGD))
+        run.backward(*batch(0))
+        with run.precision.autocast() if is_inside else torch.enable_grad():
+            run.model[0].weight.detach()[1:].mul_(1.0001)
+            assert len(run.optimizer.state_dict()["low_bits"]) == 8
+        with run.precision.autocast() if is_inside else torch.enable_grad():
+            run.optimizer.step()
+        return masters(run.model)
+
+    assert torch.equal(moved(True), moved(False))
+
+
 def test_autograd_grad_leaves_the_sum_alone():
     run = Run("wrap", network())
     run.backward(*batch(0))
@@ -258,7 +298,8 @@ def test_odd_weights_are_updated():
     assert error(moved(weights="compact"), moved()) < 0.01
 
 
-def test_sparse_gradients_are_served():
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_sparse_gradients_are_served(dtype):
     def trained(**options):
         torch.manual_seed(0)
         model = nn.Embedding(10, 4, sparse=True)
@@ -268,7 +309,7 @@ def test_sparse_gradients_are_served():
         optimizer.step()
         return masters(model)
 
-    assert torch.equal(trained(weights="compact"), trained())
+    assert torch.equal(trained(weights="compact", dtype=dtype), trained())
 
 
 class ByAddress(optim.SGD):

@@ -8,12 +8,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import safetrain
 from safetrain.compact import adam
 from safetrain.errors import ConfigError
-from tests.compact.rigs import DOORS, error, gradients, network
+from tests.compact.rigs import DOORS, error, gradients, masters, network, pair
 from tests.wrapping.two_ranks import Model
 
 
@@ -84,6 +85,22 @@ def summed(door):
     torch.testing.assert_close(gradients(model), single * (1 + 2**-5), rtol=2**-8, atol=0)
 
 
+def collectives():
+    """ZeRO sends each rank's updated weights to the other, and local SGD averages them."""
+
+    def moved(door):
+        model = DistributedDataParallel(Model())
+        backward, _ = guarded(door, model, weights="compact")
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=1e-4)
+        return train(model, backward, optimizer)
+
+    assert error(moved("wrap"), moved(None)) < 0.03
+    models = pair(dist.get_rank())
+    for each in (p.data for model in models for p in model.parameters()):
+        dist.all_reduce(each.div_(2))
+    assert torch.equal(*map(masters, models))
+
+
 def sharded(model, **policy):
     for unit in (*model.blocks, model):
         fully_shard(unit, mp_policy=MixedPrecisionPolicy(**policy))
@@ -151,6 +168,7 @@ if __name__ == "__main__":
         check(gathered, door, torch.float16, 1, output_dtype=torch.float16)
     check(gathered, "wrap first", torch.float16, 1)
     check(gathered, "wrap first", torch.bfloat16, None)
+    check(collectives)
     check(refusals)
     check(unwrapped)
     dist.barrier()

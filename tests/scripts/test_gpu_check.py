@@ -153,14 +153,16 @@ def simulated(folder, options):
 def test_a_simulated_run_goes_on_after_a_device_assert_and_times_every_contender(tmp_path):
     cases = "(users_own_bad_label.*|tied_weights)/MixedPrecision|failed_capture|/policy"
     results = simulated(tmp_path, f"--models policy --cases {cases}")
-    assert len(results["jobs"]) == 5 and len(results["timings"]) == 12
+    assert len(results["jobs"]) == 5 and len(results["timings"]) == 14
     for row in results["timings"]:
         assert row["ratio"] > 0 and row["peak_bytes"] > 0
         if row["contender"] != "MixedPrecision":  # It finds its code compiled, for "capture".
             assert bool(row["graphs"]) == (row["mode"] == "compiled")
         assert bool(row.get("graph_steps")) == (row["contender"] == "capture")
         assert row.get("half_fraction") == (1 if "audited_ms" in row else None)
-        assert ("audited_ms" in row) == (row["contender"] in ("capture", "MixedPrecision", "wrap"))
+        assert ("audited_ms" in row) == (
+            row["contender"] in ("capture", "MixedPrecision", "wrap", "compact")
+        )
 
 
 @needs_the_cpu_build
