@@ -66,11 +66,11 @@ def step(optimizer: Any, group: dict[str, Any], weights: list[Tensor]) -> None:
     numbers = functools.cache(functools.partial(_numbers, group, scale))
     # The compiler tunes its kernel for the first size that it meets.
     for weight in sorted(weights, key=Tensor.numel, reverse=True):
-        state = _state_of(optimizer.state[weight], weight)
-        operands = _flat(weight, bits.make_room(weight), weight.grad, *map(state.get, MOMENTS))
+        state, low = _state_of(optimizer.state[weight], weight), bits.make_room(weight)
+        operands = _flat(weight, low, weight.grad, *map(state.get, MOMENTS))
         given = numbers(int(state["step"].add_(1)), weight.device)
         _run(list(operands), given, piece)
-        torch.autograd.graph.increment_version([weight, bits.make_room(weight)])
+        torch.autograd.graph.increment_version([weight, low])
         if scale != 1:
             weight.grad.div_(scale)  # type: ignore[union-attr]
 
@@ -85,9 +85,10 @@ def hand_back(optimizer: Any) -> None:
 
 def is_dense(weight: Tensor) -> bool:
     """Whether its elements fill a stretch of memory, in any order, and its gradient is dense."""
+    if weight.grad is not None and weight.grad.is_sparse:
+        return False
     order = sorted(range(weight.dim()), key=weight.stride, reverse=True)
-    is_sparse = weight.grad is not None and weight.grad.is_sparse
-    return not is_sparse and (weight.is_contiguous() or weight.permute(order).is_contiguous())
+    return weight.is_contiguous() or weight.permute(order).is_contiguous()
 
 
 def _state_of(state: dict[str, Any], weight: Tensor) -> dict[str, Any]:
@@ -107,7 +108,7 @@ def _like(weight: Tensor, tensor: Tensor) -> Tensor:
 def _flat(weight: Tensor, low: Tensor, gradient: Any, *moments: Any) -> Iterator[Tensor]:
     """In the order of the weight's memory. ``.data`` hides from the compiler what they view."""
     for each in (weight, low, _like(weight, gradient), *moments):
-        yield each.data.as_strided((weight.numel(),), (1,)).data
+        yield each.as_strided((weight.numel(),), (1,)).data
 
 
 def _numbers(group: dict[str, Any], scale: float, step: int, device: torch.device) -> Tensor:
@@ -125,7 +126,9 @@ def _numbers(group: dict[str, Any], scale: float, step: int, device: torch.devic
         group["eps"],
         step * 40503 % 2**24,  # Whole numbers below 2**24 are exact in fp32.
     ]
-    return torch.tensor(numbers, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
+    given = torch.tensor(numbers, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
+    compiler.keep_shape(given)
+    return given
 
 
 def _run(operands: list[Tensor], numbers: Tensor, piece: int) -> None:
@@ -133,7 +136,6 @@ def _run(operands: list[Tensor], numbers: Tensor, piece: int) -> None:
     # The compiler would make another kernel for a size of 0 or 1.
     if device not in _uncompiled and len(operands[0]) > 1:
         try:
-            compiler.keep_shape(numbers)
             return _compiled()(*operands, numbers)
         except Exception as error:
             if not compiler.is_compiler_error(error):

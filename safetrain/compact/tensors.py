@@ -178,7 +178,7 @@ def _set_gradient(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """One that was made with ``zeros_like``, or of the weight, is in fp32."""
     tensor, gradient = args
     with without_subclasses():
-        if is_compact(tensor) and isinstance(gradient, Tensor) and gradient.is_floating_point():
+        if isinstance(gradient, Tensor) and gradient.is_floating_point() and is_compact(tensor):
             gradient = gradient.detach() if is_compact(gradient) else gradient.to(_BF16)
         return func(tensor, gradient)
 
