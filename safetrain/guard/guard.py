@@ -22,7 +22,7 @@ from safetrain.precision.plan import Plan
 from safetrain.runtime import frames
 
 _ROUNDS = 128  # Two are usual. In place, or on several ranks, one overflow hides the next.
-_AUDITED_FALL = 16  # A scale that falls further may have pushed other gradients out of range.
+AUDITED_FALL = 16  # A scale that falls further may have pushed other gradients out of range.
 
 
 _REPORTS = {
@@ -58,7 +58,7 @@ class Guard:
                 repaired |= self.engine.plan is not plan_before
                 if batch.loss is not None and batch.differentiates and not result.in_fp32:
                     start = history.scale_of(batch.loss)
-                    repaired |= result.scale * _AUDITED_FALL < start
+                    repaired |= result.scale * AUDITED_FALL < start
                     self._follow_scale(history.loss(batch.loss), start, result)
                 result = self.audit_if_due(batch, result, repaired=repaired)
                 self._count_compiled(batch, result)

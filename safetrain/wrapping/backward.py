@@ -24,7 +24,7 @@ from safetrain.errors import SafetrainError
 from safetrain.guard import gradients
 from safetrain.guard.buffers import Buffers
 from safetrain.guard.gradients import EarlierGradients, Gradients, Graph, Peak
-from safetrain.guard.guard import _AUDITED_FALL
+from safetrain.guard.guard import AUDITED_FALL
 from safetrain.guard.losses import InnerDifferentiation
 from safetrain.guard.parallel import ALONE
 from safetrain.guard.passes import MARGIN, Batch, Failure, Objective, PassResult, PassSpec
@@ -197,7 +197,7 @@ class Backward(Differentiated):
         proven = (
             self.history.scales and self.history.policy.audit_every and self.record.proven_scale
         )
-        return self.passes > 1 and self._scale * _AUDITED_FALL < (proven or 0)
+        return self.passes > 1 and self._scale * AUDITED_FALL < (proven or 0)
 
     def run(self, spec: PassSpec) -> PassResult:
         self._uses_graph = self._has_graph and spec.backward and spec.plan is self._plan
