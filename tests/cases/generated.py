@@ -5,7 +5,6 @@ is *harmed* if it is over 10% from fp32's and three times as far as under autoca
 """
 
 import argparse
-import contextlib
 import copy
 import itertools
 import random
@@ -191,14 +190,9 @@ def judged(seed, door, dtype):
     return built, worst, [each.getMessage() for each in records]
 
 
-@contextlib.contextmanager
 def _without_onednn():
-    """Its recurrent layers refuse bf16 on most CPUs."""
-    before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.mkldnn.enabled = before
+    """Its recurrent layers refuse bf16 on most CPUs, and have no second derivative."""
+    return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
 
 
 def main(argv=None):
