@@ -21,14 +21,14 @@ CORE = [
     {"scaling"},
     {"guard", "optim"},
     {"wrapping", "capture"},
-    {"mixed_precision", "run"},
+    {"mixed_precision"},
 ]
 LAYERS = [
     *CORE,
     {"atomic", "html", "plain_state"},
     {"state_dicts"},
     {"inference", "integrations", "report"},
-    {"training"},
+    {"training", "run"},
     {"__main__", "__init__"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
@@ -76,7 +76,7 @@ def test_no_files_import_each_other():
     graphlib.TopologicalSorter(graph).prepare()
 
 
-@pytest.mark.parametrize("name", [n for n in PACKAGE if DEPTH[n.split(".")[1]] < len(CORE)])
+@pytest.mark.parametrize("name", [n for n in PACKAGE if n.split(".")[1] in {"run"}.union(*CORE)])
 def test_the_precision_core_needs_only_torch(name):
     assert {parts[0] for parts in imports(name)} <= {*sys.stdlib_module_names, "torch", "safetrain"}
 

@@ -9,9 +9,10 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from safetrain.compat.lookup import function
+from safetrain.compat.lookup import function, require
 from safetrain.compat.modules import CALL
 
 _engine = function("torch.autograd.graph._engine_run_backward", "the backward pass")
@@ -146,6 +147,24 @@ def asked_nodes() -> Iterator[Any]:
             if each.f_code is _engine.__code__:
                 for asked in each.f_locals["args"][3]:
                     yield asked.grad_fn if isinstance(asked, Tensor) else asked.node
+
+
+def gradient_dtypes(node: Any) -> list[torch.dtype]:
+    """Those of the gradients that a node takes."""
+    return [each.dtype for each in node._input_metadata]
+
+
+def around_backward(around: Callable[..., Any]) -> None:
+    """Send each ``backward()`` to ``around(run, roots, seeds)``, which calls ``run(seeds)``."""
+    inner = require("torch.autograd._engine_run_backward", "--compare and --report")
+
+    def engine(roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
+        def run(seeds: Any) -> Any:
+            return inner(roots, seeds, *args, **kwargs)
+
+        return around(run, roots, seeds) if kwargs.get("accumulate_grad") else run(seeds)
+
+    vars(torch.autograd)["_engine_run_backward"] = engine
 
 
 def running_backward() -> int | None:

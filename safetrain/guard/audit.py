@@ -12,7 +12,7 @@ import torch
 from safetrain.errors import SafetrainError
 from safetrain.guard import cure, messages, verdict
 from safetrain.guard.comparison import MOSTLY_WRONG, Comparison, Errors, Trial, values_of
-from safetrain.guard.history import History, Loss
+from safetrain.guard.history import Audit, History, Loss
 from safetrain.guard.locate import Site, quoted
 from safetrain.guard.passes import ROOMY, Batch, Failure, PassResult, is_alive
 from safetrain.guard.samples import Census
@@ -31,7 +31,7 @@ def audit(batch: Batch, history: History, result: PassResult) -> list[Finding]:
     except (torch.OutOfMemoryError, MemoryError):
         if batch.parallel.many:  # The other ranks are waiting in a collective.
             raise
-        return _skipped("ran out of memory")
+        return _skipped(history, "ran out of memory")
     except Exception as error:
         if (
             batch.parallel.many
@@ -41,7 +41,7 @@ def audit(batch: Batch, history: History, result: PassResult) -> list[Finding]:
             raise
         if not batch.is_from_a_replay(error):
             return [Finding(Verdict.NEEDS_FP32, cause=messages.own_error(error))]
-        return _skipped(f"replays the batch, and that raised {quoted(error)}")
+        return _skipped(history, f"replays the batch, and that raised {quoted(error)}")
 
 
 def _audit(batch: Batch, history: History, result: PassResult) -> list[Finding]:
@@ -51,17 +51,20 @@ def _audit(batch: Batch, history: History, result: PassResult) -> list[Finding]:
     if not comparison.reference.ok:
         error = comparison.reference.error
         cause = f"raised {quoted(error)}" if error else "is not finite"
-        return _skipped(f"replays the batch in fp32, which {cause}")
-    excess = comparison.errors(result, values).excess(comparison.tolerated)
+        return _skipped(history, f"replays the batch in fp32, which {cause}")
+    errors = comparison.errors(result, values)
+    excess = errors.excess(comparison.tolerated)
     if excess > 1:  # So far it may be another dropout mask, a compiler's order, or a near tie.
         trial = comparison.fitting_trial(batch.engine.plan, result.scale)
         # A trial is eager, so it may overflow where a fused kernel has not. That is cured first.
         if not trial.result.ok and (sites := verdict.overflows(batch)[0]):
             return [Finding(Verdict.OVERFLOW, sites=sites)]
         if trial.result.failure is Failure.ERROR:
-            return _skipped("replays the batch in 16 bits, which raised an error")
-        if (excess := trial.errors.excess(comparison.tolerated)) > 1:
-            return _examine_error(comparison, history, loss, trial)
+            return _skipped(history, "replays the batch in 16 bits, which raised an error")
+        errors, excess = trial.errors, trial.errors.excess(comparison.tolerated)
+    _note(history, batch, errors)
+    if excess > 1:
+        return _examine_error(comparison, history, loss, trial)
     loss.error = loss.incurable = 0.0
     return _with_headroom(comparison, history, result.scale, excess)
 
@@ -77,7 +80,7 @@ def _examine_error(
     loss.error = loss.incurable = 0.0
     if comparison.trial(comparison.plan, 1.0).errors.excess(tolerated) > excess / _RENEWED:
         loss.incurable = excess
-        return _skipped("needs a batch that repeats, and two replays of it in fp32 differ")
+        return _skipped(history, "needs a batch that repeats, and two replays of it in fp32 differ")
     if higher := _curing_scale(comparison, trial):
         return [Finding(Verdict.SCALE_TOO_LOW, higher)]
     limits = comparison.explained(trial.errors)
@@ -173,6 +176,13 @@ def _worst(comparison: Comparison, errors: Errors, limits: Errors) -> tuple[str,
     return f"gradient of {name}", errors.parameters[key]
 
 
-def _skipped(why: str) -> list[Finding]:
-    text = f"the comparison with fp32 {why}; precision.audit_every=0 turns it off"
-    return [Finding(Verdict.UNAUDITED, cause=text)]
+def _skipped(history: History, why: str) -> list[Finding]:
+    return [Finding(Verdict.UNAUDITED, cause=history.wording.unaudited(why))]
+
+
+def _note(history: History, batch: Batch, errors: Errors) -> None:
+    """Once the model trains, an evaluation's audit does not hide that of its gradient."""
+    if batch.differentiates:
+        history.latest_audit = Audit(history.step, "gradient", errors.gradient)
+    elif history.latest_audit is None or history.latest_audit.subject == "output":
+        history.latest_audit = Audit(history.step, "output", errors.outputs)

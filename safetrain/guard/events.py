@@ -37,14 +37,14 @@ class EventLog:
         self.recent: deque[Event] = deque(maxlen=CAPACITY)
         self.counts: Counter[str] = Counter()
 
-    def add(self, event: Event) -> None:
+    def add(self, event: Event, line: str) -> None:
         self.recent.append(event)
         self.counts[event.kind] += 1
         count = self.counts[event.kind]
         level = _LEVELS.get(event.kind, logging.WARNING)
         if count <= _LOUD_REPEATS or event.kind in _ALWAYS_LOUD:
-            logger.log(level, "%s", event.message)
+            logger.log(level, "%s", line)
         elif count.bit_count() == 1:
-            logger.log(level, "%s (%d %s events so far)", event.message, count, event.kind)
+            logger.log(level, "%s (%d %s events so far)", line, count, event.kind)
         else:
-            logger.debug("%s", event.message)
+            logger.debug("%s", line)

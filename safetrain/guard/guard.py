@@ -225,12 +225,12 @@ class Guard:
         engine, history = self.engine, self.history
         faults = [f"{messages.name(site)} {what or messages.fault(engine, site)}" for site in sites]
         patterns = [plan.pattern_for(engine.tree, site.place) for site in sites]
-        override = messages.override(engine, patterns)
+        wording = history.wording
+        override = wording.fp32_modules(messages.fp32_entries(engine, patterns))
         if self.policy.on_overflow == "raise":
             history.record("overflow", faults[0], sites[0])
-            raise PrecisionError(
-                f"step {history.step}: {faults[0]}. Set precision.on_overflow=repair or {override}"
-            )
+            remedy = f"Set {wording.setting('on_overflow', 'repair')} or {override}"
+            raise PrecisionError(wording.about(f"step {history.step}: {faults[0]}. {remedy}"))
         if self.policy.on_overflow == "skip":
             history.record("overflow", f"{faults[0]}. To run it in fp32: {override}", sites[0])
             return False
@@ -261,11 +261,12 @@ class Guard:
         counters.dropped_in_a_row += 1
         history.record("dropped", f"dropped the batch: {cause}", site)
         if counters.dropped_in_a_row >= self.policy.max_bad_steps:
-            raise DivergenceError(
+            text = (
                 f"step {history.step}: {counters.dropped_in_a_row} batches in a row were "
-                f"dropped (precision.max_bad_steps), the last because {cause}. "
+                f"dropped ({history.wording.key('max_bad_steps')}), the last because {cause}. "
                 "The weights are those of the last good step"
-            ) from error
+            )
+            raise DivergenceError(history.wording.about(text)) from error
 
     def count(self, tally: Tally) -> None:
         total = self.history.tally
@@ -279,7 +280,8 @@ class Guard:
             return
         text = f"{share:.0%} of the matmul arithmetic runs in fp32"
         if self.engine.promoted:
-            advice = "precision=bf16 has fp32's range and may suit better"
+            bf16 = history.wording.setting("dtype", "bf16")
+            advice = f"{bf16} has fp32's range and may suit better"
             history.record("mostly_fp32", f"{text}; {advice}")
         elif not self.policy.fp32_modules and not total.half:
             history.record("mostly_fp32", f"{text}; does the code turn torch.autocast off?")

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetrain.errors import ConfigError
 from safetrain.guard.backoff import Backoff
@@ -50,9 +50,18 @@ class Probation:
     wait: int = PROBATION
 
 
+class Audit(NamedTuple):
+    """A comparison with fp32, and the relative error that it found, before any cure."""
+
+    step: int
+    subject: str  # "gradient" or "output".
+    error: float
+
+
 class History:
     def __init__(self, engine: Engine, optimizers: int) -> None:
-        self.engine, self.policy = engine, engine.policy
+        self.engine, self.policy, self.wording = engine, engine.policy, engine.wording
+        self.latest_audit: Audit | None = None
         self.log, self.counters = EventLog(), Counters()
         self.losses: dict[str, Loss] = {}  # The latest last.
         self.evaluations: dict[str, Loss] = {}  # By place.
@@ -124,7 +133,8 @@ class History:
         site = site or Site("")
         module = plan.pattern_for(self.engine.tree, site.place) if site.place else None
         message = f"step {self.step}: {text}"
-        self.log.add(Event(self.step, kind, module, site.operator, site.magnitude, message))
+        event = Event(self.step, kind, module, site.operator, site.magnitude, message)
+        self.log.add(event, self.wording.about(message))
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import re
 from collections.abc import Sequence
 
 import torch
@@ -11,9 +9,6 @@ import torch
 from safetrain.guard.locate import Site, quoted
 from safetrain.precision import plan
 from safetrain.precision.engine import Engine
-
-# Hydra reads an entry that is not of this form as a number, or refuses it, unless it is quoted.
-_PLAIN_ENTRY = re.compile(r"(?=.*[A-Za-z])[\w.:*?-]+")
 
 
 def name(site: Site) -> str:
@@ -32,11 +27,9 @@ def fault(engine: Engine, site: Site) -> str:
     return f"{subject} {_number(site.magnitude)}, above {engine.dtype}'s {_number(limit)}"
 
 
-def override(engine: Engine, more: Sequence[str]) -> str:
-    """The command-line override that starts a run with today's fp32 places and ``more``."""
-    entries = dict.fromkeys([*engine.policy.fp32_modules, *engine.promoted, *more])
-    quoted = (each if _PLAIN_ENTRY.fullmatch(each) else json.dumps(each) for each in entries)
-    return f"'precision.fp32_modules=[{','.join(quoted)}]'"
+def fp32_entries(engine: Engine, more: Sequence[str]) -> list[str]:
+    """The ``fp32_modules`` that start a run with today's fp32 places and ``more``."""
+    return list(dict.fromkeys([*engine.policy.fp32_modules, *engine.promoted, *more]))
 
 
 def own_error(error: Exception) -> str:

@@ -18,6 +18,7 @@ from safetrain.precision.scope import NOTHING, Scopes, table
 from safetrain.precision.storage import Storage
 from safetrain.precision.tree import ModelTree, Modules
 from safetrain.precision.weights import WeightCopy
+from safetrain.runtime.wording import CONFIG, Wording
 
 
 class Engine:
@@ -31,13 +32,15 @@ class Engine:
         *,
         trains: bool = True,
         has_dtype: bool = True,
+        wording: Wording = CONFIG,
     ) -> None:
-        self.policy, self.optimizers = policy, optimizers
+        self.policy, self.optimizers, self.wording = policy, optimizers, wording
         self.mixed = policy.dtype != "fp32"
         self.tree = ModelTree(modules)
-        plan.require_matches(self.tree, policy.fp32_modules, "precision.fp32_modules")
+        plan.require_matches(self.tree, policy.fp32_modules, wording.key("fp32_modules"))
         self.scopes = Scopes(self.tree)
-        self.storage = Storage(self.tree, policy.weights if self.mixed else "fp32", optimizers)
+        weights = policy.weights if self.mixed else "fp32"
+        self.storage = Storage(self.tree, weights, optimizers, wording)
         if not has_dtype:  # The policy's is only its default.
             self.policy = policy = dataclasses.replace(policy, dtype=self.storage.natural_dtype())
         if self.mixed and policy.fp32_distributions:

@@ -23,14 +23,17 @@ from safetrain.precision import sharding
 from safetrain.precision.plan import Plan
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import HALF
+from safetrain.runtime.wording import Wording
 
 logger = logging.getLogger("safetrain")
 _dtype = operator.attrgetter("dtype")
 
 
 class Storage:
-    def __init__(self, tree: ModelTree, weights: str, optimizers: Sequence[Optimizer]) -> None:
-        self._tree, self._optimizers = tree, optimizers
+    def __init__(
+        self, tree: ModelTree, weights: str, optimizers: Sequence[Optimizer], wording: Wording
+    ) -> None:
+        self._tree, self._optimizers, self._wording = tree, optimizers, wording
         self.is_compact = weights == "compact"
         self.has_half = False  # Whether a pass meets parameters in 16 bits.
         self._suits_bf16 = self.is_compact
@@ -71,7 +74,7 @@ class Storage:
         self.has_half = len(small) > len(widened) or not self.gathered.isdisjoint(HALF)
         if trains or not self.has_half:  # Else a buffer may be a 16-bit model's cache.
             self._tree.widen_buffers()
-        make_masters(widened, self._optimizers, says_so=mixed)
+        make_masters(widened, self._optimizers, self._wording if mixed else None)
 
     def _scripted(self) -> set[int]:
         """The ids of TorchScript's parameters, which it would never read as their masters."""
@@ -112,17 +115,19 @@ def _of_kind(modules: Sequence[nn.Module], test: Callable[[type], bool]) -> list
 
 
 def make_masters(
-    parameters: Collection[Tensor], optimizers: Iterable[Optimizer], *, says_so: bool = True
+    parameters: Collection[Tensor], optimizers: Iterable[Optimizer], wording: Wording | None
 ) -> None:
     """Store 16-bit parameters in fp32 from now on, with their gradients and optimizer state."""
     if not parameters:
         return
-    if says_so:
+    if wording is not None:
         size = sum(each.numel() for each in parameters)
-        logger.warning(
+        remedy = wording.setting("weights", "compact")
+        text = (
             f"{size:,} trainable weights go from 16 bits to fp32, from {2 * size:,} bytes to "
-            f'{4 * size:,}, so that small updates are not lost; weights="compact" keeps them in 16'
+            f"{4 * size:,}, so that small updates are not lost; {remedy} keeps them in 16"
         )
+        logger.warning(wording.about(text))
     compact.widen(parameters)
     for optimizer in optimizers:
         stepping.widen_state(parameters, optimizer)

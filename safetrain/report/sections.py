@@ -32,7 +32,7 @@ _PICTURE_BYTES = 20 * 2**20
 _TITLES = {"train": "Training", "eval": "Evaluation"}
 _BASELINES = ("bicubic", "baseline")  # ``bicubic_psnr`` is drawn on the chart of ``psnr``.
 _TIMELINE_LABELS = {AUDITED: "audit", "audit": "audit finding"}
-_EVENT_COLOURS = {  # In the order of the time axis's rows.
+EVENT_COLOURS = {  # In the order of the time axis's rows.
     AUDITED: "faint",
     "audit": "warn",
     "inaccurate": "bad",
@@ -205,7 +205,7 @@ def _override(places: list[str]) -> str | None:
 
 
 def _timeline(run: Run) -> Card:
-    kinds = [kind for kind in _EVENT_COLOURS | run.marks if kind in run.marks]
+    kinds = [kind for kind in EVENT_COLOURS | run.marks if kind in run.marks]
     rows = {_TIMELINE_LABELS.get(k, k): (run.marks[k].steps, _colour(k)) for k in kinds}
     thinned = [kind for kind in kinds if run.marks[kind].count < run.event_counts[kind]]
     remark = f"only some recorded: {', '.join(thinned)}" if thinned else "by step"
@@ -225,7 +225,7 @@ def _uncured_error(run: Run) -> str | None:
 
 
 def _colour(kind: str) -> str:
-    return _EVENT_COLOURS.get(kind, "warn")
+    return EVENT_COLOURS.get(kind, "warn")
 
 
 def _headroom(run: Run) -> dict[str, Any] | None:

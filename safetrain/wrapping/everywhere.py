@@ -1,118 +1,155 @@
-"""Wraps each model of a program when it is first called, and takes over its torch.amp."""
+"""Wraps each model of a script when it first gains from 16 bits, and takes over its torch.amp."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-import inspect
+import sys
 import weakref
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import nn
-from torch.compiler import is_dynamo_compiling
+from torch import fx, nn
 
 from safetrain.compact.parameters import expect_compact_models
 from safetrain.compat import compiler
 from safetrain.errors import ConfigError, SafetrainError
 from safetrain.guard.events import logger
-from safetrain.guard.history import Counters
 from safetrain.guard.locate import quoted
 from safetrain.precision import plan
-from safetrain.precision.mode import active_mode
 from safetrain.precision.tree import ModelTree
-from safetrain.scaling.scaler import GradScaler
-from safetrain.wrapping import autocasts, outside
-from safetrain.wrapping.models import (
-    DATA_PARALLEL,
-    Settings,
-    StandIn,
-    adopt,
-    is_out_of_reach,
-    is_shallow_copy,
-    stand_in_of,
-)
+from safetrain.runtime.tensors import Args, Function, Kwargs
+from safetrain.wrapping import autocasts, casts, models, outside
+from safetrain.wrapping.interception import Runner, intercept_calls, is_loading_data
+from safetrain.wrapping.models import Settings, StandIn, inner_model, stand_in_of
+from safetrain.wrapping.script_models import ScriptModel, exported
+from safetrain.wrapping.script_scaler import ScriptScaler
+
+UNWRAPPED = "after unwrap()"
+GRAPH = "as a traced, scripted or exported module"
+_GRAPHS = torch.jit.ScriptModule, fx.GraphModule, torch.export.UnflattenedModule
 
 
-class Adopted(NamedTuple):
-    """What is kept of a model to report on, which does not keep it alive."""
+class ScriptModels:
+    """Those that a script has called. ``is_forced`` says that the options ask for 16 bits."""
 
-    name: str
-    promoted: list[str]
-    counters: Counters
-
-
-class Everywhere:
-    def __init__(self, settings: Settings) -> None:
-        self.adopted: list[Adopted] = []
+    def __init__(self, settings: Settings, *, is_forced: bool) -> None:
+        self.found: list[ScriptModel] = []
         self.unmatched = set(settings.policy.fp32_modules)
-        self._refused: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._settings = settings._replace(is_explicit=False)
+        self._settings, self._is_forced = settings._replace(is_explicit=False), is_forced
+        self._by_module: weakref.WeakKeyDictionary[nn.Module, ScriptModel]
+        self._by_module = weakref.WeakKeyDictionary()
+        self._refused: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._names: Counter[str] = Counter()
 
     def install(self) -> None:
-        original, consider = nn.Module.__call__, self._consider
-
-        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if active_mode() is None:
-                if not is_dynamo_compiling():
-                    consider(module)
-                elif not compiler.is_exporting():
-                    compiler.break_graph()
-            return original(module, *args, **kwargs)
-
-        setattr(nn.Module, "__call__", compiler.never_compile_alone(call, callees=False))  # noqa: B010
+        intercept_calls(self._runner_for)
         if self._settings.policy.weights == "compact" and self._settings.policy.dtype != "fp32":
             expect_compact_models()
         setattr(nn.Module, "__reduce_ex__", _reduced_without_stand_in)  # noqa: B010
+        compiler.around_scripting(_noting_export)
+        torch.export.export = _noting_its_model(torch.export.export)
         outside.install()
         autocasts.take_over()
-        for owner, kind in {
-            torch: GradScaler,
-            torch.amp: GradScaler,
-            torch.cuda.amp: CudaGradScaler,
-            torch.cpu.amp: CpuGradScaler,
-        }.items():
-            vars(owner)["GradScaler"] = kind
+        casts.watch()
+        replace_scalers()
 
-    @compiler.never_compile_alone
-    def _consider(self, module: nn.Module) -> None:
-        if stand_in_of(module) is not None or is_shallow_copy(module):
-            return
+    def _runner_for(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Runner | None:
+        """How to run a call that stays plain. A module with a stand-in is left to that."""
+        if models.is_tracing():
+            exported.add(module)
+        if stand_in_of(module) is not None or models.is_shallow_copy(module):
+            return None
         if isinstance(module, nn.DataParallel):
             if len(module.device_ids) > 1:
-                raise ConfigError(DATA_PARALLEL)
-            return
+                raise ConfigError(models.DATA_PARALLEL)
+            return None
         # One whose weights are all in wrapped models, such as `model[:3]`, is the caller's code.
         owners = (each for each in module.modules() if stand_in_of(each) is None)
         is_new = any(True for each in owners for _ in each.parameters(recurse=False))
-        if is_new and module not in self._refused and not (is_out_of_reach() or _is_loading_data()):
-            try:
-                self._adopt(module)
-            except SafetrainError:
-                raise
-            except Exception as error:
-                self._refused.update(module.modules())
-                name, fault = type(module).__name__, quoted(error)
-                logger.warning("safetrain could not guard %s (%s), so it runs in fp32", name, fault)
+        if not is_new or models.is_out_of_reach() or is_loading_data():
+            return None
+        model = self._model_of(module)
+        if reason := self._reason_to_leave(inner_model(module)):
+            model.plain_calls[reason] += 1
+            return _plainly
+        if model.has_own_blocks and not autocasts.in_16_bit_block():
+            return None  # The modules that it calls in them are the models.
+        if choice := model.choose(module, args, kwargs):
+            return functools.partial(model.run_plainly, choice)
+        try:
+            self._adopt(module, model)
+        except SafetrainError:
+            raise
+        except Exception as error:
+            fault = quoted(error)
+            logger.warning(
+                "safetrain could not guard %s (%s), so it runs in fp32", model.name, fault
+            )
+            self._refused.update(dict.fromkeys(module.modules(), f"after an error ({fault})"))
+            return _plainly
+        return None
 
-    def _adopt(self, module: nn.Module) -> None:
-        policy, tree = self._settings.policy, ModelTree(module)
-        own = [pattern for pattern in policy.fp32_modules if plan.resolve(tree, pattern)]
-        self.unmatched.difference_update(own)
-        policy = dataclasses.replace(policy, fp32_modules=own)
-        wrapper = adopt(module, self._settings._replace(policy=policy))
-        name = type(tree.modules[plan.ROOT]).__name__
-        self.adopted.append(Adopted(name, wrapper.engine.promoted, wrapper.guard.history.counters))
+    def _reason_to_leave(self, module: nn.Module) -> str | None:
+        if module in models.unwrapped:
+            return UNWRAPPED
+        return GRAPH if isinstance(module, _GRAPHS) else self._refused.get(module)
+
+    def _model_of(self, module: nn.Module) -> ScriptModel:
+        root = inner_model(module)
+        if (model := self._by_module.get(root)) is None:
+            model = ScriptModel(root, self._name_of(root, module), is_forced=self._is_forced)
+            self._by_module[root] = model
+            self.found.append(model)
+            if self.unmatched:
+                with contextlib.suppress(ConfigError):  # If it is wrapped, that is raised again.
+                    self.unmatched.difference_update(self._patterns_for(ModelTree(module)))
+        return model
+
+    def _name_of(self, root: nn.Module, outer: nn.Module) -> str:
+        """Its class, with its variable if that is a global of the script, or else a number."""
+        name = type(root).__name__
+        for variable, value in list(vars(sys.modules["__main__"]).items()):
+            if value is root or value is outer:
+                name = f"{variable} ({name})"
+                break
+        self._names[name] += 1
+        return name if self._names[name] == 1 else f"{name} #{self._names[name]}"
+
+    def _patterns_for(self, tree: ModelTree) -> list[str]:
+        return [each for each in self._settings.policy.fp32_modules if plan.resolve(tree, each)]
+
+    def _adopt(self, module: nn.Module, model: ScriptModel) -> None:
+        casts.restore_tables(module)
+        tree = ModelTree(module)
+        left = (name for name, each in tree.modules.items() if each in models.unwrapped)
+        patterns = [*self._patterns_for(tree), *(plan.pattern_for(tree, each) for each in left)]
+        policy = dataclasses.replace(self._settings.policy, fp32_modules=patterns)
+        wrapper = models.adopt(module, self._settings._replace(policy=policy, script_model=model))
+        model.wrapped(wrapper.guard.history)
 
 
-class CudaGradScaler(GradScaler):
+class CudaGradScaler(ScriptScaler):
     """``torch.cuda.amp``'s spelling, which takes no device."""
 
-    __init__ = functools.partialmethod(GradScaler.__init__, "cuda")
+    __init__ = functools.partialmethod(ScriptScaler.__init__, "cuda")
 
 
-class CpuGradScaler(GradScaler):
-    __init__ = functools.partialmethod(GradScaler.__init__, "cpu")
+class CpuGradScaler(ScriptScaler):
+    __init__ = functools.partialmethod(ScriptScaler.__init__, "cpu")
+
+
+def replace_scalers() -> None:
+    for owner, kind in {
+        torch: ScriptScaler,
+        torch.amp: ScriptScaler,
+        torch.cuda.amp: CudaGradScaler,
+        torch.cpu.amp: CpuGradScaler,
+    }.items():
+        vars(owner)["GradScaler"] = kind
 
 
 def _reduced_without_stand_in(module: nn.Module, protocol: Any) -> Any:
@@ -126,9 +163,23 @@ def _reduced_without_stand_in(module: nn.Module, protocol: Any) -> Any:
     return *reduced[:2], plain, *reduced[3:]
 
 
-def _is_loading_data() -> bool:
-    """Whether a DataLoader without workers is running a transform."""
-    frame = inspect.currentframe()
-    while frame and not frame.f_globals.get("__name__", "").startswith("torch.utils.data"):
-        frame = frame.f_back
-    return frame is not None
+def _plainly(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    with autocasts.plainly():
+        return function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _noting_export(module: nn.Module) -> Iterator[None]:
+    exported.add(module)
+    yield
+
+
+def _noting_its_model(export: Function) -> Function:
+    """The exporter calls modules in a way of its own."""
+
+    @functools.wraps(export)
+    def noting(mod: Any, *args: Any, **kwargs: Any) -> Any:
+        exported.update([mod] if isinstance(mod, nn.Module) else [])
+        return export(mod, *args, **kwargs)
+
+    return noting

@@ -34,7 +34,6 @@ _FREED = (
     "Trying to backward through a wrapped model's call a second time; pass retain_graph=True to "
     "the first backward()"
 )
-_NO_MEMORY = "the comparison with fp32 ran out of memory; precision.audit_every=0 turns it off"
 
 
 def guarded_call(
@@ -91,7 +90,7 @@ def _settled(
         fits = audit(steps, call, name)
         is_good = guard.settle(batch).ok
     if not fits:
-        history.record("audit_skipped", _NO_MEMORY)
+        history.record("audit_skipped", history.wording.unaudited("ran out of memory"))
     if not is_good:  # The caller still needs its outputs, and a graph to differentiate.
         with distributions.unvalidated():
             error = batch.run(PassSpec(guard.engine.plan, backward=False)).error

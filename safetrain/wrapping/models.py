@@ -29,13 +29,16 @@ from safetrain.precision.scope import of_a_shallow_copy, reduced_to_plain
 from safetrain.precision.storage import make_plain
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import Args, Function, Kwargs
-from safetrain.wrapping import autocasts, outside
+from safetrain.runtime.wording import Wording
+from safetrain.wrapping import autocasts, interception, outside
+from safetrain.wrapping.script_models import ScriptModel
 from safetrain.wrapping.wrapper import Wrapper
 
 Model = TypeVar("Model", bound=nn.Module)
 # What tracers and libraries read from a method.
 _DESCRIPTIONS = {"__code__", "__defaults__", "__kwdefaults__", "__name__", "__qualname__"}
 _KEY = "safetrain_promoted"
+unwrapped: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # `safetrain.run` leaves these alone.
 DATA_PARALLEL = (
     "nn.DataParallel runs the model in threads that mixed precision does not reach; use one "
     "device, as with CUDA_VISIBLE_DEVICES=0, or torchrun and DistributedDataParallel"
@@ -46,6 +49,7 @@ class Settings(NamedTuple):
     policy: Policy
     follows_autocast: bool
     is_explicit: bool = True  # If not, the program knows nothing of it, and its copies are plain.
+    script_model: ScriptModel | None = None  # Then this chooses which calls are guarded.
 
 
 def settings_of(policy: Policy | None, fields: dict[str, Any]) -> Settings:
@@ -61,20 +65,24 @@ def wrap(model: Model, policy: Policy | None = None, **policy_fields: Any) -> Mo
     if not isinstance(model, nn.Module):
         raise ConfigError(f"wrap() takes one nn.Module, but got {type(model).__name__}")
     settings = settings_of(policy, policy_fields)
-    stand_in = stand_in_of(_inner(model))
+    stand_in = stand_in_of(inner_model(model))
     wrapper = stand_in and stand_in.wrapper
     if stand_in is None or wrapper is None or not stand_in.settings.is_explicit:
         adopt(model, settings)
     elif stand_in.settings != settings:
-        what = "model" if _inner(wrapper.root) is _inner(model) else "model that it is a part of"
+        what = (
+            "model"
+            if inner_model(wrapper.root) is inner_model(model)
+            else "model that it is a part of"
+        )
         raise ConfigError(f"the {what} is wrapped with other settings; call unwrap() on that first")
     return model
 
 
 def unwrap(model: Model) -> Model:
     """Make a wrapped model, and any wrapped part of it, plain fp32 again."""
-    stand_in = stand_in_of(_inner(model))
-    if stand_in and stand_in.wrapper and _inner(stand_in.wrapper.root) not in model.modules():
+    stand_in = stand_in_of(inner_model(model))
+    if stand_in and stand_in.wrapper and inner_model(stand_in.wrapper.root) not in model.modules():
         raise ConfigError("this is a part of a wrapped model; call unwrap() on the whole of it")
     found = list(filter(None, map(stand_in_of, model.modules())))
     make_plain(model)
@@ -82,6 +90,7 @@ def unwrap(model: Model) -> Model:
         wrapper.leave_the_model()
     for each in found:
         each.remove()
+    unwrapped.update(model.modules())
     return model
 
 
@@ -106,12 +115,16 @@ def adopt(model: nn.Module, settings: Settings) -> Wrapper:
             if stand_in_of(module) is None and not isinstance(module, DistributedDataParallel):
                 StandIn(module, settings, wrapper)
 
-    wrapper = Wrapper(model, settings.policy, cover, follows_autocast=settings.follows_autocast)
+    wording = Wording(type(inner_model(model)).__name__, "keyword")
+    if settings.script_model is not None:
+        wording = Wording(settings.script_model.name, "option")
+    follows = settings.follows_autocast
+    wrapper = Wrapper(model, settings.policy, cover, wording, follows_autocast=follows)
     for each in taken:
         each.settings, each.wrapper = settings, wrapper
     tree = wrapper.engine.tree
     wrapper.engine.promote(plan.pattern_for(tree, tree.names[id(each)]) for each in promoted)
-    if settings.is_explicit and not isinstance(root := _inner(model), torch.jit.ScriptModule):
+    if settings.is_explicit and not isinstance(root := inner_model(model), torch.jit.ScriptModule):
         _remove_state_hooks(root)
         root.register_state_dict_post_hook(_save_promotions)
         root.register_load_state_dict_pre_hook(_load_promotions)
@@ -203,10 +216,11 @@ class StandIn:
             return self._own(args, kwargs)
         if is_dynamo_compiling():
             is_plain = self._removed or (self.wrapper is not None and self.wrapper.is_plain)
+            is_plain = is_plain or (autocasts.thread.is_plain and not self.settings.is_explicit)
             if is_plain or compiler.is_exporting():
                 return self._own(args, kwargs)
             compiler.break_graph()
-        return self._door(mode)(self.module, self.__wrapped__, args, kwargs)
+        return self._door(mode, args, kwargs)(self.module, self.__wrapped__, args, kwargs)
 
     def _own(self, args: Args, kwargs: Kwargs) -> Any:
         if self._follows_class:  # The compiler cannot bind a method.
@@ -214,8 +228,16 @@ class StandIn:
         return self.__wrapped__(*args, **kwargs)
 
     @compiler.never_compile_alone
-    def _door(self, mode: Any) -> Function:
+    def _door(self, mode: Any, args: Args, kwargs: Kwargs) -> Function:
         if self._removed or is_out_of_reach():
+            return _plainly
+        if mode is None and (model := self.settings.script_model) is not None:
+            if autocasts.thread.is_plain:
+                return _plainly
+            if choice := model.choose(self.module, args, kwargs):
+                return functools.partial(_by, functools.partial(model.run_plainly, choice))
+            return functools.partial(_followed, model, self.bound())
+        if autocasts.is_kept_in_fp32():
             return _plainly
         wrapper = self.bound()
         if mode is None:
@@ -285,11 +307,13 @@ def is_wrapped(module: nn.Module) -> bool:
     return stand_in is not None and stand_in.settings.is_explicit
 
 
+def is_tracing() -> bool:
+    return torch.jit.is_tracing() or torch.compiler.is_exporting() or compiler.is_fx_tracing()
+
+
 def is_out_of_reach() -> bool:
-    """Whether the caller is a tracer, a transform, a DataLoader's worker or an fp32 block."""
-    tracing = torch.jit.is_tracing() or torch.compiler.is_exporting() or compiler.is_fx_tracing()
-    elsewhere = modes.function_transforms_active() or get_worker_info() is not None
-    return tracing or elsewhere or autocasts.is_kept_in_fp32()
+    """Whether the caller is a tracer, a transform or a DataLoader's worker."""
+    return is_tracing() or modes.function_transforms_active() or get_worker_info() is not None
 
 
 def _unbound(method: Function) -> Function:
@@ -331,7 +355,20 @@ def _plainly(module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -
     return forward(*args, **kwargs)
 
 
-def _inner(model: nn.Module) -> nn.Module:
+@functools.partial(compiler.never_compile_alone, callees=False)
+def _by(runner: interception.Runner, module: nn.Module, *call: Any) -> Any:
+    return compiler.outside_compiler(interception.run, runner, *call)
+
+
+@functools.partial(compiler.never_compile_alone, callees=False)
+def _followed(model: ScriptModel, wrapper: Wrapper, *call: Any) -> Any:
+    try:
+        return wrapper.call(*call)
+    finally:
+        model.follow_guard()
+
+
+def inner_model(model: nn.Module) -> nn.Module:
     """Without DDP's and the compiler's wrappers."""
     while isinstance(model, DistributedDataParallel) or private.is_compiled_wrapper(model):
         model = next(model.children())

@@ -25,6 +25,7 @@ from safetrain.precision.plan import LOSS, ROOT, Plan
 from safetrain.precision.policy import DTYPES, Policy
 from safetrain.precision.recovery import Recovery
 from safetrain.runtime.tensors import Args, Function, Kwargs, map_call, widen
+from safetrain.runtime.wording import Wording
 from safetrain.wrapping import autocasts, outside, trainers
 from safetrain.wrapping.boundary import Masks, Outputs
 from safetrain.wrapping.call import Call
@@ -47,12 +48,15 @@ class Wrapper:
         root: nn.Module,
         policy: Policy,
         cover: Callable[[Wrapper], None],
+        wording: Wording,
         *,
         follows_autocast: bool,
     ) -> None:
         self.follows_autocast, self._cover = follows_autocast, cover
         # Its weights may yet be frozen.
-        self.engine = Engine(root, policy, trains=False, has_dtype=not follows_autocast)
+        self.engine = Engine(
+            root, policy, trains=False, has_dtype=not follows_autocast, wording=wording
+        )
         if not isinstance(root, DistributedDataParallel):  # That has no stand-in to own this.
             self.engine.tree.hold_roots_weakly()
         self._trained_in: str | None = None  # As an autocast block has chosen.

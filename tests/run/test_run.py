@@ -8,6 +8,7 @@ import pytest
 from tests.launching import TORCHRUN, python
 
 RUN = "-m", "safetrain.run"
+FP16 = *RUN, "--dtype", "fp16"
 # Each function is a torch.amp loop with a well-known failure. It returns its first and last loss.
 AMP_SCRIPT = """
     import json, sys, warnings
@@ -178,12 +179,14 @@ def test_torch_amp_scripts_train_as_in_fp32(folder):
 
 def test_a_script_sees_what_it_would_and_keeps_its_exit_status(folder):
     arguments = "code/train.py", "--dtype", "x", "-m", "--fail"
-    plain, run = (python(*each, *arguments, cwd=folder, status=3) for each in ((), RUN))
+    plain, run = (python(*each, *arguments, cwd=folder, status=3) for each in ((), FP16))
     *expected, _, loss = json.loads(plain.stdout)
     *found, dtypes, found_loss = json.loads(run.stdout)
     assert found == expected and "torch.float16" in dtypes
     assert found_loss == pytest.approx(loss, rel=0.02)
-    assert "Sequential: promoted to fp32: 0;" in run.stderr.splitlines()[-1]
+    assert "promoted to fp32: 0;" in run.stderr.splitlines()[-2]
+    assert run.stderr.endswith("add --fp32-modules 0\n")
+    assert "model (Sequential): step 1: 0 (linear) " in run.stderr
 
 
 @pytest.mark.slow
@@ -197,22 +200,11 @@ def test_a_compiled_module_runs_with_options(folder):
 
 @pytest.mark.slow
 def test_each_rank_of_torchrun_is_wrapped(folder):
-    run = python(*TORCHRUN, *RUN, "code/train.py", cwd=folder)
-    assert run.stderr.count("Sequential: promoted to fp32: 0;") == 2
+    run = python(*TORCHRUN, *FP16, "code/train.py", cwd=folder)
+    assert run.stderr.count("promoted to fp32: 0;") == 2
 
 
 def test_a_traceback_is_the_scripts_own(folder):
     (folder / "bug.py").write_text("def train():\n    1 / 0\n\ntrain()\n")
     plain, run = (python(*each, "bug.py", cwd=folder, status=1).stderr for each in ((), RUN))
     assert run.startswith(plain) and "nothing was wrapped" in run
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["--dtype", "fp8", "code/amp.py"], "one of fp16, bf16"),
-        (["absent.py"], "no file absent.py"),
-    ],
-)
-def test_a_mistake_is_named_before_the_script_runs(folder, arguments, message):
-    assert message in python(*RUN, *arguments, cwd=folder, status=2).stderr

@@ -1,0 +1,1 @@
+"""``python -m safetrain.run``: runs a script unedited, or compares precisions on it."""

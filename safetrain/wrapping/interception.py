@@ -1,0 +1,66 @@
+"""Lets ``safetrain.run`` see each module call that a script makes, whatever the module's class."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from safetrain.compat import compiler
+from safetrain.precision.mode import active_mode
+from safetrain.runtime.tensors import Args, Function, Kwargs
+from safetrain.wrapping import autocasts
+
+# Makes a call in some way of its own. It is given the function and its arguments.
+Runner = Callable[[Function, Args, Kwargs], Any]
+
+
+def intercept_calls(choose: Callable[[nn.Module, Args, Kwargs], Runner | None]) -> None:
+    """Ask ``choose`` before each call that is not inside a guarded or a plain one."""
+
+    def patch(kind: type) -> None:
+        original = vars(kind).get("__call__")
+        if not inspect.isfunction(original):
+            return
+
+        @functools.wraps(original)
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if active_mode() is None:
+                if is_dynamo_compiling():
+                    if not (compiler.is_exporting() or autocasts.thread.is_plain):
+                        compiler.break_graph()
+                elif not autocasts.thread.is_plain and (runner := choose(module, args, kwargs)):
+                    return compiler.outside_compiler(run, runner, original, (module, *args), kwargs)
+            return original(module, *args, **kwargs)
+
+        setattr(kind, "__call__", compiler.never_compile_alone(call, callees=False))  # noqa: B010
+
+    def init_subclass(kind: Any, /, **kwargs: Any) -> None:
+        super(nn.Module, kind).__init_subclass__(**kwargs)
+        patch(kind)
+
+    compiler.never_compile_alone(getattr(choose, "__func__", choose))
+    for kind in _family(nn.Module):  # A `__call__` of a class's own may go straight to `forward`.
+        patch(kind)
+    setattr(nn.Module, "__init_subclass__", classmethod(init_subclass))  # noqa: B010
+
+
+def run(resume: Function, runner: Runner, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """For ``compiler.outside_compiler``: only ``function`` is compiled, and not its runner."""
+    return runner(resume(function), args, kwargs)
+
+
+def is_loading_data() -> bool:
+    """Whether a DataLoader without workers is running a transform."""
+    frame = inspect.currentframe()
+    while frame and not frame.f_globals.get("__name__", "").startswith("torch.utils.data"):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _family(kind: type) -> set[type]:
+    return {kind}.union(*map(_family, kind.__subclasses__()))

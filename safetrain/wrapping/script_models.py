@@ -1,0 +1,180 @@
+"""One model of a script: whether each of its calls is worth 16 bits, and what has come of it."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from safetrain.compat import autograd, compiler, modes
+from safetrain.guard.events import EventLog
+from safetrain.guard.history import Audit, Counters, History
+from safetrain.runtime.tensors import HALF, Args, Function, Kwargs, tensors_in
+from safetrain.wrapping import autocasts
+from safetrain.wrapping.arithmetic import Arithmetic
+
+# Multiply-adds in a call. A GPU does this many in some microseconds in any dtype, which is less
+# than the casts take to launch.
+WORTH_16_BITS = 10**8
+
+OUTSIDE_BLOCKS = "outside the script's autocast blocks"
+SWITCHED_OFF = "under autocast(enabled=False)"
+EVALUATED = "in eval mode"
+EXPORTED = "after it was traced, scripted or exported"
+SMALL = "with too little arithmetic to gain from 16 bits"
+MEASURED = "while its size was measured"
+
+# The modules that a tracer, an exporter or TorchScript has read.
+exported: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+class Choice(NamedTuple):
+    """Why a call runs as plain PyTorch, and whether its arithmetic is counted."""
+
+    reason: str
+    measures: bool = False
+
+
+class Findings(NamedTuple):
+    """What is kept of a guard, which does not keep its model alive."""
+
+    dtype: str
+    share: float | None  # Of the guarded calls' multiply-adds, in 16 bits.
+    promoted: list[str]
+    counters: Counters
+    log: EventLog
+    audit: Audit | None
+
+
+class ScriptModel:
+    """It outlives the model, for the closing lines. ``is_forced`` says that options have chosen."""
+
+    def __init__(self, root: nn.Module, name: str, *, is_forced: bool) -> None:
+        self.name, self._root = name, weakref.ref(root)
+        # Whoever has cast a model to 16 bits has chosen too.
+        self._is_forced = is_forced or any(each.dtype in HALF for each in root.parameters())
+        self.findings: Findings | None = None  # Once it is wrapped.
+        self._history: Callable[[], History | None] = lambda: None
+        self.has_own_blocks = False  # Whether its `forward` opens a 16-bit autocast block.
+        self.guarded_calls = self.calls_with_gradients = self.guarded_calls_with_gradients = 0
+        self.plain_calls: Counter[str] = Counter()  # By reason.
+        self.size = 0  # The most multiply-adds that a call is known to have taken.
+        self._trained_sizes: dict[bool, int] = {}  # Of differentiated calls, by `training`.
+        self._other_size = 0
+        self._unproven: Counter[Any] = Counter()  # Calls that were taken to be small, by kind.
+        self._largest_input: Counter[Any] = Counter()
+        self._plain_steps, self._has_stepped = 0, False  # Those before it was found to be large.
+        self._latest: Choice | None = None
+
+    def choose(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Choice | None:
+        """For a call of the model or of a part of it. None means 16 bits."""
+        if autograd.running_backward() is not None and (self.guarded_calls or self.plain_calls):
+            return self._latest  # A checkpoint's second run must be like its first.
+        self._plain_steps, self._has_stepped = self._plain_steps + self._has_stepped, False
+        choice = self._choose(self._root() or module, module, (args, kwargs))
+        if torch.is_grad_enabled() or not self.calls_with_gradients:
+            self._latest = choice
+        if torch.is_grad_enabled():
+            self.calls_with_gradients += 1
+            self.guarded_calls_with_gradients += choice is None
+        if choice is None:
+            self.guarded_calls += 1
+        else:
+            self.plain_calls[choice.reason] += 1
+        return choice
+
+    def _choose(self, root: nn.Module, module: nn.Module, inputs: Any) -> Choice | None:
+        has_gradients = torch.is_grad_enabled()
+        may_train = has_gradients and any(each.requires_grad for each in root.parameters())
+        if autocasts.is_kept_in_fp32():
+            return Choice(SWITCHED_OFF, measures=not self.size and not self.plain_calls)
+        is_training = may_train and (root.training or False in self._trained_sizes)
+        if exported and not is_training and any(each in exported for each in root.modules()):
+            return Choice(EXPORTED, measures=may_train and not self.plain_calls[EXPORTED])
+        if self._is_forced or autocasts.in_16_bit_block():
+            return None
+        if modes.decorating_autocast(module.forward) in HALF:
+            return None
+        if autocasts.script.dtype is not None:
+            return Choice(OUTSIDE_BLOCKS, measures=not self.size and not self.plain_calls)
+        # Only a call that is differentiated speaks for training, so a probe decides nothing.
+        sizes, kind = self._trained_sizes, (root.training, may_train)
+        size = sizes.get(root.training, 0) if may_train or sizes else self._other_size
+        if size >= WORTH_16_BITS:
+            return None
+        measures = (has_gradients or not sizes) and self._may_have_grown(kind, inputs)
+        if autograd.is_checkpointing():  # Its calls in one step are all recomputed alike.
+            measures = root.training not in sizes
+        if sizes and root.training not in sizes and max(sizes.values()) >= WORTH_16_BITS:
+            return Choice(MEASURED if root.training else EVALUATED, measures)
+        if self.size < WORTH_16_BITS or root.training in sizes:
+            return Choice(SMALL, measures)
+        return Choice(MEASURED, measures)
+
+    def _may_have_grown(self, kind: Any, inputs: Any) -> bool:
+        """For larger inputs, and on calls 1, 2, 4, ..., since an object may hide its tensors."""
+        self._unproven[kind] += 1
+        elements = sum(each.numel() for each in tensors_in(inputs))
+        is_larger = elements > self._largest_input[kind]
+        self._largest_input[kind] = max(elements, self._largest_input[kind])
+        return is_larger or self._unproven[kind].bit_count() == 1
+
+    def run_plainly(self, choice: Choice, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        blocks, root = autocasts.script.blocks, self._root()
+        with autocasts.plainly():
+            if not choice.measures or root is None:
+                result = function(*args, **kwargs)
+            else:
+                arithmetic = Arithmetic(functools.partial(self._differentiated, root.training))
+                result = arithmetic.run(function, args, kwargs)
+                self._measured(choice, arithmetic.total)
+        self.has_own_blocks |= autocasts.script.blocks > blocks
+        return result
+
+    def _measured(self, choice: Choice, size: int) -> None:
+        self.size, self._other_size = max(self.size, size), max(self._other_size, size)
+        if size >= WORTH_16_BITS and choice.reason == SMALL and self.plain_calls[SMALL]:
+            self.plain_calls += Counter({SMALL: -1, MEASURED: 1})
+
+    @compiler.never_compile_alone
+    def _differentiated(self, training: bool, size: int) -> None:
+        self._has_stepped = True
+        self._trained_sizes[training] = max(size, self._trained_sizes.get(training, 0))
+
+    @property
+    def has_trained_in_fp32_alone(self) -> bool:
+        return bool(self._trained_sizes) and not self.guarded_calls_with_gradients
+
+    @property
+    def training_size(self) -> int:
+        return max(self._trained_sizes.values(), default=self.size)
+
+    def wrapped(self, history: History) -> None:
+        self._history = weakref.ref(history)
+        history.updates[0] += self._plain_steps
+        self.follow_guard()
+
+    @compiler.never_compile_alone
+    def follow_guard(self) -> None:
+        """Take note of what the guard has found in the calls so far."""
+        if (history := self._history()) is None:
+            return
+        engine, tally = history.engine, history.tally
+        self.size = self.size or tally.total
+        share = tally.half_fraction if tally.total else self.findings and self.findings.share
+        self.findings = Findings(
+            engine.dtype,
+            share,
+            engine.promoted,
+            history.counters,
+            history.log,
+            history.latest_audit,
+        )
+        if not history.batches:  # The call may have been a probe, so the next audit may undo this.
+            for pattern in engine.promoted:
+                history.probation(pattern).wait = 0

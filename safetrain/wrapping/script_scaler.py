@@ -1,0 +1,50 @@
+"""The GradScaler that a script gets under ``safetrain.run``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from safetrain.compat import autograd, compiler
+from safetrain.guard import gradients
+from safetrain.runtime.tensors import HALF, tensors_in
+from safetrain.scaling.scaler import GradScaler
+
+
+class ScriptScaler(GradScaler):
+    """Scales by 1 unless the script's own code has 16-bit gradients: wrapped models need no scale.
+
+    So a script that clips or logs gradients before ``unscale_`` meets the true ones. Steps that
+    are not finite are still skipped, and the state dict keeps a scale that suits torch.amp.
+    """
+
+    _is_needed: bool | None = None  # As the first loss has shown.
+
+    def scale(self, outputs: Any) -> Any:
+        if self._is_needed is None and self.is_enabled():
+            roots = [each for each in tensors_in(outputs) if each.requires_grad]
+            self._is_needed = not roots or any(map(_may_be_16_bit, gradients.survey(roots).nodes))
+            self._publish()
+        return super().scale(outputs)
+
+    def get_scale(self) -> float:
+        return 1.0 if self._is_needed is False else super().get_scale()
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        return state and {**state, "scale": self._loss_scale.value}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_is_needed": None}
+
+    def _back_off(self) -> None:
+        if self._is_needed:
+            super()._back_off()
+
+    def _succeed(self) -> None:
+        if self._is_needed:
+            super()._succeed()
+
+
+def _may_be_16_bit(node: Any) -> bool:
+    dtypes = autograd.gradient_dtypes(node)
+    return compiler.is_compiled_node(node) or any(each in HALF for each in dtypes)

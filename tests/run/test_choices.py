@@ -1,0 +1,70 @@
+"""Which models and calls get 16 bits when no dtype is given, and what the closing lines say."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.launching import python
+
+RUN, SCRIPTS = ("-m", "safetrain.run"), Path(__file__).parent / "scripts"
+
+
+@pytest.fixture(scope="module")
+def choices():
+    return python(*RUN, SCRIPTS / "choices.py")
+
+
+def test_only_calls_that_gain_are_in_16_bits(choices):
+    assert json.loads(choices.stdout) == {
+        "small": [32, 32, 32],
+        "large": [32, 16, 16],
+        "grows": [32, 32, 32, 16],
+        "own_call": [32, 16],
+        "switched_off": [32, 32],
+        "eval": [32, 16],
+        "large_probes": [32, 32, 32],
+        "small_probe": [32, 16],
+        "frozen": [32, 16],
+        "traced": [32, 32, 32],
+        "exported": [32, 32, 32, 32],
+        "unwrapped": [32, 32],
+        "unwrapped_first": [32, 32],
+        "checkpoint_False": [16],
+        "checkpoint_True": [16],
+        "freed": True,
+    }
+
+
+def test_the_closing_lines_give_each_models_evidence(choices):
+    lines = dict(re.findall(r"^safetrain: (.*?): (.*)", choices.stderr, re.MULTILINE))
+    assert "too small to gain from 16 bits (2.1e6 multiply-adds" in lines["small (Net)"]
+    assert lines["model (Net)"].startswith("trained in fp32: too small")
+    large = lines["large (Net)"]
+    assert large.startswith("fp16, 100.0% of its arithmetic in 16 bits; promoted to fp32: nothing")
+    assert "2 calls in fp32 under autocast(enabled=False)" in large
+    error = re.search(r"audit at step 3: gradient ([\d.]+)% from fp32's", large)
+    assert 0.005 < float(error[1]) < 0.2  # About fp16's rounding.
+    assert "not counted" not in choices.stderr
+
+
+@pytest.mark.slow
+def test_mistakes_of_torch_amp_scripts_end_as_in_fp32():
+    expected, broken, found = (
+        json.loads(python(*launch, SCRIPTS / "amp.py", mode).stdout)
+        for launch, mode in (((), "fp32"), ((), "amp"), (RUN, "amp"))
+    )
+    assert found == pytest.approx(expected, rel=0.1)
+    for name in ("by_norm", "by_hand", "rotary_buffer", "rotary_parameter"):
+        assert broken[name] > 100 * expected[name]
+
+
+@pytest.mark.slow
+def test_spawned_workers_are_wrapped_and_report(tmp_path):
+    arguments = SCRIPTS / "train.py", "--spawn", "--overflow", "--ends"
+    run = python(*RUN, "--dtype", "fp16", "--report", "run.json", *arguments, cwd=tmp_path)
+    assert len(re.findall(r"Process-\d\): Sequential: fp16.*fp32: senses.0;", run.stderr)) == 2
+    (found,) = json.loads((tmp_path / "run.json").read_text())["runs"]
+    assert (found["rank"], found["updates"]) == (0, 8)
+    assert found["models"][0]["promoted"] == ["senses.0"]
