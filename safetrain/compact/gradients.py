@@ -23,9 +23,19 @@ _DIRECT_USES = 2  # Two gradients are added with one rounding, as any sum is in 
 def sum_exactly(parameter: Tensor) -> None:
     """Have autograd's own accumulation into this parameter's ``.grad`` lose nothing."""
     hooks = autograd.tensor_hooks(parameter) or {}
-    if not any(getattr(hook, "func", None) is _prepare for hook in hooks.values()):
+    if not any(map(_is_ours, hooks.values())):
         hook = functools.partial(_prepare, weakref.ref(parameter))
         parameter.register_hook(unserializable_hook(hook))  # Or torch.save would warn of it.
+
+
+def sum_plainly(parameter: Tensor) -> None:
+    hooks = autograd.tensor_hooks(parameter) or {}
+    for key in [key for key, hook in hooks.items() if _is_ours(hook)]:
+        del hooks[key]
+
+
+def _is_ours(hook: Any) -> bool:
+    return getattr(hook, "func", None) is _prepare
 
 
 def add_(total: Tensor, gradient: Tensor) -> None:

@@ -22,6 +22,7 @@ from safetrain.errors import ConfigError
 from safetrain.runtime.tensors import CASTABLE
 
 _BF16, _COMPACT = torch.bfloat16, (CompactParameter, CompactTensor)
+_plain_copy = nn.Parameter.__deepcopy__
 
 
 def make_compact(parameters: Iterable[Tensor], *, trains: bool = False) -> None:
@@ -47,6 +48,15 @@ def expect_compact_models() -> None:
     """Every model will be compact from its first call, before which a script may resume it."""
     _install()
     optimizers.adopters[:] = [make_compact]
+    setattr(nn.Parameter, "__deepcopy__", _compact_copy)  # noqa: B010
+
+
+def _compact_copy(parameter: nn.Parameter, memo: dict[int, Any]) -> Tensor:
+    """A script copies its bf16 model for an average of the weights, and may never call the copy."""
+    copy: Tensor = _plain_copy(parameter, memo)
+    if type(copy) is nn.Parameter and copy.dtype is _BF16 and copy.layout is torch.strided:
+        copy.__class__ = CompactParameter
+    return copy
 
 
 @functools.cache
@@ -91,8 +101,13 @@ def _adopt(parameter: Tensor, converted: dict[tuple[Any, ...], Tensor]) -> None:
                 converted[place] = bits.narrowed(parameter.detach().float())
         _replace_data(parameter, converted[place])
     parameter.__class__ = CompactParameter if parameter.dtype is _BF16 else nn.Parameter
-    if (low := vars(parameter).pop(bits.LOW, None)) is not None and is_compact(parameter):
-        bits.make_room(parameter).copy_(low)  # It has been unpickled.
+    _take_pickled_bits(parameter)
+
+
+def _take_pickled_bits(parameter: Tensor) -> None:
+    low = vars(parameter).pop(bits.LOW, None)
+    if low is not None and parameter.dtype is _BF16 and low.shape == parameter.shape:
+        bits.make_room(parameter).copy_(low)
 
 
 def make_plain(parameters: Iterable[Tensor]) -> None:
@@ -100,6 +115,7 @@ def make_plain(parameters: Iterable[Tensor]) -> None:
     compact = [each for each in parameters if type(each) in _COMPACT]
     for each in compact:
         each.__class__ = nn.Parameter
+        gradients.sum_plainly(each)
     narrow = (each for each in compact if each.dtype is _BF16)
     widen([each for each in narrow if each.requires_grad or bits.low_of(each) is not None])
 
@@ -110,8 +126,9 @@ def widen(parameters: Collection[Tensor]) -> None:
         if type(each) in _COMPACT:
             each.__class__ = nn.Parameter
         with torch.inference_mode(False):
+            _take_pickled_bits(each)
             low = bits.low_of(each) if type(each) is nn.Parameter else None
-            _replace_data(each, bits.join(each.data, vars(each).pop(bits.LOW, low)))
+            _replace_data(each, bits.join(each.data, low))
     rebuild_reducers(parameters)
 
 

@@ -25,7 +25,7 @@ from safetrain.guard.samples import (
 )
 from safetrain.precision.mode import Observer
 from safetrain.precision.plan import Plan
-from safetrain.runtime.tensors import floats_in, is_mask, sample, to_host
+from safetrain.runtime.tensors import floats_in, is_mask, sample, to_host, widen
 
 # The relative error that is let pass, of the whole gradient or of an output: about three times
 # what healthy models show. See docs/real-models.md.
@@ -87,7 +87,10 @@ class Comparison:
                 break
             self.plan = Plan.of(batch.engine.tree, self.plan.places - refusing)
         self._values = values_of(batch, result)
-        self._gradients = {key: _true(result, key).cpu() for key in result.gradients}
+        self._gradients: dict[int, Tensor] = {}  # At a scale of 1, and in their own dtypes.
+        for key in list(result.gradients):
+            self._gradients[key] = _dense(result, key).to("cpu", copy=True)
+            del result.gradients[key]
         self.reference = _without_gradients(result)
         # Ranks must list the same leaves, so there only the modules' own count.
         others = () if batch.parallel.many else self._gradients
@@ -96,7 +99,7 @@ class Comparison:
         self._counts = dict(
             zip(self._keys, batch.ranks.sum([g.numel() for g in known]), strict=True)
         )
-        self._sizes = self._over_ranks([torch.linalg.vector_norm(each) for each in known])
+        self._sizes = self._over_ranks([torch.linalg.vector_norm(widen(each)) for each in known])
         zero = torch.zeros((), dtype=torch.float64)
         floors = self._over_ranks([sum(noise.squares[key], zero).sqrt() for key in self._keys])
         # What an error is relative to.
@@ -173,7 +176,9 @@ class Comparison:
             # A leaf that the function makes anew each time has nothing to be compared with.
             if key in self._gradients and (key in registered or key in result.gradients):
                 expected = self._gradients[key]
-                found = found - (expected.to(found.device) if found.ndim else expected)
+                found = (
+                    found.sub_(expected.to(found.device)) if found.ndim else found - widen(expected)
+                )
             norms.append(torch.linalg.vector_norm(found))
         distances, size = self._over_ranks(norms), math.hypot(*self._units)
         average = size / math.sqrt(max(1, sum(self._counts.values())))
@@ -245,11 +250,15 @@ def _value_error(found: Tensor, expected: Tensor) -> float:
 
 
 def _true(result: PassResult, key: int) -> Tensor:
-    """A leaf's dense, unscaled gradient."""
+    """A leaf's dense, unscaled gradient, in a new tensor."""
+    dense = _dense(result, key)
+    return dense.to(torch.promote_types(dense.dtype, torch.float32), copy=True).div_(result.scale)
+
+
+def _dense(result: PassResult, key: int) -> Tensor:
     gradient: Any = result.gradients[key][1]
     strided = autograd.local_shard(gradient).layout is torch.strided
-    dense = gradients.stored(gradient) if strided else gradient.to_dense()
-    return dense.to(torch.promote_types(dense.dtype, torch.float32)) / result.scale
+    return gradients.stored(gradient) if strided else gradient.to_dense()
 
 
 def _without_gradients(result: PassResult) -> PassResult:

@@ -1,7 +1,7 @@
 """Fine-tunes SmolLM2-135M, loaded in bf16, in transformers' Trainer: fp32, plain bf16 and compact.
 
     pip install transformers accelerate
-    python scripts/examples/compact_fine_tune.py [--steps 24]
+    python scripts/examples/compact_fine_tune.py [--steps 20]
 
 The text is Python's own reference, which comes with it. It downloads 270 MB, and exits with an
 error if compact weights miss fp32's gain by more than 5%.
@@ -96,7 +96,7 @@ def fine_tune(kind: str, rows: torch.Tensor, steps: int) -> tuple[float, list[fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--steps", type=int, default=20)
     steps = parser.parse_args().steps
     text = "\n".join(topics[key] for key in sorted(topics))[:100_000]
     tokens = torch.tensor(AutoTokenizer.from_pretrained(NAME)(text, verbose=False).input_ids)

@@ -6,5 +6,6 @@ from tests.launching import TORCHRUN, python
 
 
 @pytest.mark.slow
-def test_compact_weights_under_ddp_and_16_bit_gathers_under_fsdp():
-    assert python(*TORCHRUN, Path(__file__).with_name("two_ranks.py")).stdout.count("holds") == 42
+def test_compact_weights_under_ddp_and_16_bit_gathers_under_fsdp(tmp_path):
+    script = Path(__file__).with_name("two_ranks.py")
+    assert python(*TORCHRUN, script, tmp_path / "run").stdout.count("holds") == 44

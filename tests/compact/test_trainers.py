@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import safetrain
-from tests.compact.rigs import error, masters
+from tests.compact.rigs import batch, error, loss_of, masters, network, pair
 from tests.launching import python
 from tests.training import toy
 
@@ -57,8 +57,30 @@ def test_transformers_trainer_gains_what_fp32_does_and_resumes_bit_for_bit(tmp_p
     assert torch.equal(resumed, found)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_steps_the_masters_through_its_closure():
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def training_step(self, data, index):
+            return loss_of(self.model, *data)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1e-4)
+
+    def moved(model):
+        module = Module()
+        module.model = model
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, gradient_clip_val=0.5, **quiet)
+        trainer.fit(module, iter(map(batch, range(4))))
+        return masters(model) - masters(network())
+
+    assert error(*map(moved, pair())) < 0.03
+
+
 SCRIPT = """
-    import copy, json, torch
+    import copy, json, sys, torch
     from torch import nn
 
     def build(seed):
@@ -72,6 +94,10 @@ SCRIPT = """
             optimizer.zero_grad()
             optimizer.step(lambda: (model(x) - x).square().mean().backward())
         return nn.utils.parameters_to_vector(model.parameters()).detach()
+
+    average = copy.deepcopy(nn.Linear(2, 2).bfloat16())
+    average.bias.data.fill_(1).mul_(0.9999)
+    assert (average.bias.float() < 1).all() == ("compact" in sys.argv)
 
     model, optimizer = build(0)
     start = nn.utils.parameters_to_vector(model.parameters()).detach()
@@ -91,7 +117,7 @@ SCRIPT = """
 def test_an_unedited_script_trains_and_resumes_before_its_first_call(tmp_path):
     (tmp_path / "train.py").write_text(textwrap.dedent(SCRIPT))
     _, expected = json.loads(python("train.py", cwd=tmp_path).stdout)
-    command = "-m", "safetrain.run", "--weights", "compact", "train.py"
+    command = "-m", "safetrain.run", "--weights", "compact", "train.py", "compact"
     dtype, found = json.loads(python(*command, cwd=tmp_path).stdout)
     assert dtype == "torch.bfloat16" and found[0] == found[1] == found[2]
     assert error(torch.tensor(found), torch.tensor(expected)) < 0.02

@@ -1,6 +1,8 @@
 """Run by torchrun: 16-bit weights on two ranks, against the fp32 model."""
 
 import contextlib
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ import safetrain
 from safetrain.compact import adam
 from safetrain.errors import ConfigError
 from tests.compact.rigs import DOORS, error, gradients, masters, network, pair
+from tests.training import toy
 from tests.wrapping.two_ranks import Model
 
 
@@ -101,6 +104,16 @@ def collectives():
     assert torch.equal(*map(masters, models))
 
 
+def trainer(folder):
+    options = "trainer.max_steps=4", "trainer.accumulate=2", "optimizer.lr=1e-4", "precision=bf16"
+    with pytest.MonkeyPatch.context() as patch:
+        toy.leave_out_charts(patch)
+        fitted = toy.fit(toy.Toy, folder, "precision.weights=compact", *options)
+    both = [None, None]
+    dist.all_gather_object(both, masters(fitted.model))
+    assert torch.equal(*both) and fitted.model[0].weight.dtype is torch.bfloat16
+
+
 def sharded(model, **policy):
     for unit in (*model.blocks, model):
         fully_shard(unit, mp_policy=MixedPrecisionPolicy(**policy))
@@ -169,6 +182,7 @@ if __name__ == "__main__":
     check(gathered, "wrap first", torch.float16, 1)
     check(gathered, "wrap first", torch.bfloat16, None)
     check(collectives)
+    check(trainer, Path(sys.argv[1]))
     check(refusals)
     check(unwrapped)
     dist.barrier()

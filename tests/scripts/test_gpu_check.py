@@ -156,8 +156,9 @@ def test_a_simulated_run_goes_on_after_a_device_assert_and_times_every_contender
     assert len(results["jobs"]) == 5 and len(results["timings"]) == 14
     for row in results["timings"]:
         assert row["ratio"] > 0 and row["peak_bytes"] > 0
+        graphs = row["graphs"] - (row["contender"] == "compact")  # One is Adam's update.
         if row["contender"] != "MixedPrecision":  # It finds its code compiled, for "capture".
-            assert bool(row["graphs"]) == (row["mode"] == "compiled")
+            assert bool(graphs) == (row["mode"] == "compiled")
         assert bool(row.get("graph_steps")) == (row["contender"] == "capture")
         assert row.get("half_fraction") == (1 if "audited_ms" in row else None)
         assert ("audited_ms" in row) == (
