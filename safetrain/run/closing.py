@@ -14,6 +14,7 @@ from safetrain.wrapping.script_models import ScriptModel
 
 _OPTIONS = Wording(style="option")
 _MOST_NAMES = 3
+_MINOR = "stayed in fp32: never trained, and small or called only once"
 
 
 def describe(model: ScriptModel) -> dict[str, Any]:
@@ -39,9 +40,9 @@ def describe(model: ScriptModel) -> dict[str, Any]:
 
 def lines(models: list[dict[str, Any]]) -> list[str]:
     """Models of which the same is to be said share a line."""
-    names = defaultdict(list)
+    names, folds = defaultdict(list), sum(map(_is_minor, models)) > _MOST_NAMES
     for model in models:
-        names[account(model)].append(model["name"])
+        names[_MINOR if folds and _is_minor(model) else account(model)].append(model["name"])
     found = [f"{_listed(each)}: {text}" for text, each in names.items()]
     if promoted := list(dict.fromkeys(name for each in models for name in each["promoted"])):
         found.append(f"to start with those in fp32, add {_OPTIONS.fp32_modules(promoted)}")
@@ -77,7 +78,10 @@ def account(model: dict[str, Any]) -> str:
 def no_model(has_workers: bool) -> str:
     if has_workers:
         return "this process called no model; each worker that has called one has its own line"
-    return "this process called no model, so nothing was wrapped; start other ranks with torchrun"
+    return (
+        "this process called no model outside a compiled function, so nothing was wrapped; "
+        "compile the model itself, and start other ranks with torchrun"
+    )
 
 
 def say(texts: list[str]) -> None:
@@ -96,10 +100,17 @@ def percent(fraction: float) -> str:
     return f"{fraction:,.0%}" if fraction >= 0.1 else f"{100 * fraction:.2g}%"
 
 
+def _is_minor(model: dict[str, Any]) -> bool:
+    """As the layers are that a library has probed one by one."""
+    is_idle = not (model["guarded_calls"] or model["trained_in_fp32"])
+    return is_idle and model["fp32_calls"].keys() <= {script_models.SMALL, script_models.MEASURED}
+
+
 def _why_plain(model: dict[str, Any]) -> str:
     reasons = dict(model["fp32_calls"])
     size, line = model["multiply_adds"] or 0, script_models.WORTH_16_BITS
-    if script_models.SMALL in reasons and size < line:
+    usual = next((each for each in reasons if each != script_models.MEASURED), None)
+    if usual == script_models.SMALL and size < line:
         figures = f"{size:.2g} multiply-adds in a call, under {line:.0e}".replace("e+0", "e")
         return f"too small to gain from 16 bits ({figures}); --dtype fp16 overrides that"
     text = ", ".join(f"{_calls(count)} {why}" for why, count in reasons.items())

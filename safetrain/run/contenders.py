@@ -27,6 +27,7 @@ from safetrain.wrapping.arithmetic import Arithmetic
 from safetrain.wrapping.everywhere import ScriptModels, replace_scalers
 from safetrain.wrapping.interception import Runner, intercept_calls, is_loading_data
 from safetrain.wrapping.models import is_out_of_reach, settings_of
+from safetrain.wrapping.script_models import ScriptModel
 
 
 def create(job: Job) -> Contender:
@@ -63,7 +64,12 @@ class Guarded(Contender):
         return sum(each.guarded_calls + each.plain_calls.total() for each in self._models.found)
 
     def models(self) -> list[dict[str, Any]]:
-        return list(map(closing.describe, self._models.found))
+        return list(map(closing.describe, self._found()))
+
+    def _found(self) -> list[ScriptModel]:
+        """Of one that has only opened blocks, the modules that it calls have the lines."""
+        found = (each for each in self._models.found if not each.is_superseded)
+        return [each for each in found if each.guarded_calls or not each.has_own_blocks]
 
     def remarks(self) -> list[str]:
         unmatched = sorted(self._models.unmatched) if self._models.found else []
@@ -71,7 +77,7 @@ class Guarded(Contender):
 
     def summary(self) -> dict[str, Any]:
         models, half, total = self.models(), 0.0, 0
-        for model, facts in zip(self._models.found, models, strict=True):
+        for model, facts in zip(self._found(), models, strict=True):
             total += model.training_size * model.calls_with_gradients
             guarded = model.training_size * model.guarded_calls_with_gradients
             half += guarded * (facts["half_fraction"] or 0)

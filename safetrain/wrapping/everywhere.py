@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from safetrain.compact.parameters import expect_compact_models
 from safetrain.compat import compiler
@@ -42,6 +43,7 @@ class ScriptModels:
         self._settings, self._is_forced = settings._replace(is_explicit=False), is_forced
         self._by_module: weakref.WeakKeyDictionary[nn.Module, ScriptModel]
         self._by_module = weakref.WeakKeyDictionary()
+        self._by_weights = WeakIdKeyDictionary()  # By the first weight, and then by outline.
         self._refused: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._names: Counter[str] = Counter()
 
@@ -67,10 +69,10 @@ class ScriptModels:
             if len(module.device_ids) > 1:
                 raise ConfigError(models.DATA_PARALLEL)
             return None
-        # One whose weights are all in wrapped models, such as `model[:3]`, is the caller's code.
-        owners = (each for each in module.modules() if stand_in_of(each) is None)
-        is_new = any(True for each in owners for _ in each.parameters(recurse=False))
-        if not is_new or models.is_out_of_reach() or is_loading_data():
+        if not _is_new(module) or models.is_out_of_reach() or is_loading_data():
+            return None
+        if earlier := self._twin_of(inner_model(module)):
+            earlier.is_superseded = not earlier.guarded_calls
             return None
         model = self._model_of(module)
         if reason := self._reason_to_leave(inner_model(module)):
@@ -93,6 +95,12 @@ class ScriptModels:
             return _plainly
         return None
 
+    def _twin_of(self, module: nn.Module) -> ScriptModel | None:
+        """A holder that is made anew for each step, as an ODE solver's is, is the caller's code."""
+        if module in self._by_module or any(True for _ in module.parameters(recurse=False)):
+            return None
+        return self._by_weights.get(next(module.parameters()), {}).get(_outline(module))
+
     def _reason_to_leave(self, module: nn.Module) -> str | None:
         if module in models.unwrapped:
             return UNWRAPPED
@@ -101,8 +109,13 @@ class ScriptModels:
     def _model_of(self, module: nn.Module) -> ScriptModel:
         root = inner_model(module)
         if (model := self._by_module.get(root)) is None:
-            model = ScriptModel(root, self._name_of(root, module), is_forced=self._is_forced)
+            model = ScriptModel(
+                root, self._name_of(root, module), self._model_of, is_forced=self._is_forced
+            )
+            for part in filter(None, map(self._by_module.get, root.modules())):
+                part.is_superseded = not part.has_trained  # A probe has called it by itself.
             self._by_module[root] = model
+            self._by_weights.setdefault(next(root.parameters(), root), {})[_outline(root)] = model
             self.found.append(model)
             if self.unmatched:
                 with contextlib.suppress(ConfigError):  # If it is wrapped, that is raised again.
@@ -128,8 +141,7 @@ class ScriptModels:
         left = (name for name, each in tree.modules.items() if each in models.unwrapped)
         patterns = [*self._patterns_for(tree), *(plan.pattern_for(tree, each) for each in left)]
         policy = dataclasses.replace(self._settings.policy, fp32_modules=patterns)
-        wrapper = models.adopt(module, self._settings._replace(policy=policy, script_model=model))
-        model.wrapped(wrapper.guard.history)
+        models.adopt(module, self._settings._replace(policy=policy, script_model=model))
 
 
 class CudaGradScaler(ScriptScaler):
@@ -161,6 +173,30 @@ def _reduced_without_stand_in(module: nn.Module, protocol: Any) -> Any:
         return reduced
     plain = {name: each for name, each in reduced[2].items() if name != "forward"}
     return *reduced[:2], plain, *reduced[3:]
+
+
+def _is_new(module: nn.Module) -> bool:
+    """One whose weights are all in wrapped models, such as ``model[:3]``, is the caller's code.
+
+    Not so if those are its own parts, which only a probe has called.
+    """
+    owners = (x for x in module.modules() if any(True for _ in x.parameters(recurse=False)))
+    found = list(map(stand_in_of, owners))
+    if None in found or not found:
+        return bool(found)
+    parts = {(each.settings.script_model, each.wrapper) for each in found if each is not None}
+    return all(
+        model and not model.has_trained and wrapper and _is_inside(wrapper.root, module)
+        for model, wrapper in parts
+    )
+
+
+def _is_inside(part: nn.Module, module: nn.Module) -> bool:
+    return part is not module and part in module.modules()
+
+
+def _outline(module: nn.Module) -> tuple[object, ...]:
+    return type(module), *map(id, module.parameters())
 
 
 def _plainly(function: Function, args: Args, kwargs: Kwargs) -> Any:

@@ -124,6 +124,8 @@ def adopt(model: nn.Module, settings: Settings) -> Wrapper:
         each.settings, each.wrapper = settings, wrapper
     tree = wrapper.engine.tree
     wrapper.engine.promote(plan.pattern_for(tree, tree.names[id(each)]) for each in promoted)
+    if settings.script_model is not None:
+        settings.script_model.wrapped(wrapper.guard.history)
     if settings.is_explicit and not isinstance(root := inner_model(model), torch.jit.ScriptModule):
         _remove_state_hooks(root)
         root.register_state_dict_post_hook(_save_promotions)
@@ -231,15 +233,14 @@ class StandIn:
     def _door(self, mode: Any, args: Args, kwargs: Kwargs) -> Function:
         if self._removed or is_out_of_reach():
             return _plainly
-        if mode is None and (model := self.settings.script_model) is not None:
-            if autocasts.thread.is_plain:
-                return _plainly
-            if choice := model.choose(self.module, args, kwargs):
-                return functools.partial(_by, functools.partial(model.run_plainly, choice))
-            return functools.partial(_followed, model, self.bound())
-        if autocasts.is_kept_in_fp32():
+        is_scripts = mode is None and self.settings.script_model is not None
+        if autocasts.thread.is_plain if is_scripts else autocasts.is_kept_in_fp32():
             return _plainly
         wrapper = self.bound()
+        if mode is None and (model := self.settings.script_model) is not None:
+            if choice := model.choose(self.module, args, kwargs):
+                return functools.partial(_by, functools.partial(model.run_plainly, choice))
+            return functools.partial(_followed, model, wrapper)
         if mode is None:
             return wrapper.call
         return mode.door if mode.setup.scopes is wrapper.engine.scopes else _plainly
@@ -254,7 +255,9 @@ class StandIn:
             found = {name: stand_in_of(each) for name, each in tree.modules.items()}
             patterns = [plan.pattern_for(tree, k) for k, v in found.items() if v and v.is_named()]
         policy = dataclasses.replace(policy, fp32_modules=patterns)
-        return adopt(self.module, self.settings._replace(policy=policy))
+        whole = self.settings.script_model
+        own = whole and whole.model_of(self.module)
+        return adopt(self.module, self.settings._replace(policy=policy, script_model=own))
 
     def is_promoted(self) -> bool:
         if self.wrapper is None:

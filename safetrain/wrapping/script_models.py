@@ -52,10 +52,21 @@ class Findings(NamedTuple):
 
 
 class ScriptModel:
-    """It outlives the model, for the closing lines. ``is_forced`` says that options have chosen."""
+    """It outlives the model, for the closing lines. ``is_forced`` says that options have chosen.
 
-    def __init__(self, root: nn.Module, name: str, *, is_forced: bool) -> None:
-        self.name, self._root = name, weakref.ref(root)
+    ``model_of`` gives the one for a part that has outlived the whole.
+    """
+
+    def __init__(
+        self,
+        root: nn.Module,
+        name: str,
+        model_of: Callable[[nn.Module], ScriptModel],
+        *,
+        is_forced: bool,
+    ) -> None:
+        self.name, self._root, self.model_of = name, weakref.ref(root), model_of
+        self.is_superseded = False  # Whether another model has spoken for its weights since.
         # Whoever has cast a model to 16 bits has chosen too.
         self._is_forced = is_forced or any(each.dtype in HALF for each in root.parameters())
         self.findings: Findings | None = None  # Once it is wrapped.
@@ -75,6 +86,7 @@ class ScriptModel:
         """For a call of the model or of a part of it. None means 16 bits."""
         if autograd.running_backward() is not None and (self.guarded_calls or self.plain_calls):
             return self._latest  # A checkpoint's second run must be like its first.
+        self.is_superseded = False
         self._plain_steps, self._has_stepped = self._plain_steps + self._has_stepped, False
         choice = self._choose(self._root() or module, module, (args, kwargs))
         if torch.is_grad_enabled() or not self.calls_with_gradients:
@@ -98,7 +110,8 @@ class ScriptModel:
             return Choice(EXPORTED, measures=may_train and not self.plain_calls[EXPORTED])
         if self._is_forced or autocasts.in_16_bit_block():
             return None
-        if modes.decorating_autocast(module.forward) in HALF:
+        if (dtype := modes.decorating_autocast(module.forward)) in HALF:  # As accelerate's is.
+            autocasts.script.dtype = dtype
             return None
         if autocasts.script.dtype is not None:
             return Choice(OUTSIDE_BLOCKS, measures=not self.size and not self.plain_calls)
@@ -145,6 +158,11 @@ class ScriptModel:
     def _differentiated(self, training: bool, size: int) -> None:
         self._has_stepped = True
         self._trained_sizes[training] = max(size, self._trained_sizes.get(training, 0))
+
+    @property
+    def has_trained(self) -> bool:
+        history = self._history()
+        return bool(self._trained_sizes or (history and history.batches))
 
     @property
     def has_trained_in_fp32_alone(self) -> bool:

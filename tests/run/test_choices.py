@@ -31,6 +31,8 @@ def test_only_calls_that_gain_are_in_16_bits(choices):
         "exported": [32, 32, 32, 32],
         "unwrapped": [32, 32],
         "unwrapped_first": [32, 32],
+        "held_anew": [32, 32, 16],
+        "probed_by_parts": [32, 16],
         "checkpoint_False": [16],
         "checkpoint_True": [16],
         "freed": True,
@@ -46,7 +48,8 @@ def test_the_closing_lines_give_each_models_evidence(choices):
     assert "2 calls in fp32 under autocast(enabled=False)" in large
     error = re.search(r"audit at step 3: gradient ([\d.]+)% from fp32's", large)
     assert 0.005 < float(error[1]) < 0.2  # About fp16's rounding.
-    assert "not counted" not in choices.stderr
+    assert lines["whole (Net)"].startswith("fp16") and "Linear" not in choices.stderr
+    assert "not counted" not in choices.stderr and "Sequential" not in choices.stderr
 
 
 @pytest.mark.slow

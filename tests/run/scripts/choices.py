@@ -75,6 +75,14 @@ series(model, LARGE, LARGE)
 seen["unwrapped"] = series(safetrain.unwrap(model), LARGE, LARGE)
 seen["unwrapped_first"] = series(safetrain.unwrap(Net()), LARGE, LARGE)
 
+held = Net()  # As an ODE solver holds it.
+seen["held_anew"] = series(held, LARGE, LARGE, LARGE, call=lambda x: nn.Sequential(held)(x))
+
+whole = Net()
+with torch.no_grad():
+    series(whole, LARGE, LARGE, call=whole.forward)
+seen["probed_by_parts"] = series(whole, LARGE, LARGE)
+
 for reentrant in (False, True):
     model, x = Net(), LARGE.clone().requires_grad_()
 
