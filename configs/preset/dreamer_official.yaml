@@ -25,6 +25,8 @@ loss:
   vector: 1.0
   continuation: 1.0
   dynamics: 1.0
+  representation: 0.1
+  free_nats: 1.0
 agent:
   laprop: true
   actor_lr: ${optimizer.lr}

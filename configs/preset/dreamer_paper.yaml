@@ -6,13 +6,18 @@ defaults:
 
 env:
   action_repeat: 1
+  copies: 16
   steps_per_update: 2
 replay:
   capacity: 1000000
   length: 64
+  keep_states: false
 loss:
   vector: 1.0
   continuation: 1.0
+  dynamics: 0.5
+  representation: 0.1
+  free_nats: 1.0
 agent:
   actor_lr: 3.0e-5
   critic_lr: 3.0e-5
@@ -21,6 +26,7 @@ agent:
   discount: 0.997
   entropy: 3.0e-4
   slow_critic_rate: 0.02
+  replay_critic: 0.0
 trainer:
   max_steps: 500000
   clip_grad_norm: 1000

@@ -117,7 +117,7 @@ def test_a_resumed_run_is_captured_and_ends_as_the_whole_one(tmp_path):
         toy.assert_same_run(copy, whole.output_dir)
 
 
-@pytest.mark.parametrize(("name", "expected"), [("edsr", 1), ("dreamer", 2)])
+@pytest.mark.parametrize(("name", "expected"), [("edsr", 1), ("dreamer", 3)])
 def test_a_healthy_step_waits_once_and_once_more_for_actions(
     tmp_path, pictures, name, expected, monkeypatch
 ):

@@ -12,7 +12,23 @@ NAMES, SETTINGS = (json.loads((OLD / f"{name}.json").read_text()) for name in ("
 # Users get these from a function, and the manual gave no way to construct one.
 RESULTS = ("safetrain.HalfModel", "safetrain.Diagnosis")
 # Defaults that have changed on purpose, by recipe. CHANGELOG.md has the step back for each.
-CHANGED = {"recipe=dreamer_offline": {"replay.capacity": 10**9}}
+CARTPOLE = {
+    "env.copies": 32,
+    "env.steps_per_update": 32,
+    "loss.continuation": 10,
+    "loss.free_nats": 0,
+    "loss.dynamics": 1,
+    "loss.representation": 0.3,
+    "agent.discount": 0.97,
+    "agent.entropy": 0.02,
+    "agent.imagine_last": 12,
+    "trainer.max_steps": 700,
+}
+CHANGED = {
+    "recipe=dreamer": CARTPOLE,
+    "recipe=dreamer model=size12m": CARTPOLE,
+    "recipe=dreamer_offline": {"replay.capacity": 10**9},
+}
 
 
 @pytest.mark.parametrize("name", NAMES)

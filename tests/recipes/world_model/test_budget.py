@@ -45,7 +45,7 @@ def test_the_default_number_of_updates_does_not_cut_a_budget_short():
     trainer.model, trainer.optimizers = trainer.build_model(), {}
     trainer.train_data()
     trainer.build_schedulers()
-    assert trainer.total_steps == (1_000_000 // 2 - 1024) // 16
+    assert trainer.total_steps == (1_000_000 // 2 - 1024) // 32
 
 
 def test_fewer_updates_than_the_budget_allows_are_announced(tmp_path, caplog):

@@ -12,12 +12,13 @@ from tests.recipes.world_model.samples import TINY_AGENT, TINY_OFFICIAL
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize(
-    ("settings", "waits"), [((), 1), (("env.id=Pendulum-v1",), 1), (TINY_OFFICIAL, 2)]
+    ("settings", "waits"), [((), 2), (("env.id=Pendulum-v1",), 1), (TINY_OFFICIAL, 2)]
 )
 def test_the_recipe_waits_only_for_actions_and_kept_states_on_cuda(settings, waits):
     config = safetrain.load_config(*TINY_AGENT, *settings, "env.steps_per_update=2")
     trainer = DreamerTrainer(config)
     trainer.model = trainer.build_model().cuda()
+    trainer.log = lambda *_: None  # An episode may end, and there is no run to record it in.
     optimizers, batches = trainer.build_optimizers(), iter(trainer.train_data())
 
     def step():
