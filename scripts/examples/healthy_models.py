@@ -31,7 +31,8 @@ from torch import Tensor, nn
 import safetrain
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-LEAST_HALF_FRACTION, MOST_FIRST_PASSES = 0.95, 5
+LEAST_HALF_FRACTION = 0.95
+MOST_FIRST_PASSES = 16  # Five, and an audit's controls and its search for a local cause.
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 TOLERANCES = {"fp16": 0.01, "bf16": 0.08}  # As a share of the first loss. bf16 has 3 bits fewer.
 PHOTOS = ("astronaut", "chelsea", "coffee", "rocket")

@@ -18,6 +18,7 @@ from safetrain import MixedPrecision
 from safetrain.compat import autograd, compiler, modes
 from safetrain.guard import audit
 from safetrain.precision import operators, rules
+from safetrain.precision.weights import WeightCopy
 from tests.cases.doors import DOORS
 from tests.cases.judge import flat_gradient
 from tests.cases.more_models import Net
@@ -112,6 +113,19 @@ def test_an_error_in_a_rule_puts_the_model_in_fp32(door, monkeypatch):
 def test_an_error_in_the_audit_puts_the_model_in_fp32(door, monkeypatch):
     monkeypatch.setattr(audit, "values_of", None)
     assert trained(lambda: around(torch.tanh), door) == ["fp32_model"]
+
+
+def test_an_rnns_copies_stay_flat_when_it_is_flattened_again_beside_a_live_graph():
+    masters, copies = list(nn.GRU(4, 4).parameters()), WeightCopy(torch.float16)
+    copies.track({id(each): each for each in masters})
+    alive = []
+    for _ in range(3):
+        nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(masters).detach(), masters)
+        copies.invalidate()
+        copies.lay_out_alike(masters)
+        alive.append(list(map(copies.read, masters)))
+        assert len(set(map(autograd.storage_id, alive[-1]))) == 1
+        assert all(map(torch.equal, alive[-1], (each.half() for each in masters)))
 
 
 def test_a_line_search_runs_in_fp32_also_if_it_comes_later():
