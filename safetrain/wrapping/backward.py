@@ -35,7 +35,7 @@ from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.rules.differentiation import differentiating
 from safetrain.precision.scope import capturing
 from safetrain.wrapping.call import Call
-from safetrain.wrapping.replay import Replay, checksums_of
+from safetrain.wrapping.replay import Repeat, Replay
 from safetrain.wrapping.steps import Steps
 from safetrain.wrapping.units import NoCollectives
 
@@ -172,7 +172,9 @@ class Backward(Differentiated):
                 self._give_up(lowers_scale=result is None or not result.ok)
                 guard.count_drop(_NOT_REPEATED)
                 return None
-        if self._has_fallen() and not self._can_be_audited:
+        is_unchecked = self._has_fallen() and not self._can_be_audited
+        self.history.loss(self.loss or "").overdue |= is_unchecked
+        if is_unchecked and result.scale < 1:  # Lower than with no scale at all.
             self.record.proven_scale = None
             self._give_up(lowers_scale=False)
             guard.count_drop(_NOT_AUDITED)
@@ -237,7 +239,7 @@ class Backward(Differentiated):
             outputs = self._call.outputs(computed)
             found = {root.position: outputs.root_at(root.position) for root in self._recorded.roots}
             roots = [found[root.position] for root, _ in self._reached]
-            dtypes, graph, checksums = [each.dtype for each in roots], None, checksums_of(found)
+            dtypes, graph, checksums = [each.dtype for each in roots], None, Repeat.of(found)
         seeds = functools.partial(self._seeds, dtypes)
         return Objective(checksums, [self._square], roots=roots, seeds=seeds, graph=graph)
 
@@ -319,6 +321,8 @@ class Backward(Differentiated):
     def _give_up(self, *, lowers_scale: bool) -> None:
         """As torch.amp would. The next call is audited, which finds any place that is to blame."""
         self._steps.drop()
+        if not (self._is_given_nan or self.is_scaled):
+            self._steps.withhold_gradients()
         loss = self.history.loss(self.loss or "")
         loss.overdue |= not self._is_given_nan
         if lowers_scale and self._first is not None and loss.scale.value >= self._first.scale:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -11,12 +12,15 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from safetrain.compat import modes
 from safetrain.errors import PrecisionError
 from safetrain.guard import gradients
+from safetrain.guard.backward_code import Effects
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode, active_mode
+from safetrain.runtime.tensors import Function, map_tuples
 from safetrain.wrapping.backward import Recorded, Root
-from safetrain.wrapping.replay import checksums_of
+from safetrain.wrapping.replay import Repeat
 
 # Whether a batch of gradients is being computed with a graph, which has to join the caller's.
 _joins_the_caller: ContextVar[bool] = ContextVar("joins_the_caller", default=False)
@@ -40,9 +44,12 @@ class Derivative:
         given: Sequence[int],
         wanted: Sequence[Tensor | int],
         originals: Mapping[int, Tensor],
+        *,
+        runs_hooks: bool,
     ) -> None:
         self._engine, self._recorded, self._plan = engine, recorded, engine.plan
         self._given, self._wanted, self._originals = given, wanted, originals
+        self._runs_hooks, self._creates_graph = runs_hooks, torch.is_grad_enabled()
 
     @functools.cached_property
     def replays(self) -> bool:
@@ -53,6 +60,8 @@ class Derivative:
     def __call__(self, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         mode = active_mode()
         assert mode is not None
+        if not self._runs_hooks:
+            mode.call_hook = functools.partial(_without_effects, weakref.proxy(mode))
         # An observer of operators, as in an audit or a search, has to see those of forward.
         joins, is_observed = _joins_the_caller.get(), bool(mode.hooks["call"])
         if (joins or is_observed or mode.plan is not self._plan) and self.replays:
@@ -63,7 +72,7 @@ class Derivative:
                 outputs = call.outputs(replay.run(call, self._engine, mode))
                 found = {root.position: outputs.root_at(root.position) for root in recorded}
                 # Other dtypes may draw other masks, or make other choices.
-                if is_observed or replay.is_repeated_by(checksums_of(found), exactly=False):
+                if is_observed or replay.is_repeated_by(Repeat.of(found), exactly=False):
                     return self._differentiate(roots_of(found), wanted, cotangents)
         if joins:
             raise PrecisionError(_CANNOT_JOIN)
@@ -88,7 +97,29 @@ class Derivative:
         inputs: Any = [roots[each].edge if isinstance(each, int) else each for each in wanted]
         leaves = [each for each in inputs if isinstance(each, Tensor) and each.is_leaf]
         with gradients.hooks_replaced(leaves, gradients.ignore):
-            return torch.autograd.grad(edges, inputs, seeds, create_graph=True, allow_unused=True)
+            return torch.autograd.grad(
+                edges,
+                inputs,
+                seeds,
+                retain_graph=True,
+                create_graph=self._creates_graph,
+                allow_unused=True,
+            )
+
+
+def _without_effects(mode: PrecisionMode, hook: Function, *args: Any) -> Any:
+    """Call the user's hook only for what it does to the gradient."""
+    effects = Effects()
+    with modes.without_torch_function():
+        effects.save(hook, args[0])
+    mode.hooks["before_write"].append(effects.writes.save)
+    try:
+        result = hook(*args)
+        return map_tuples(torch.clone, result)
+    finally:
+        mode.hooks["before_write"].pop()
+        with modes.without_torch_function():
+            effects.undo()
 
 
 def roots_of(outputs: Mapping[int, Tensor]) -> list[Root]:

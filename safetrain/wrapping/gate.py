@@ -27,7 +27,7 @@ from safetrain.wrapping.boundary import Alias
 from safetrain.wrapping.call import Call
 from safetrain.wrapping.derivatives import Derivative, roots_of
 from safetrain.wrapping.forward import Forward, ForwardPass
-from safetrain.wrapping.replay import Replay
+from safetrain.wrapping.replay import Repeat, Replay
 from safetrain.wrapping.steps import Steps
 
 _FREED = (
@@ -215,7 +215,7 @@ class Gate:
             roots_of(outputs.roots),
             leaves,
             custom_nodes(graph.nodes),
-            Replay(call, latest.plan, outputs.roots) if replays else None,
+            Replay(call, latest.plan, Repeat.of(outputs.roots, graph)) if replays else None,
             is_shared=call.shares_its_graph(graph.nodes),
             is_reusable=not dispatch.has_foreign_functions(graph.nodes),
             changes_state=bool(outputs.changed),
@@ -243,15 +243,19 @@ class Gate:
         engine, mode = self._steps.guard.engine, active_mode()
         engine.use(self._dtype)
         with Recovery(engine), NOTHING if mode is None else modes.without(mode):
-            return self._derivative({index: cotangent}, earlier)
+            # The gate's own backward pass, if it follows, calls the hooks inside the model.
+            runs_hooks = not autograd.is_for_all_leaves()
+            return self._derivative({index: cotangent}, earlier, runs_hooks=runs_hooks)
 
     def _derivative(
-        self, given: dict[int, Tensor], wanted: Sequence[Tensor | int]
+        self, given: dict[int, Tensor], wanted: Sequence[Tensor | int], *, runs_hooks: bool = True
     ) -> list[Tensor | None]:
         """Gradients, of leaves or of roots by index, from a guarded call of their own."""
         recorded, engine = self._graph(), self._steps.guard.engine
         originals = dict(zip(map(id, recorded.leaves), self._inputs, strict=True))
-        derivative = Derivative(engine, recorded, list(given), wanted, originals)
+        derivative = Derivative(
+            engine, recorded, list(given), wanted, originals, runs_hooks=runs_hooks
+        )
         if creates_graph := torch.is_grad_enabled():
             self._recorded = recorded._replace(is_shared=True)
         if any(map(autograd.is_batched, given.values())):

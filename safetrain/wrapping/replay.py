@@ -7,8 +7,9 @@ present state, with only the call's random numbers. So its outputs have to prove
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch import Tensor
 from safetrain.compat import autograd, compiler, dispatch
 from safetrain.guard import gradients
 from safetrain.guard.comparison import TOLERANCE
+from safetrain.guard.gradients import Graph
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.plan import Plan
@@ -57,13 +59,28 @@ def checksums_of(roots: Mapping[int, Tensor]) -> dict[int, Checksum]:
     }
 
 
-class Replay:
-    """``roots`` are the outputs that the call has given, in the dtypes of ``plan``."""
+class Repeat(NamedTuple):
+    """What a pass has given. Equal outputs alone would hide a ``detach`` or a reversed gradient."""
 
-    def __init__(self, call: Call, plan: Plan, roots: Mapping[int, Tensor]) -> None:
+    checksums: dict[int, Checksum]
+    structure: int  # Of its graph.
+
+    @classmethod
+    def of(cls, roots: Mapping[int, Tensor], graph: Graph | None = None) -> Repeat:
+        graph = graph or gradients.survey(roots.values())
+        # Without casts: a weight's copy is recorded otherwise if an earlier graph shares it.
+        counts = Counter(map(type, graph.nodes)).items()
+        kinds = frozenset(each for each in counts if "Copy" not in each[0].__name__)
+        return cls(checksums_of(roots), hash((len(graph.leaves), kinds)))
+
+
+class Replay:
+    """``first`` is what the call has given, in the dtypes of ``plan``."""
+
+    def __init__(self, call: Call, plan: Plan, first: Repeat) -> None:
         self._call = call.module, call.forward, call.args, call.kwargs
         self._leaves, self._originals = call.inputs.leaves, call.inputs.originals
-        self._random, self.plan, self._checksums = call.snapshot.random, plan, checksums_of(roots)
+        self._random, self.plan, self._first = call.snapshot.random, plan, first
         inputs = tensors_in((call.args, call.kwargs))
         self._versions = [(each, autograd.version(each)) for each in inputs]
 
@@ -92,11 +109,14 @@ class Replay:
         random_streams.restore(self._random, engine.device)
         return call.run(mode)
 
-    def is_repeated_by(self, checksums: Mapping[int, Checksum], *, exactly: bool = True) -> bool:
+    def is_repeated_by(self, repeat: Repeat, *, exactly: bool = True) -> bool:
+        checksums = repeat.checksums
+        if exactly and repeat.structure != self._first.structure:
+            return False
         agree = Checksum.equals if exactly else Checksum.is_near
         return all(
             position in checksums and agree(each, checksums[position])
-            for position, each in self._checksums.items()
+            for position, each in self._first.checksums.items()
         )
 
     def is_faithful(self, engine: Engine) -> bool:
@@ -110,4 +130,4 @@ class Replay:
                     computed = self.run(call, engine, mode)
             except Exception:  # The call itself did not raise, so something has changed.
                 return False
-            return self.is_repeated_by(checksums_of(call.outputs(computed).roots))
+            return self.is_repeated_by(Repeat.of(call.outputs(computed).roots))

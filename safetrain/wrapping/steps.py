@@ -73,6 +73,13 @@ class Steps:
         self.guard.history.tally = self._earlier  # A part of a step would skew the count.
         self._shield()
 
+    def withhold_gradients(self) -> None:
+        """Of the running backward pass: what other calls add would be only a part of a gradient."""
+        hook = functools.partial(_zero_in, autograd.running_backward())
+        for parameter in self.guard.engine.tree.parameters.values():
+            if parameter.requires_grad and parameter.is_leaf:
+                self._shields.append(parameter.register_hook(hook))
+
     def watch(self, outputs: Any) -> None:
         """Of a shell, whose own parameters get their gradients before any gate has seen a NaN."""
         for output in floats_in(outputs):
@@ -98,6 +105,11 @@ class Steps:
                 self._shields.append(parameter.register_hook(_finite_or_zero))
                 if (mended := _finite_or_zero(parameter.grad)) is not None:
                     parameter.grad = mended
+
+
+def _zero_in(backward: int | None, gradient: Tensor | None) -> Tensor | None:
+    is_withheld = autograd.running_backward() == backward
+    return torch.zeros_like(gradient) if is_withheld and gradient is not None else None
 
 
 def _finite_or_zero(gradient: Tensor | None) -> Tensor | None:

@@ -78,6 +78,9 @@ CHANGES = {
     "one number of a buffer": lambda model, x: model.gains.data[-1:, -1:].add_(0.5),
     "an attribute": lambda model, x: setattr(model, "shift", 0.01),
     "an attribute, so that a replay raises": lambda model, x: delattr(model, "shift"),
+    "the graph alone": lambda model, x: model.net[0].register_forward_hook(
+        lambda m, args, y: y.detach() + (y.detach() - y)
+    ),
     "a hook": lambda model, x: model.net.register_forward_hook(lambda m, args, y: y[:8]),
 }
 
@@ -92,10 +95,31 @@ def test_a_batch_is_dropped_if_its_replay_meets_a_change_and_the_next_is_not(cha
     loss.backward()
     assert model.net[0].weight.grad is None and guard_of(model).summary()["dropped_steps"] == 1
     model.shift = 0.0
-    model.net._forward_hooks.clear()
+    for each in model.modules():
+        each._forward_hooks.clear()
     for each in (model, twin):
         one_element(each(x)).backward()
     assert_same_gradient(model, twin)
+
+
+def test_a_dropped_batch_leaves_no_other_calls_share():
+    model, _ = settled(Net(lambda m, x: m.net(x) + m.shift, net=net(64), shift=0.0))
+    loss = one_element(model(batch()))
+    model.shift = 1.0
+    (loss + model(batch()).mean()).backward()
+    assert guard_of(model).summary()["dropped_steps"] == 1 and not flat_gradient(model).any()
+
+
+def test_a_hook_on_a_feature_that_retains_its_gradient_runs_once():
+    def capture(module, args, output):
+        features.append(output)
+        output.retain_grad()
+        output.register_hook(lambda gradient: seen.append(gradient.numpy()))
+
+    model, features, seen = wrap(net()), [], []
+    model[2].register_forward_hook(capture)
+    model(batch()).square().mean().backward()
+    assert len(seen) == 1 and relative_error(torch.tensor(seen[0]), features[0].grad) < 0.01
 
 
 def test_an_edited_input_costs_no_batch_since_it_is_seen_in_time():
