@@ -65,6 +65,7 @@ def _card(
             series.add(step, math.nan if value is None else value)
         if series.buckets:
             curves.append(charts.Curve(series, colour, dashed))
-            legend.append((run["name"], colour, "dashed" if dashed else "solid"))
+        label = run["name"] if series.buckets else f"{run['name']} (no curve)"
+        legend.append((label, colour, "dashed" if dashed else "solid"))
     last = max(run["updates"] for run, _, _ in lines)
     return Card(title, charts.lines(curves, last), remark, legend)

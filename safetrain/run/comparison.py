@@ -11,6 +11,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from pathlib import Path
 
 from safetrain.precision.policy import dtype_name
@@ -98,5 +100,13 @@ def _output(folder: Path) -> list[str]:
     return (folder / "output.txt").read_text(errors="replace").splitlines()
 
 
+def _end_with(parent: int) -> None:
+    """A run has a session of its own, so it would outlive a comparison that is killed."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.killpg(0, signal.SIGKILL)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
     process.run(Job(**json.loads(sys.argv[1])))

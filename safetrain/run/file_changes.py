@@ -10,7 +10,6 @@ import contextlib
 import functools
 import hashlib
 import importlib
-import inspect
 import json
 import os
 import shutil
@@ -50,6 +49,9 @@ def record_in(folder: Path) -> None:
     for owner in (torch.jit.RecursiveScriptModule, torch.jit.ScriptModule):
         if "save" in vars(owner):
             setattr(owner, "save", journal.noting(vars(owner)["save"]))  # noqa: B010
+    if rendezvous := sys.modules.get("torch.distributed.rendezvous"):
+        # The file of a process group that was stopped would make the next one wait for ever.
+        vars(rendezvous)["FileStore"] = journal.noting(rendezvous.FileStore, position=0)
     with contextlib.suppress(ImportError):
         safetensors: Any = importlib.import_module("safetensors.torch")
         safetensors.save_file = journal.noting(safetensors.save_file)
@@ -103,13 +105,13 @@ class _Journal:
                 if _may_succeed(event, path, is_target=position == 1):
                     self._note(path.parent.resolve() / path.name)
 
-    def noting(self, save: Function) -> Function:
-        """``save`` takes a path as its second argument."""
-        signature = inspect.signature(save)
+    def noting(self, save: Function, position: int = 1) -> Function:
+        """``save`` takes a path in this position, or as ``f`` or ``filename``."""
 
-        @functools.wraps(save)
+        @functools.wraps(save, updated=())
         def noting(*args: Any, **kwargs: Any) -> Any:
-            self._before_writing(list(signature.bind(*args, **kwargs).arguments.values())[1])
+            for name in (*args[position : position + 1], kwargs.get("f"), kwargs.get("filename")):
+                self._before_writing(name)
             return save(*args, **kwargs)
 
         return noting

@@ -35,22 +35,22 @@ def run(job: Job) -> None:
 class Process:
     """Making one changes torch for the rest of the process."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, seed: int = 0) -> None:
         self._job, self._contender = job, contenders.create(job)
-        self._has_workers = False
+        self._workers = 0  # That it has started.
         self._progress = None
         if job.folder is not None:
             self._progress = Progress(self._updated, is_timed=job.updates is not None)
         if job.updates is not None and job.folder is not None:
             file_changes.record_in(Path(job.folder))
-            _seed()
+            _seed(seed)
         self._reach_workers()
 
     def finish(self, error: str | None = None) -> None:
         self._save(error)
         if self._job.updates is None:
             contender = self._contender
-            lines = closing.lines(contender.models()) or [closing.no_model(self._has_workers)]
+            lines = closing.lines(contender.models()) or [closing.no_model(self._workers > 0)]
             closing.say([*lines, *contender.remarks()])
 
     def _updated(self, count: int) -> None:
@@ -74,12 +74,15 @@ class Process:
         prepare = multiprocessing.spawn.get_preparation_data
 
         def prepared(name: str) -> dict[str, Any]:
-            self._has_workers = True
-            return {**prepare(name), "safetrain": _StartsWorker(self._job)}
+            self._note_worker()
+            return {**prepare(name), "safetrain": _StartsWorker(self._job, seed=self._workers)}
 
         multiprocessing.spawn.get_preparation_data = prepared
-        os.register_at_fork(before=lambda: setattr(self, "_has_workers", True))
+        os.register_at_fork(before=self._note_worker)
         multiprocessing.util.register_after_fork(self, Process.become_a_worker)
+
+    def _note_worker(self) -> None:
+        self._workers += 1
 
     def become_a_worker(self) -> None:
         """A worker does not return through ``run``. It reports only if it calls a model."""
@@ -95,18 +98,18 @@ class Process:
 class _StartsWorker:
     """A new interpreter unpickles this before it imports the script."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, seed: int) -> None:
+        self._arguments = job, seed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _start_worker, (self._job,)
+        return _start_worker, self._arguments
 
 
-def _start_worker(job: Job) -> None:
-    Process(job).become_a_worker()
+def _start_worker(job: Job, seed: int) -> None:
+    Process(job, seed).become_a_worker()
 
 
-def _seed() -> None:
-    random.seed(0)
+def _seed(seed: int) -> None:
+    random.seed(seed)
     with contextlib.suppress(ImportError):  # Of NumPy, which comes after torch.
-        random_streams.seed_plainly(0)
+        random_streams.seed_plainly(seed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -37,8 +38,9 @@ class Arithmetic(TorchFunctionMode):
             with self:
                 return _opened_attention(*args, **kwargs)
         result = func(*args, **kwargs)
-        if func in emulation.MATMULS and result is not NotImplemented:
-            self._count(func, args, kwargs, result)
+        if func in emulation.MATMULS:
+            with contextlib.suppress(Exception):  # A call that cannot be counted has still run.
+                self._count(func, args, kwargs, result)
         return result
 
     def _count(self, func: Function, args: Args, kwargs: Kwargs, result: Any) -> None:

@@ -16,7 +16,7 @@ from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from safetrain.compact.parameters import expect_compact_models
-from safetrain.compat import compiler
+from safetrain.compat import autograd, compiler
 from safetrain.errors import ConfigError, SafetrainError
 from safetrain.guard.events import logger
 from safetrain.guard.locate import quoted
@@ -71,6 +71,8 @@ class ScriptModels:
             return None
         if not _is_new(module) or models.is_out_of_reach() or is_loading_data():
             return None
+        if autograd.running_backward() is not None and inner_model(module) not in self._by_module:
+            return None  # A checkpoint is recomputing a part of a call that was left plain.
         if earlier := self._twin_of(inner_model(module)):
             earlier.is_superseded = not earlier.guarded_calls
             return None

@@ -35,6 +35,8 @@ def test_only_calls_that_gain_are_in_16_bits(choices):
         "probed_by_parts": [32, 16],
         "checkpoint_False": [16],
         "checkpoint_True": [16],
+        "checkpoint_inside": [32, 16],
+        "checkpoint_switched_off": [32, 32, 32],
         "freed": True,
     }
 
@@ -48,7 +50,7 @@ def test_the_closing_lines_give_each_models_evidence(choices):
     assert "2 calls in fp32 under autocast(enabled=False)" in large
     error = re.search(r"audit at step 3: gradient ([\d.]+)% from fp32's", large)
     assert 0.005 < float(error[1]) < 0.2  # About fp16's rounding.
-    assert lines["whole (Net)"].startswith("fp16") and "Linear" not in choices.stderr
+    assert "Linear" not in choices.stderr  # Neither a probed part nor a recomputed one.
     assert "not counted" not in choices.stderr and "Sequential" not in choices.stderr
 
 

@@ -92,6 +92,17 @@ for reentrant in (False, True):
 
     seen[f"checkpoint_{reentrant}"] = series(model, x, x, call=twice)[1:]
 
+
+class Checkpointed(Net):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+seen["checkpoint_inside"] = series(Checkpointed(), LARGE, LARGE)
+kept = Checkpointed()
+with torch.autocast("cpu", enabled=False):
+    seen["checkpoint_switched_off"] = series(kept, LARGE, LARGE, LARGE)
+
 weight = weakref.ref(model.layer.weight)
 del model, twice
 gc.collect()
