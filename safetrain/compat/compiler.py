@@ -190,12 +190,15 @@ def around_scripting(context: Callable[[Any], contextlib.AbstractContextManager[
     vars(torch.jit._recursive)["create_script_module"] = create_within
 
 
-def break_graph() -> None:
+_WRAPPED = (
+    "a wrapped model checks each call outside the graph; for fullgraph=True, compile the model and "
+    "not the code around it"
+)
+
+
+def break_graph(reason: str = _WRAPPED) -> None:
     """While tracing, leave the present call to run eagerly."""
-    torch._dynamo.graph_break(
-        msg="a wrapped model checks each call outside the graph; for fullgraph=True, compile "
-        "the model and not the code around it"
-    )
+    torch._dynamo.graph_break(msg=reason)
 
 
 for _each in (_set_frame_handler, outside_compiler, _call_compiled):

@@ -297,3 +297,30 @@ def test_a_result_is_not_overwritten_by_the_next_call():
     kept = first[0].clone(), {**first[1], "output": first[1]["output"].clone()}
     run.loss(*batch(1))
     assert_same(first, kept)
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-1e-3, 1e-3)
+
+
+def test_backward_code_gets_true_gradients_as_the_scale_moves():
+    def loss(model, x, y):
+        hidden = model[1:4](Clipped.apply(model[0](x)))
+        hidden.register_hook(lambda gradient: gradient.clamp(-5e-3, 5e-3))
+        return F.mse_loss(model[4](hidden), y)
+
+    def halve(weight):
+        weight.grad.div_(2)
+
+    def script(run):
+        run.model[4].weight.register_post_accumulate_grad_hook(halve)
+        run.train(12)
+
+    run = both(script, loss, loss_scale={"init": 16, "growth_interval": 2})
+    assert run.precision.captured_batches >= 6

@@ -207,3 +207,22 @@ def test_an_optimizer_can_step_from_a_hook():
         precision.backward(lambda: model(x).square().mean())
         twin(x).square().mean().backward()
     assert model.weight.grad is None and relative_error(model.weight.data, twin.weight.data) < 0.01
+
+
+@pytest.mark.parametrize("door", DOORS)
+def test_a_hook_in_compiled_code_gets_the_true_gradient(door):
+    def forward(m, x):
+        hidden = m.body(x).tanh()
+        hidden.register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
+        return m.head(hidden)
+
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    model = Net(forward, body=nn.Linear(8, 16), head=nn.Linear(16, 4))
+    twin, precision = copy.deepcopy(model), DOORS[door](model)
+    compiled, x = torch.compile(model, backend="aot_eager"), torch.randn(32, 8)
+    for _ in range(3):
+        precision.backward(lambda: compiled(x).square().mean())
+        twin(x).square().mean().backward()
+    assert relative_error(model.body.weight.grad, twin.body.weight.grad) < 0.01
+    assert precision.summary()["dtype"] == "fp16"

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from safetrain.compat import modes
+from safetrain.compat import compiler, modes
 from safetrain.precision import hooks
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.scope import capturing, table
@@ -15,6 +15,10 @@ from safetrain.runtime.tensors import Args, Function, Kwargs
 
 _backward = modes.opened(torch.autograd.backward)
 _grad = modes.opened(torch.autograd.grad)
+_TRACED_HOOK = (
+    "inside a graph, a gradient hook would see fp16's loss scale; compile without fullgraph=True, "
+    "or use bf16"
+)
 
 
 def tensor_backward(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -35,6 +39,8 @@ def hooking(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> 
     tensor, hook = *args, *kwargs.values()
     register = getattr(tensor, func.__name__)
     if torch.compiler.is_dynamo_compiling():
+        if mode.dtype is torch.float16:
+            compiler.break_graph(_TRACED_HOOK)
         return register(hook)
     if not tensor.is_leaf:
         return register(hooks.marked(mode, hook) if hooks.is_users(hook) else hook)
