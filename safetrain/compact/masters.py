@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from safetrain.compact import bits, saving
 from safetrain.compat import autograd
 from safetrain.compat.subclasses import without_subclasses
+from safetrain.errors import ConfigError
 from safetrain.runtime.tensors import HALF, map_tensors, tensors_in
 
 logger = logging.getLogger("safetrain")
@@ -64,12 +65,15 @@ class Masters:
             if original.dtype not in HALF or not (id(copy) in known or autograd.version(copy)):
                 continue
             if not has_master(original):
-                _warn_if_lost(original, copy)
+                _report_if_lost(original, copy, self._weights())
             if copy.grad_fn is not node or not has_master(original):
                 with torch.set_grad_enabled(copy.grad_fn is not node):
                     original.copy_(copy)
             if has_master(original):
                 bits.store(original, copy)
+
+    def _weights(self) -> list[Tensor]:
+        return [copy for original, copy, _ in self.pairs.values() if is_compact(original)]
 
     def are_viewed_by(self, result: Any) -> bool:
         """A write to a view of a copy would be lost."""
@@ -88,17 +92,32 @@ class Masters:
         return map_tensors(original, result)
 
 
+def is_near(copy: Tensor, weight: Tensor) -> Tensor:
+    """Along the last dimension. A copy is 0 norms from its weight, and unrelated values over 1."""
+    near: Tensor = (copy - weight).norm(dim=-1) <= weight.norm(dim=-1) / 2
+    return near
+
+
 _warned: set[torch.dtype] = set()
 
 
-def _warn_if_lost(target: Tensor, wide: Tensor) -> None:
-    """Compact weights have been added into a plain 16-bit tensor, which is not ours to widen."""
-    if target.dtype in _warned or wide.requires_grad or wide.is_meta:
+def _report_if_lost(target: Tensor, wide: Tensor, weights: list[Tensor]) -> None:
+    """Compact weights have been added into a plain 16-bit tensor, which is not ours to widen.
+
+    One that is near them is an average. Any other may be a gradient, which can bear the rounding.
+    """
+    alike = [each for each in weights if (each.shape, each.device) == (wide.shape, wide.device)]
+    if wide.requires_grad or wide.is_meta or any(map(wide.equal, alike)):  # A copy is no update.
         return
-    if (wide - wide.to(target.dtype)).norm() > (wide - target).norm() / 2:
+    if not (wide - wide.to(target.dtype)).norm() > (wide - target).norm() / 2:
+        return
+    text = (
+        f"a plain {target.dtype} tensor was updated from compact weights, and rounding lost "
+        "most of the change. Keep an average of the weights in fp32, or make it with "
+        "copy.deepcopy(model)"
+    )
+    if any(is_near(wide.flatten(), each.flatten()) for each in alike):
+        raise ConfigError(text)
+    if target.dtype not in _warned:
         _warned.add(target.dtype)
-        logger.warning(
-            f"a plain {target.dtype} tensor was updated from compact weights, and rounding lost "
-            "most of the change. Keep an average of the weights in fp32, or copy the model for "
-            "it after wrap() or MixedPrecision()"
-        )
+        logger.warning(text)

@@ -9,19 +9,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 from safetrain.compact import bits, gradients, optimizers, traced
 from safetrain.compact.masters import is_compact
 from safetrain.compact.rounding import is_rounded
-from safetrain.compact.tensors import ORDINARY, CompactParameter, CompactTensor
+from safetrain.compact.tensors import COMPACT, ORDINARY, CompactParameter, CopiedTensor
 from safetrain.compat import modes
 from safetrain.compat.replicas import rebuild_reducers
 from safetrain.errors import ConfigError
 from safetrain.runtime.tensors import CASTABLE
 
-_BF16, _COMPACT = torch.bfloat16, (CompactParameter, CompactTensor)
+_BF16 = torch.bfloat16
 _plain_copy = nn.Parameter.__deepcopy__
 
 
@@ -64,6 +67,16 @@ def _install() -> None:
     optimizers.install()
     traced.install()
     register_module_module_registration_hook(_before_ddp)
+    register_module_parameter_registration_hook(_before_replacing)
+
+
+def _before_replacing(module: nn.Module, name: str, new: nn.Parameter | None) -> None:
+    """After ``load_state_dict(assign=True)``, an optimizer's low bits need somewhere to go."""
+    old = dict(module.named_parameters(recurse=False, remove_duplicate=False)).get(name)
+    is_plain = type(new) is nn.Parameter and new.dtype is _BF16 and new.layout is torch.strided
+    if new is not None and is_plain and type(old) is CompactParameter and not is_rounded(new):
+        with modes.without_torch_function():
+            _adopt(new, {})
 
 
 def _before_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -112,18 +125,19 @@ def _take_pickled_bits(parameter: Tensor) -> None:
 
 def make_plain(parameters: Iterable[Tensor]) -> None:
     """A compact parameter becomes its fp32 master, unless it is frozen and bf16 holds it."""
-    compact = [each for each in parameters if type(each) in _COMPACT]
+    compact = [each for each in parameters if type(each) in COMPACT]
+    trained = {id(p) for p in compact if p.requires_grad and not isinstance(p, CopiedTensor)}
     for each in compact:
         each.__class__ = nn.Parameter
         gradients.sum_plainly(each)
     narrow = (each for each in compact if each.dtype is _BF16)
-    widen([each for each in narrow if each.requires_grad or bits.low_of(each) is not None])
+    widen([each for each in narrow if id(each) in trained or bits.low_of(each) is not None])
 
 
 def widen(parameters: Collection[Tensor]) -> None:
     """Store 16-bit parameters in fp32, with any low bits that they have."""
     for each in parameters:
-        if type(each) in _COMPACT:
+        if type(each) in COMPACT:
             each.__class__ = nn.Parameter
         with torch.inference_mode(False):
             _take_pickled_bits(each)

@@ -67,8 +67,41 @@ class CompactParameter(CompactTensor, nn.Parameter):
     pass
 
 
+class CopiedTensor(CompactTensor):
+    """A copy of a weight. It may belong to an unguarded model, whose forward reads plain bf16."""
+
+    @classmethod
+    @compiler.never_compile_alone
+    def __torch_function__(
+        cls, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_read = "out" not in kwargs and _only_reads(func)
+        is_read = is_read and all(each not in (CompactTensor, CompactParameter) for each in types)
+        if torch.compiler.is_dynamo_compiling():
+            return (_untouched if is_read else _traced)(func, args, kwargs)
+        if is_read and subclasses.is_calling_a_module():
+            return _untouched(func, args, kwargs)
+        result = _rule(func)(func, args, kwargs)
+        if _rule(func) is _gradient and result is not None:
+            _release(args[0])
+        return result
+
+
+class CopiedParameter(CopiedTensor, nn.Parameter):
+    pass
+
+
+def _release(copy: Tensor) -> None:
+    """One that has a gradient is no average. An optimizer reads that before it edits anything."""
+    with without_subclasses():
+        if bits.low_of(copy) is None:
+            copy.__class__ = nn.Parameter if isinstance(copy, nn.Parameter) else Tensor
+
+
+COMPACT = (CompactTensor, CompactParameter, CopiedTensor, CopiedParameter)
 # Tensors whose memory is their own, unlike that of a subclass that wraps others.
-ORDINARY = (Tensor, nn.Parameter, CompactTensor, CompactParameter)
+ORDINARY = (Tensor, nn.Parameter, *COMPACT)
 
 
 @contextlib.contextmanager
@@ -190,10 +223,19 @@ def _set_data(func: Function, args: Args, kwargs: Kwargs) -> Any:
             return func(tensor, data)
         if data.dtype is torch.float32 and not subclasses.is_converting_a_module():
             data = bits.narrowed(data)
-        elif data.dtype is _BF16 and (data.shape, data.device) == (tensor.shape, tensor.device):
+        elif data.dtype is _BF16 and (data.dim(), data.device) == (tensor.dim(), tensor.device):
             keeps_bits = bits.low_of(data) is None and bits.low_of(tensor) is not None
-            data = bits.narrowed(_incoming(data, tensor)) if keeps_bits else data
+            data = bits.narrowed(_replacement(data, tensor)) if keeps_bits else data
         return func(tensor, data)
+
+
+def _replacement(data: Tensor, present: Tensor) -> Tensor:
+    """In fp32. An embedding that is resized keeps the bits of the rows that it had."""
+    if data.shape == present.shape:
+        return _incoming(data, present)
+    common, wide = tuple(map(slice, map(min, data.shape, present.shape))), data.detach().float()
+    wide[common] = bits.restored(data.detach()[common], present.detach()[common])
+    return wide
 
 
 def _copy_into(func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -298,6 +340,13 @@ def _kind_when_traced(func: Function) -> str:
 def _traced_master(tensor: Tensor) -> Tensor:
     is_narrow = isinstance(tensor, CompactTensor) and tensor.dtype is _BF16
     return traced.master(tensor) if is_narrow else widen(tensor)
+
+
+@compiler.constant_when_compiled
+def _only_reads(func: Function) -> bool:
+    """``.data`` and ``detach()`` are taken in order to edit."""
+    is_data = getattr(getattr(func, "__self__", None), "__name__", "") == "data"
+    return is_arithmetic(func) and not (is_data or _rule(func) is _detached)
 
 
 def _edits(name: str) -> bool:

@@ -26,6 +26,14 @@ def is_making_a_parameter() -> bool:
     return _caller() == "Parameter.__new__"
 
 
+def is_calling_a_module() -> bool:
+    """Whether a module's ``forward``, or one of its hooks, is among the callers."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_qualname != "Module._call_impl":
+        frame = frame.f_back
+    return frame is not None
+
+
 def _caller() -> str:
     """The innermost function outside safetrain."""
     frame = inspect.currentframe()

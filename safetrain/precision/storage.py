@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from safetrain.compact import optimizers as stepping
 from safetrain.compact import parameters as compact
+from safetrain.compact.copies import adopt_copies
 from safetrain.compact.masters import is_compact
 from safetrain.compact.rounding import rounded
 from safetrain.compat import distributed
@@ -40,6 +41,7 @@ class Storage:
         self._units: list[nn.Module] = []  # FSDP's.
         self.gathered: set[torch.dtype | None] = set()  # The dtypes in which they gather.
         self._has_checked_shards = False
+        self._trained: set[int] = set()  # The ids of 16-bit weights whose copies have been sought.
         for each in optimizers if self.is_compact else ():
             stepping.require_servable(each)
 
@@ -70,6 +72,9 @@ class Storage:
         if trained and self._units:  # What FSDP has gathered is a copy, and its own.
             theirs = {id(each) for unit in self._units for each in unit.parameters()}
             trained = [each for each in trained if id(each) not in theirs]
+        if trains and not self._trained.issuperset(map(id, trained)):
+            self._trained.update(map(id, trained))
+            adopt_copies(trained)
         widened = [x for x in trained if id(x) in scripted] if self.is_compact else trained
         self.has_half = len(small) > len(widened) or not self.gathered.isdisjoint(HALF)
         if trains or not self.has_half:  # Else a buffer may be a 16-bit model's cache.

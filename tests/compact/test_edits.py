@@ -117,14 +117,37 @@ def test_torchs_averaged_model_is_fp32s():
     assert torch.equal(*found)
 
 
-def test_an_average_in_plain_bf16_is_reported(caplog, monkeypatch):
+def test_an_average_in_a_plain_bf16_tensor_that_is_made_later_is_an_error(caplog, monkeypatch):
     monkeypatch.setattr("safetrain.compact.masters._warned", set())
-    average, (model, _) = network().bfloat16(), pair()
+    weight = Run("wrap", network()).train(range(1)).model[0].weight
+    average, unrelated = (network(seed).bfloat16()[0].weight for seed in (0, 1))
     with caplog.at_level(logging.WARNING, "safetrain"), torch.no_grad():
-        average[0].weight.add_(model[0].weight)
+        with pytest.raises(ConfigError, match="Keep an average of the weights in fp32"):
+            average.lerp_(weight, 0.001)
+        average[:] = weight
+        unrelated.add_(weight)
         assert not caplog.text
-        average[0].weight.lerp_(model[0].weight, 0.001)
+        unrelated.add_(weight, alpha=1e-4)
     assert "rounding lost most of the change" in caplog.text
+
+
+@pytest.mark.parametrize("rows", [20, 40])
+def test_a_resized_weight_keeps_the_bits_of_its_rows(rows):
+    models = pair()
+    for model in models:
+        weight = model[0].weight
+        resized = torch.ones(rows, 16, dtype=weight.dtype)
+        resized[:32] = weight.data[:rows]
+        weight.data = resized
+    assert torch.equal(*map(masters, models))
+
+
+def test_an_optimizer_resumes_the_bits_of_weights_that_were_assigned():
+    first, model = Run("wrap", network()).train(range(2)), pair(1)[0]
+    rounded = {key: x.view(torch.int16).clone() for key, x in first.model.state_dict().items()}
+    model.load_state_dict({key: x.view(torch.bfloat16) for key, x in rounded.items()}, assign=True)
+    torch.optim.AdamW(model.parameters()).load_state_dict(first.optimizer.state_dict())
+    assert torch.equal(masters(model), masters(first.model))
 
 
 @pytest.mark.parametrize("safely", [False, True])
