@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor, nn
 
-from safetrain.compact import traced
+from safetrain.compact import bits, traced
 from safetrain.compact.masters import is_near
 from safetrain.compact.rounding import is_rounded
 from safetrain.compact.tensors import CopiedParameter, CopiedTensor
@@ -38,7 +38,8 @@ def adopt_copies(weights: Collection[Tensor]) -> None:
                 continue
             if each.shape not in samples:
                 samples[each.shape] = torch.stack(list(map(_sample, by_shape[each.shape])))
-            if is_near(_sample(each), samples[each.shape]).any():
+            is_resumed = bits.low_of(each) is not None  # And may lag far behind.
+            if is_resumed or is_near(_sample(each), samples[each.shape]).any():
                 traced.install()
                 each.__class__ = _CLASSES[type(each)]
 

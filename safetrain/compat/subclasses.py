@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
 from safetrain.compat.lookup import function
@@ -62,3 +63,18 @@ def _step_cells(step: Any) -> list[Any]:
     if code.co_qualname.startswith("Optimizer.profile_hook_step.") and "func" in code.co_freevars:
         return [(step.__closure__ or ())[code.co_freevars.index("func")], *inner]
     return inner
+
+
+def around_module_loading(around: Callable[[nn.Module, dict[str, Any], str], Any]) -> None:
+    """Have each module load its own tensors in the block ``around(module, state_dict, prefix)``.
+
+    torch's own hooks would be saved with a model.
+    """
+    load = function("torch.nn.Module._load_from_state_dict", "resuming a 16-bit model")
+
+    @functools.wraps(load)
+    def hooked(module: nn.Module, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> Any:
+        with around(module, state_dict, prefix):
+            return load(module, state_dict, prefix, *args, **kwargs)
+
+    setattr(nn.Module, "_load_from_state_dict", hooked)  # noqa: B010

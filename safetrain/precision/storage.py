@@ -20,7 +20,7 @@ from safetrain.compact.rounding import rounded
 from safetrain.compat import distributed
 from safetrain.compat.subclasses import without_subclasses
 from safetrain.errors import ConfigError
-from safetrain.precision import sharding
+from safetrain.precision import resuming, sharding
 from safetrain.precision.plan import Plan
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import HALF
@@ -41,6 +41,7 @@ class Storage:
         self._units: list[nn.Module] = []  # FSDP's.
         self.gathered: set[torch.dtype | None] = set()  # The dtypes in which they gather.
         self._has_checked_shards = False
+        self._awaiting: set[int] = set()  # The ids of 16-bit weights that a checkpoint widens.
         self._trained: set[int] = set()  # The ids of 16-bit weights whose copies have been sought.
         for each in optimizers if self.is_compact else ():
             stepping.require_servable(each)
@@ -65,6 +66,7 @@ class Storage:
         self.is_compact &= mixed
         scripted = self._scripted() if self.is_compact else set()
         if self.is_compact:
+            resuming.install()
             compact.make_compact((x for x in parameters if id(x) not in scripted), trains=trains)
         with without_subclasses():
             small = [each for each in parameters if each.dtype in HALF]
@@ -75,11 +77,19 @@ class Storage:
         if trains and not self._trained.issuperset(map(id, trained)):
             self._trained.update(map(id, trained))
             adopt_copies(trained)
+        if not (
+            trains or self.is_compact or self._units or self._awaiting.issuperset(map(id, small))
+        ):
+            self._awaiting.update(map(id, small))
+            resuming.widen_before_loading(small, self._resume)
         widened = [x for x in trained if id(x) in scripted] if self.is_compact else trained
         self.has_half = len(small) > len(widened) or not self.gathered.isdisjoint(HALF)
         if trains or not self.has_half:  # Else a buffer may be a 16-bit model's cache.
             self._tree.widen_buffers()
         make_masters(widened, self._optimizers, self._wording if mixed else None)
+
+    def _resume(self) -> None:
+        self.refresh(trains=True, mixed=True)
 
     def _scripted(self) -> set[int]:
         """The ids of TorchScript's parameters, which it would never read as their masters."""
@@ -143,4 +153,5 @@ def make_plain(model: nn.Module) -> None:
     if any(is_compact(each) and each.requires_grad for each in model.parameters()):
         ModelTree(model).widen_buffers()
     compact.make_plain(model.parameters())
+    resuming.forget(model.parameters())
     sharding.give_casts_back(model.modules())

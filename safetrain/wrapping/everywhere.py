@@ -20,7 +20,7 @@ from safetrain.compat import autograd, compiler
 from safetrain.errors import ConfigError, SafetrainError
 from safetrain.guard.events import logger
 from safetrain.guard.locate import quoted
-from safetrain.precision import plan
+from safetrain.precision import plan, resuming
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import Args, Function, Kwargs
 from safetrain.wrapping import autocasts, casts, models, outside
@@ -49,6 +49,7 @@ class ScriptModels:
 
     def install(self) -> None:
         intercept_calls(self._runner_for)
+        resuming.expect_models()
         if self._settings.policy.weights == "compact" and self._settings.policy.dtype != "fp32":
             expect_compact_models()
         setattr(nn.Module, "__reduce_ex__", _reduced_without_stand_in)  # noqa: B010
