@@ -96,7 +96,9 @@ def say(texts: list[str]) -> None:
 
 
 def percent(fraction: float) -> str:
-    """To two digits, however small it is."""
+    """To two digits."""
+    if 0 < fraction < 1e-5:
+        return "under 0.001%"
     return f"{fraction:,.0%}" if fraction >= 0.1 else f"{100 * fraction:.2g}%"
 
 

@@ -24,6 +24,7 @@ def watch() -> None:
         setattr(nn.Module, name, _remembering(getattr(nn.Module, name)))
 
 
+@torch.inference_mode(False)  # The first call may be a validation.
 def restore_tables(model: nn.Module) -> None:
     """Give the fp32 values back to each table that still holds what the cast made of them."""
     trains = any(each.requires_grad for each in model.parameters())
@@ -46,7 +47,10 @@ def _remembering(cast: Function) -> Function:
         before = list(_tables(model))
         result = cast(model, *args, **kwargs)
         for module, name, original in before:
-            if getattr(module, name).dtype in HALF:
+            if (table := getattr(module, name)).is_meta:
+                continue
+            # A mask or an empty cache has lost nothing, and may be large.
+            if table.dtype in HALF and not torch.equal(table.to(original), original):
                 _originals.setdefault(module, {})[name] = original
         return result
 

@@ -368,7 +368,7 @@ def _followed(model: ScriptModel, wrapper: Wrapper, *call: Any) -> Any:
     try:
         return wrapper.call(*call)
     finally:
-        model.follow_guard()
+        model.note_guarded_call()
 
 
 def inner_model(model: nn.Module) -> nn.Module:

@@ -91,14 +91,18 @@ class ScriptModel:
         choice = self._choose(self._root() or module, module, (args, kwargs))
         if torch.is_grad_enabled() or not self.calls_with_gradients:
             self._latest = choice
-        if torch.is_grad_enabled():
-            self.calls_with_gradients += 1
-            self.guarded_calls_with_gradients += choice is None
-        if choice is None:
-            self.guarded_calls += 1
-        else:
+        if choice is not None:
             self.plain_calls[choice.reason] += 1
+            self.calls_with_gradients += torch.is_grad_enabled()
         return choice
+
+    @compiler.never_compile_alone
+    def note_guarded_call(self) -> None:
+        if autograd.running_backward() is None:
+            self.guarded_calls += 1
+            self.calls_with_gradients += torch.is_grad_enabled()
+            self.guarded_calls_with_gradients += torch.is_grad_enabled()
+        self.follow_guard()
 
     def _choose(self, root: nn.Module, module: nn.Module, inputs: Any) -> Choice | None:
         has_gradients = torch.is_grad_enabled()
@@ -177,7 +181,6 @@ class ScriptModel:
         history.updates[0] += self._plain_steps
         self.follow_guard()
 
-    @compiler.never_compile_alone
     def follow_guard(self) -> None:
         """Take note of what the guard has found in the calls so far."""
         if (history := self._history()) is None:

@@ -73,3 +73,4 @@ def test_spawned_workers_are_wrapped_and_report(tmp_path):
     (found,) = json.loads((tmp_path / "run.json").read_text())["runs"]
     assert (found["rank"], found["updates"]) == (0, 8)
     assert found["models"][0]["promoted"] == ["senses.0"]
+    assert found["models"][0]["guarded_calls"] == 16
