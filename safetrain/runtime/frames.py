@@ -1,6 +1,7 @@
 """The frames of an error's traceback: whose they are, and the memory that they hold."""
 
 import contextlib
+import inspect
 import sys
 import traceback
 from types import FrameType
@@ -24,10 +25,12 @@ def clear_own_frames(error: BaseException) -> None:
         while frame is not None and frame not in seen:
             seen.add(frame)
             own, frame = frame, frame.f_back
-            if _is_ours(own) or _package(own) == "contextlib":
+            is_function = own.f_code.co_flags & inspect.CO_OPTIMIZED  # A module's are its globals.
+            if is_function and (_is_ours(own) or _package(own) == "contextlib"):
                 with contextlib.suppress(RuntimeError):  # It is still running.
                     own.clear()
-                    own.f_locals.clear()  # The copy that a debugger or a profiler has made.
+                    if isinstance(own.f_locals, dict):  # Before Python 3.13 it is a copy.
+                        own.f_locals.clear()
 
 
 def _package(frame: FrameType) -> str:
