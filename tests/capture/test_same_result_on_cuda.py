@@ -4,7 +4,9 @@ import collections
 import dataclasses
 import math
 import random
+import re
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import safetrain
 from tests.capture.twins import Run, assert_same, batch, both, network, on_cuda, squared_error
 from tests.cases.device import waits
 
@@ -324,3 +327,16 @@ def test_backward_code_gets_true_gradients_as_the_scale_moves():
 
     run = both(script, loss, loss_scale={"init": 16, "growth_interval": 2})
     assert run.precision.captured_batches >= 6
+
+
+def test_the_manuals_examples_are_captured():
+    page = (Path(__file__).parents[2] / "docs/cuda-graphs.md").read_text()
+    run = Run(squared_error, captured=False)
+    names = {"torch": torch, "safetrain": safetrain, "criterion": F.mse_loss, "device": "cuda"}
+    names |= {"model": run.model, "optimizer": run.optimizer}
+    names["loader"] = [batch(index, device="cpu") for index in range(12)]
+    counts = []
+    for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(snippet, names)
+        counts.append(names["precision"].captured_batches)
+    assert 0 < counts[0] < counts[1]
