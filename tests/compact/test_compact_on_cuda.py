@@ -20,6 +20,7 @@ pytestmark = twins.on_cuda
 
 
 def peak_for_each_weight(door, batches=1, make=None, **options):
+    """On one thread. A device's own may hold a pass's gradients a moment longer, 2 bytes each."""
     torch.manual_seed(0)
     layers = [nn.Linear(192, 192, bias=False) for _ in range(24)]
     for layer in layers:
@@ -32,7 +33,8 @@ def peak_for_each_weight(door, batches=1, make=None, **options):
     for _ in range(3):
         run.optimizer.zero_grad()
         for _ in range(batches):
-            run.backward(x, x)
+            with torch.autograd.set_multithreading_enabled(False):
+                run.backward(x, x)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         run.optimizer.step()
     return (torch.cuda.max_memory_allocated() - before) / (24 * 192**2)
