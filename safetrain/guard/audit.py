@@ -105,7 +105,7 @@ def _examine_error(
         return [Finding(kind, cause=text, size=size)]
     findings = [Finding(Verdict.INACCURATE, found.scale, found.sites, what, size)]
     if not found.minimal:
-        text = "the search for a cure reached its bound, so fewer places might have been enough"
+        text = "the search for a cure reached its bound, so fewer modules might be enough"
         findings.append(Finding(Verdict.BOUNDED, cause=text))
     if loss.error:
         findings.append(Finding(Verdict.INCURABLE, cause=f"{fault}, and stays so", size=size))

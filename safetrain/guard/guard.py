@@ -178,7 +178,7 @@ class Guard:
             result = batch.run_somehow(spec)
         if result.ok:
             fault = "" if failed.error is None else f" for {quoted(failed.error)}"
-            text = f"no one place could be blamed{fault}, so this batch ran in fp32"
+            text = f"no one module could be blamed{fault}, so this batch ran in fp32"
             if batch.runs_hooks:
                 self.history.record("fp32_replay", text)
             return dataclasses.replace(result, in_fp32=True)
@@ -250,7 +250,7 @@ class Guard:
 
     def redone_in_fp32(self, *, cured: bool) -> None:
         if cured:
-            text = "no one place could be blamed, so this call ran in fp32"
+            text = "no one module could be blamed, so this call ran in fp32"
             self.history.record("fp32_replay", text)
 
     def count_drop(

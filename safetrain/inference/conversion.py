@@ -59,7 +59,7 @@ def to_half(
         )
     if error > tolerance:
         logger.warning(
-            "to_half's error is %.2g, and no place in fp32 brings it under %.2g: the model does "
+            "to_half's error is %.2g, and no fp32 module brings it under %.2g: the model does "
             "not repeat its own outputs that closely",
             error,
             tolerance,

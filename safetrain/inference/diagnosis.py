@@ -103,7 +103,7 @@ class Diagnosis:
             cause = f"The first overflow in fp16 is in {self.first_overflow}."
         tight = any(each.headroom < MARGIN for each in self.modules)
         if self.first_overflow or tight or self.half_error > _NOTICEABLE_ERROR:
-            return [cause, outcome, "safetrain.to_half keeps in fp32 the places that need it."]
+            return [cause, outcome, "safetrain.to_half keeps in fp32 the modules that need it."]
         return [cause, outcome]
 
     def _page(self) -> str:

@@ -104,7 +104,7 @@ def _headlines(run: Run) -> list[tuple[str, str]]:
     if isinstance(share := precision.get("half_fraction"), float):
         figures += [
             ("16-bit arithmetic", f"{share:.1%}"),
-            ("places in fp32", number(len(_promoted(run)))),
+            ("modules in fp32", number(len(_promoted(run)))),
             ("replayed steps", number(precision.get("replayed_steps", 0))),
             ("dropped steps", number(precision.get("dropped_steps", 0))),
         ]
