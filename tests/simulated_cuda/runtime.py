@@ -1,5 +1,7 @@
 """``torch.cuda`` for the simulated devices. They share one memory, which has no cache."""
 
+import atexit
+import time
 import types
 import warnings
 
@@ -42,6 +44,8 @@ def install():
     torch.Tensor.__deepcopy__ = _copy_by_cloning
     torch.serialization.register_package(0, lambda storage: None, _load_storage)
     torch.compiler.set_default_backend("aot_eager")  # Inductor needs Triton.
+    # A device's thread frees the last backward pass late, and aborts if Python has ended by then.
+    atexit.register(time.sleep, 0.2)
 
 
 def _exchange_device(index):
