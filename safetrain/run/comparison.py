@@ -33,6 +33,8 @@ def compare(job: Job, report: Path | None) -> int:
             f"stopped after {job.updates:,} updates: {'; '.join(_FOLDERS)}",
             f"after each run, the files that it has changed are put back, and what it has written "
             f"or printed is moved to {root}",
+            "that does not cover compiled writers such as h5py and OpenCV, or programs that it "
+            "starts",
         ]
     )
     for name in ("SIGTERM", "SIGHUP"):  # So that the files are put back.

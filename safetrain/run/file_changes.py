@@ -9,13 +9,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import importlib
 import json
 import os
+import pkgutil
 import shutil
 import sys
 import threading
 import time
+import urllib.parse
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,17 @@ _NAME_EVENTS: dict[str, dict[int, int]] = {
     "os.link": {1: 3},
     "os.symlink": {1: 2},
 }
+# Like `torch.save`, these take a path second, and write from compiled code, which raises no event.
+_COMPILED_WRITERS = (
+    ("torch.export", "save"),
+    ("torch.package:PackageExporter", "__init__"),
+    ("safetensors.torch", "save_file"),
+    ("safetensors.numpy", "save_file"),
+    ("pyarrow.parquet:ParquetWriter", "__init__"),
+    ("pandas:DataFrame", "to_parquet"),
+)
+# SQLite applies what a stopped run has left in these to the database that was put back.
+_DATABASE_SUFFIXES = "", "-wal", "-shm", "-journal"
 # Other programs share these, and a download would be repeated.
 _CACHE_VARIABLES = "XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR"
 _CACHE_NAMES = "__pycache__", "torchinductor_", ".triton", "pymp-"
@@ -44,17 +56,17 @@ def record_in(folder: Path) -> None:
     """For the rest of this process."""
     journal = _Journal(folder)
     sys.addaudithook(journal.on_event)
-    # These write from compiled code, which raises no event.
     torch.save = torch.serialization.save = journal.noting(torch.save)
+    for place, name in _COMPILED_WRITERS:
+        with contextlib.suppress(ImportError, AttributeError):  # It is not installed.
+            owner = pkgutil.resolve_name(place)
+            setattr(owner, name, journal.noting(getattr(owner, name)))
     for owner in (torch.jit.RecursiveScriptModule, torch.jit.ScriptModule):
         if "save" in vars(owner):
             setattr(owner, "save", journal.noting(vars(owner)["save"]))  # noqa: B010
     if rendezvous := sys.modules.get("torch.distributed.rendezvous"):
         # The file of a process group that was stopped would make the next one wait for ever.
         vars(rendezvous)["FileStore"] = journal.noting(rendezvous.FileStore, position=0)
-    with contextlib.suppress(ImportError):
-        safetensors: Any = importlib.import_module("safetensors.torch")
-        safetensors.save_file = journal.noting(safetensors.save_file)
 
 
 def undo(folder: Path) -> None:
@@ -62,14 +74,15 @@ def undo(folder: Path) -> None:
     # An empty entry is for a copy that the run did not finish, so its path has not changed.
     entries = [each for each in (folder / "journal").glob("*.json") if each.stat().st_size]
     noted = sorted((json.loads(each.read_text()), each.with_suffix("")) for each in entries)
-    for number, ((_, name), before) in reversed(list(enumerate(noted, 1))):
+    for number, ((_, name, inode), before) in reversed(list(enumerate(noted, 1))):
         path = Path(name)
-        _put_back(path, before, kept=folder / "files" / f"{number}-{path.name[:200]}")
+        _put_back(path, before, inode, kept=folder / "files" / f"{number}-{path.name[:200]}")
     shutil.rmtree(folder / "journal", ignore_errors=True)
 
 
-def _put_back(path: Path, before: Path, kept: Path) -> None:
-    if _is_file(before) and _is_file(path):
+def _put_back(path: Path, before: Path, inode: int, kept: Path) -> None:
+    # Another file under this name may have other names too, whose contents must stay.
+    if _is_file(before) and _is_file(path) and path.stat().st_ino == inode:
         if _stamp(before) != _stamp(path):
             _copy(path, kept)
             shutil.copy2(before, path)  # In place, for whoever has it open or linked.
@@ -97,8 +110,11 @@ class _Journal:
         )
 
     def on_event(self, event: str, args: tuple[Any, ...]) -> None:
-        if (event == "open" and args[2] & _WRITES) or event in ("os.truncate", "sqlite3.connect"):
-            self._before_writing(args[0])
+        if (event == "open" and args[2] & _WRITES) or event in ("os.truncate", "os.link"):
+            self._before_writing(args[0])  # A link's source can be written through its new name.
+        if event == "sqlite3.connect":
+            for suffix in _DATABASE_SUFFIXES:
+                self._before_writing(_database_path(args[0]) + suffix)
         for position, base in _NAME_EVENTS.get(event, {}).items():
             if args[base] in (None, -1):  # Else `rmtree` is at work, which has had its own event.
                 path = Path(os.fsdecode(args[position])).absolute()
@@ -106,12 +122,15 @@ class _Journal:
                     self._note(path.parent.resolve() / path.name)
 
     def noting(self, save: Function, position: int = 1) -> Function:
-        """``save`` takes a path in this position, or as ``f`` or ``filename``."""
+        """``save`` takes a path in this position, or by one of the usual keywords."""
 
         @functools.wraps(save, updated=())
         def noting(*args: Any, **kwargs: Any) -> Any:
-            for name in (*args[position : position + 1], kwargs.get("f"), kwargs.get("filename")):
+            named = map(kwargs.get, ("f", "filename", "path", "where"))
+            for name in (*args[position : position + 1], *named):
                 self._before_writing(name)
+                if isinstance(name, str | Path):  # Some writers expand a tilde.
+                    self._before_writing(os.path.expanduser(name))
             return save(*args, **kwargs)
 
         return noting
@@ -151,12 +170,21 @@ class _Journal:
                 time.sleep(0.01)
             return
         try:
+            inode = 0
             if os.path.lexists(path):
                 _copy(path, before)
-            entry.write_text(json.dumps([time.time_ns(), str(path)]))
+                inode = path.lstat().st_ino
+            entry.write_text(json.dumps([time.time_ns(), str(path), inode]))
         except BaseException:
             entry.unlink()
             raise
+
+
+def _database_path(database: str | bytes | os.PathLike[str]) -> str:
+    name = os.fsdecode(database)
+    if name.startswith("file:"):
+        name = urllib.parse.unquote(urllib.parse.urlsplit(name).path)
+    return os.path.realpath(name)
 
 
 def _may_succeed(event: str, path: Path, *, is_target: bool) -> bool:
