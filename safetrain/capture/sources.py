@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import sys
 import sysconfig
@@ -16,6 +17,7 @@ import torch
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _OURS = _PACKAGE, f"{Path(torch.__file__).parent}{os.sep}"
+_TABLE = tuple(os.path.join(_PACKAGE, "precision", name) for name in ("mode.py", "rules"))
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
 _STANDARD = sysconfig.get_path("stdlib"), "<frozen", "built-in"
 
@@ -45,6 +47,9 @@ def file_of(value: type | types.ModuleType) -> str:
 
 def line_in(stack: Sequence[traceback.FrameSummary]) -> str | None:
     """The user's innermost line, and that of a library which it has called."""
+    runs = [list(run) for _, run in itertools.groupby(stack, lambda each: each.filename)]
+    if len(runs) > 1 and runs[-2][0].filename.startswith(_TABLE):  # That is the operator itself.
+        stack = stack[: -len(runs[-1])]
     frames = [each for each in stack if not is_machinery(each.filename)]
     own = [each for each in frames if is_users(each.filename)]
     lines = (f"{each.filename}:{each.lineno}" for each in (*own[-1:], *frames[-1:]))

@@ -188,9 +188,7 @@ class Graphs:
 
     def _require_suitable(self, frozen: Frozen) -> None:
         device = self._guard.engine.device
-        # A graph keeps at most what the passes so far have needed, and an audit needs that again.
-        peak, kept = cuda.max_memory_allocated(device), cuda.memory_allocated(device)
-        if 2 * peak - kept > cuda.get_device_properties(device).total_memory:
+        if _bytes_needed(device) > cuda.get_device_properties(device).total_memory:
             raise _too_large()
         if any(each.is_cuda and each.device != device for each in frozen.tensors):
             raise Refusal("it runs on several devices")
@@ -232,6 +230,14 @@ class Graphs:
             logger.log(level, f"{line}: the step runs without a CUDA graph: {refusal.reason}")
         self._has_refused, self._asked = True, max(self._asked, batches)
         self.release()
+
+
+def _bytes_needed(device: torch.device) -> int:
+    """A graph keeps at most what the passes so far have needed, and an audit needs that again."""
+    try:
+        return 2 * cuda.max_memory_allocated(device) - cuda.memory_allocated(device)
+    except (AttributeError, RuntimeError):  # A plugged-in allocator keeps no statistics.
+        return 0
 
 
 def _too_large() -> Refusal:

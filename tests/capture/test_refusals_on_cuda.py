@@ -319,3 +319,11 @@ def test_dropping_a_step_frees_its_graph():
     assert cuda.memory_allocated() > 2 * before
     del run.loss
     assert cuda.memory_allocated() < 1.1 * before
+
+
+def test_an_allocator_without_statistics_is_no_obstacle(monkeypatch):
+    def unsupported(device=None):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats")
+
+    monkeypatch.setattr(cuda, "max_memory_allocated", unsupported)
+    assert both(lambda run: run.train(7)).precision.captured_batches == 3
