@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from safetrain.capture.frozen import CONSTANTS, LONGEST
+from safetrain.guard.reach import ATOMS, LONGEST
 from safetrain.runtime.tensors import tensors_in
 
 _CONTAINERS = tuple, list, dict, collections.UserDict, types.SimpleNamespace
@@ -54,7 +54,7 @@ class Call:
 
     def _describe(self, value: Any) -> None:
         kind, signature = type(value), self.signature
-        if kind in CONSTANTS or issubclass(kind, float) or (kind is tuple and not value):
+        if kind in ATOMS or issubclass(kind, float) or (kind is tuple and not value):
             signature.append((kind, value))
         elif id(value) in self._positions:
             signature.append(self._positions[id(value)][0])

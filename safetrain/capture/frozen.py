@@ -26,9 +26,8 @@ from safetrain.capture import sources
 from safetrain.compact.tensors import ORDINARY
 from safetrain.compat import cuda_graphs
 from safetrain.compat import modules as private
+from safetrain.guard.reach import ATOMS, LONGEST
 
-CONSTANTS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device})
-LONGEST = 1024  # Of a longer container only the length is watched: it is a data set.
 # Methods that run with no mention.
 _IMPLICIT = {"forward", "backward", "__call__", "__getitem__", "__getattr__", "__enter__"}
 _PLAIN = "builtins", "collections"
@@ -110,7 +109,7 @@ class Frozen:
         pending = collections.deque(roots)
         while pending:
             name, value = pending.popleft()
-            if type(value) not in CONSTANTS and id(value) not in self._seen:
+            if type(value) not in ATOMS and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 pending.extend(self._visit(name, value))
             if not pending:
@@ -259,7 +258,7 @@ def _named_items(name: str, container: Any) -> list[tuple[str, Any]]:
 
 def _is_same(first: Any, second: Any) -> bool:
     kind = type(first)
-    return first is second or (kind is type(second) and kind in CONSTANTS and first == second)
+    return first is second or (kind is type(second) and kind in ATOMS and first == second)
 
 
 def _first_difference(first: list[Any], second: list[Any]) -> int:

@@ -15,7 +15,7 @@ from torch import Tensor, cuda
 
 from safetrain.capture.agreement import Samples, agree
 from safetrain.capture.arguments import Call
-from safetrain.capture.frozen import CONSTANTS, Frozen
+from safetrain.capture.frozen import Frozen
 from safetrain.capture.rehearsal import Obstacles, Refusal
 from safetrain.compat import autograd, cuda_graphs, foreach, modes
 from safetrain.guard.buffers import Buffers
@@ -23,7 +23,7 @@ from safetrain.guard.history import History
 from safetrain.guard.losses import LossBatch
 from safetrain.guard.parallel import ALONE, Parallel
 from safetrain.guard.passes import Checks, PassResult, PassSpec, Tally
-from safetrain.guard.reach import Reach
+from safetrain.guard.reach import ATOMS, Reach
 from safetrain.guard.snapshot import Snapshot
 from safetrain.guard.walks import reach_of
 from safetrain.precision.engine import Engine
@@ -170,7 +170,7 @@ class Graph:
         if change := self._frozen.change() or (not same and "one of its arguments"):
             raise Refusal(f"it changes {change}, and a graph runs no Python")
         for each in leaves(result.output):
-            if not (type(each) in CONSTANTS or getattr(each, "device", None) == self._device):
+            if not (type(each) in ATOMS or getattr(each, "device", None) == self._device):
                 raise Refusal(f"it returns a {type(each).__name__} that is not on the device")
         found = result.gradients.values()
         if not found or not all(map(_is_plain, (gradient for _, gradient in found))):

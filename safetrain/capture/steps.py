@@ -27,6 +27,7 @@ from safetrain.guard.locate import quoted
 from safetrain.guard.parallel import Parallel
 from safetrain.guard.passes import Batch, PassResult
 from safetrain.precision.policy import Policy
+from safetrain.precision.tree import ROOT
 from safetrain.runtime import spare_memory
 
 logger = logging.getLogger("safetrain")
@@ -135,7 +136,7 @@ class Graphs:
             reason = "its precision or grad mode keeps changing"
         # Without its tensors, which would keep a batch alive.
         roots = [("the function", call.given([None] * len(call.tensors)))]
-        roots += [(name.replace("_root_", "model"), m) for name, m in engine.tree.roots.items()]
+        roots += [(name.replace(ROOT, "model"), m) for name, m in engine.tree.roots.items()]
         new = Variant(call.signature, settings, Frozen(roots[::-1]))
         variants[:] = [new, *(each for each in variants if each.settings[0] == engine.plan)]
         del variants[_VARIANTS:]

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safetrain.compat import foreach
 from safetrain.compat.lookup import function
 
 _schemas = function("torch._C._jit_get_schemas_for_operator", "the operator table")
 _norms = function("torch._foreach_norm", "checking gradients")
-_multiply = function("torch._foreach_mul_", "unscaling gradients")
 _FLASH = "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu"
 _attention_choice = function("torch._fused_sdp_choice", "attention on this CPU")
 cpu_flash = function(f"{_FLASH}.default", "attention on this CPU")
@@ -66,12 +66,12 @@ def norms(tensors: Sequence[Tensor], order: float = 2) -> list[Tensor]:
 def multiply_(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
     if isinstance(factor, Tensor):
         for device in {tensor.device for tensor in tensors}:
-            _multiply([each for each in tensors if each.device == device], factor.to(device))
+            foreach.mul_([each for each in tensors if each.device == device], factor.to(device))
         return
     # Where the call is not fused, torch would convert a Python number anew for each tensor.
     exact = math.frexp(factor)[0] == 0.5 and 2.0**-126 <= factor <= 2.0**127
     dtype = torch.float32 if exact else torch.float64
-    _multiply(list(tensors), torch.full((), factor, dtype=dtype, device="cpu"))
+    foreach.mul_(list(tensors), torch.full((), factor, dtype=dtype, device="cpu"))
 
 
 def uses_cpu_flash_attention(query: Tensor, *args: Any, **kwargs: Any) -> bool:

@@ -33,7 +33,7 @@ from safetrain.precision.tree import Slot
 # in both limits, and a data set does not.
 LONGEST, _MOST_OBJECTS = 1024, 4000
 _LONGEST_MADE = 2**16  # What a call has made has cost it more than the walk will.
-_ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device})
+ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device})
 _SKIPPED = private.BOOKKEEPING | {"forward"}
 # What runs the training is no part of the batch, and putting it back would break it.
 _MACHINERY = ("torch.", "safetrain.", "lightning.", "pytorch_lightning.", "logging.", "tqdm.")
@@ -154,7 +154,7 @@ class Reach:
             if not isinstance(buffers, dict):  # TorchScript keeps its state out of sight.
                 continue
             self.modules.append(module)
-            own = [v for k, v in attributes.items() if k not in _SKIPPED and type(v) not in _ATOMS]
+            own = [v for k, v in attributes.items() if k not in _SKIPPED and type(v) not in ATOMS]
             if own:
                 self.held.append((attributes, own))
                 found += own
@@ -175,7 +175,7 @@ class Reach:
             return ()
         values = dict.values(container) if isinstance(container, dict) else container
         self.views.append(values)
-        own = [value for value in list(values) if type(value) not in _ATOMS]
+        own = [value for value in list(values) if type(value) not in ATOMS]
         if own and not isinstance(container, set):
             self.held.append((container, own))
         attributes = getattr(container, "__dict__", None)
