@@ -21,7 +21,7 @@ from safetrain.capture.frozen import Change, Frozen
 from safetrain.capture.graph import Graph
 from safetrain.capture.rehearsal import Refusal
 from safetrain.capture.replayed import AnotherPass, Replayed
-from safetrain.compat import cuda_graphs
+from safetrain.compat import autograd, cuda_graphs
 from safetrain.guard.guard import Guard
 from safetrain.guard.locate import quoted
 from safetrain.guard.parallel import Parallel
@@ -200,6 +200,8 @@ class Graphs:
                 raise Refusal("it calls a DDP module; give MixedPrecision that module")
             if not cuda_graphs.reduces_plainly(each):
                 raise Refusal("its DDP module has a communication hook or a static graph")
+            if any(map(autograd.accumulation_hooks, each.parameters())):
+                raise Refusal("a post-accumulate hook would see gradients before DDP averages them")
 
     def _replay(self, variant: Variant, call: Call) -> PassResult | None:
         """None, with everything as it was, if the guard wants to know more than a replay tells."""

@@ -51,6 +51,15 @@ def accumulation(run):
             run.optimizer.zero_grad()
 
 
+def clipping_in_a_hook(run):
+    def clip(weight):
+        weight.grad.clamp_(-0.01, 0.01)
+
+    run.model.module[4].weight.register_post_accumulate_grad_hook(clip)
+    for index in range(7):
+        run.step(*batch(2 * index + dist.get_rank()))
+
+
 def reads_on_one_rank(model, x, y):
     loss, _ = squared_error(model, x, y)
     return loss * (loss.item() if dist.get_rank() else 1)
@@ -85,6 +94,7 @@ def main(folder):
     precision = compare(surprises_on_one_rank)
     assert precision.promoted and precision.captured_batches >= 10, precision.captured_batches
     assert compare(accumulation).captured_batches >= 6
+    compare(clipping_in_a_hook)
     for loss in (reads_on_one_rank, reduces):
         assert not compare(accumulation, loss).captured_batches
     for fit in (toy_trainer, dreamer):
