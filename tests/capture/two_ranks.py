@@ -6,6 +6,7 @@ import tests.simulated_cuda  # noqa: F401
 import contextlib
 import math
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -102,6 +103,7 @@ def main(folder):
         assert found.precision.captured_batches
         assert_same(found.model.state_dict(), eager.model.state_dict())
     dist.destroy_process_group()
+    time.sleep(0.5)  # A thread that frees a tensor after Python has ended aborts the process.
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -187,3 +188,4 @@ if __name__ == "__main__":
     check(unwrapped)
     dist.barrier()
     dist.destroy_process_group()
+    time.sleep(0.5)  # A thread that frees a tensor after Python has ended aborts the process.

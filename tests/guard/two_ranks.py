@@ -3,6 +3,7 @@
 import copy
 import math
 import sys
+import time
 
 import pytest
 import torch
@@ -135,3 +136,4 @@ if __name__ == "__main__":
     check_demotion()
     check_collectives()
     dist.destroy_process_group()
+    time.sleep(0.5)  # A thread that frees a tensor after Python has ended aborts the process.

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import time
 
 import torch
 import torch.distributed as dist
@@ -158,5 +159,6 @@ if __name__ == "__main__":
     overlap()
     functional_collective()
     half_weights()
-    dist.barrier()  # Or gloo may still be freeing a tensor when Python exits, and abort.
+    dist.barrier()
     dist.destroy_process_group()
+    time.sleep(0.5)  # A thread that frees a tensor after Python has ended aborts the process.
