@@ -22,9 +22,9 @@ from safetrain.guard.guard import Guard
 from safetrain.guard.losses import LossBatch
 from safetrain.guard.parallel import NoCollectives, Parallel
 from safetrain.guard.passes import PassResult
-from safetrain.guard.reach import Reach
-from safetrain.guard.snapshot import Snapshot
-from safetrain.guard.walks import reach_of
+from safetrain.guard.state.reach import Reach
+from safetrain.guard.state.snapshot import Snapshot
+from safetrain.guard.state.walks import reach_of
 from safetrain.precision.engine import Engine
 from safetrain.precision.policy import Policy, chosen_policy
 from safetrain.precision.recovery import Recovery

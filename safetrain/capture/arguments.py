@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from safetrain.guard.reach import ATOMS, LONGEST
+from safetrain.guard.state.reach import ATOMS, LONGEST
 from safetrain.runtime.tensors import tensors_in
 
 _CONTAINERS = tuple, list, dict, collections.UserDict, types.SimpleNamespace

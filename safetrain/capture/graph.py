@@ -18,14 +18,14 @@ from safetrain.capture.arguments import Call
 from safetrain.capture.frozen import Frozen
 from safetrain.capture.rehearsal import Obstacles, Refusal
 from safetrain.compat import autograd, cuda_graphs, foreach, modes
-from safetrain.guard.buffers import Buffers
 from safetrain.guard.history import History
 from safetrain.guard.losses import LossBatch
 from safetrain.guard.parallel import ALONE, Parallel
 from safetrain.guard.passes import Checks, PassResult, PassSpec, Tally
-from safetrain.guard.reach import ATOMS, Reach
-from safetrain.guard.snapshot import Snapshot
-from safetrain.guard.walks import reach_of
+from safetrain.guard.state.buffers import Buffers
+from safetrain.guard.state.reach import ATOMS, Reach
+from safetrain.guard.state.snapshot import Snapshot
+from safetrain.guard.state.walks import reach_of
 from safetrain.precision.engine import Engine
 from safetrain.precision.weights import WeightCopy
 from safetrain.runtime import random_streams, spare_memory

@@ -23,9 +23,9 @@ from safetrain.capture.rehearsal import Refusal
 from safetrain.capture.replayed import AnotherPass, Replayed
 from safetrain.compat import autograd, cuda_graphs
 from safetrain.guard.guard import Guard
-from safetrain.guard.locate import quoted
 from safetrain.guard.parallel import Parallel
 from safetrain.guard.passes import Batch, PassResult
+from safetrain.guard.repair.locate import quoted
 from safetrain.precision.policy import Policy
 from safetrain.precision.tree import ROOT
 from safetrain.runtime import spare_memory

@@ -17,10 +17,10 @@ from torch.autograd.function import BackwardCFunction
 
 from safetrain.compat import autograd, modes
 from safetrain.guard import gradients
-from safetrain.guard.contents import Contents
 from safetrain.guard.gradients import Graph
-from safetrain.guard.reach import Reach
-from safetrain.guard.writes import Writes
+from safetrain.guard.state.contents import Contents
+from safetrain.guard.state.reach import Reach
+from safetrain.guard.state.writes import Writes
 from safetrain.precision.engine import Engine
 from safetrain.precision.hooks import RetainedGradient, is_users
 from safetrain.precision.mode import PrecisionMode

@@ -21,15 +21,15 @@ from torch import Tensor, nn
 from safetrain.compat import compiler
 from safetrain.guard import evaluation, gradients, verdict
 from safetrain.guard.backward_code import custom_nodes, has_untested
-from safetrain.guard.buffers import BufferCheck, Buffers
 from safetrain.guard.guard import Guard
-from safetrain.guard.locate import Checker, Site
 from safetrain.guard.losses import LossBatch
 from safetrain.guard.parallel import Parallel
 from safetrain.guard.passes import Objective, PassResult, PassSpec, Tally
 from safetrain.guard.plain_backward import PlainBackward
-from safetrain.guard.reach import Reach
-from safetrain.guard.snapshot import Snapshot
+from safetrain.guard.repair.locate import Checker, Site
+from safetrain.guard.state.buffers import BufferCheck, Buffers
+from safetrain.guard.state.reach import Reach
+from safetrain.guard.state.snapshot import Snapshot
 from safetrain.precision.mode import Observer, PrecisionMode, Proceed, Signals
 from safetrain.precision.recovery import Recovery
 from safetrain.precision.scope import call_place, table

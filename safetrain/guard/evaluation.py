@@ -8,11 +8,11 @@ from typing import Any, Protocol
 from torch import nn
 
 from safetrain.guard.guard import Dropped, Guard
-from safetrain.guard.locate import Finder, Site, Watch
 from safetrain.guard.parallel import ALONE
 from safetrain.guard.passes import Batch, Objective, PassResult, PassSpec
-from safetrain.guard.snapshot import Snapshot
-from safetrain.guard.walks import reach_of
+from safetrain.guard.repair.locate import Finder, Site, Watch
+from safetrain.guard.state.snapshot import Snapshot
+from safetrain.guard.state.walks import reach_of
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode
 from safetrain.precision.plan import Plan

@@ -11,10 +11,11 @@ import torch
 
 from safetrain.compat import compiler, dispatch
 from safetrain.errors import DivergenceError, PrecisionError
-from safetrain.guard import audit, gradients, messages
+from safetrain.guard import gradients, messages
+from safetrain.guard.audit import audit
 from safetrain.guard.history import PROBATION, History, Loss
-from safetrain.guard.locate import Site, quoted
 from safetrain.guard.passes import Batch, Failure, PassResult, PassSpec, Tally
+from safetrain.guard.repair.locate import Site, quoted
 from safetrain.guard.verdict import Finding, Verdict, examine
 from safetrain.precision import plan
 from safetrain.precision.engine import Engine

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from safetrain.errors import ConfigError
 from safetrain.guard.backoff import Backoff
 from safetrain.guard.events import Event, EventLog
-from safetrain.guard.locate import Site
 from safetrain.guard.passes import Batch, Tally
+from safetrain.guard.repair.locate import Site
 from safetrain.precision import plan
 from safetrain.precision.engine import Engine
 from safetrain.scaling.loss_scale import LossScale

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from safetrain.guard.locate import Site, quoted
+from safetrain.guard.repair.locate import Site, quoted
 from safetrain.precision import plan
 from safetrain.precision.engine import Engine
 

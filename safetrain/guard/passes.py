@@ -22,10 +22,10 @@ from safetrain.compat import compiler
 from safetrain.errors import SafetrainError
 from safetrain.guard import gradients
 from safetrain.guard.backward_code import BackwardCode
-from safetrain.guard.buffers import BufferCheck, Buffers, joined_norms
 from safetrain.guard.gradients import Gradients, Graph, Peak
 from safetrain.guard.parallel import Parallel
-from safetrain.guard.snapshot import Snapshot
+from safetrain.guard.state.buffers import BufferCheck, Buffers, joined_norms
+from safetrain.guard.state.snapshot import Snapshot
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode, Signals
 from safetrain.precision.plan import Plan

@@ -12,11 +12,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from safetrain.compat import compiler, distributions
-from safetrain.guard import backward_code, gradients, messages, search
+from safetrain.guard import backward_code, gradients, messages
 from safetrain.guard.history import History
-from safetrain.guard.locate import Finder, Site, quoted
 from safetrain.guard.passes import Batch, Failure, PassResult
-from safetrain.guard.tracer import Tracer
+from safetrain.guard.repair import search
+from safetrain.guard.repair.locate import Finder, Site, quoted
+from safetrain.guard.repair.tracer import Tracer
 
 # A scaled gradient whose whole norm is below FAINT has many elements below fp16's range.
 FAINT, _COMFORTABLE = 2.0**-2, 2.0**10

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from safetrain.errors import ConfigError
-from safetrain.guard import search
 from safetrain.guard.events import logger
+from safetrain.guard.repair import search
 from safetrain.inference import files, magnitudes
 from safetrain.inference.checked import CheckedRun
 from safetrain.inference.copies import frozen_copy

@@ -16,7 +16,7 @@ from torch import nn
 from safetrain.compat import compiler
 from safetrain.guard.evaluation import Owner, evaluate
 from safetrain.guard.events import logger
-from safetrain.guard.locate import Checker, Site
+from safetrain.guard.repair.locate import Checker, Site
 from safetrain.inference.stand_ins import StandIn
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode

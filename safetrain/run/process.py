@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from safetrain.guard.locate import quoted
+from safetrain.guard.repair.locate import quoted
 from safetrain.run import closing, contenders, file_changes, results, script
 from safetrain.run.job import Job
 from safetrain.run.progress import Progress

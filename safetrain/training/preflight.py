@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 
 from safetrain.errors import ConfigError
-from safetrain.guard.reach import Reach
-from safetrain.guard.snapshot import Snapshot
+from safetrain.guard.state.reach import Reach
+from safetrain.guard.state.snapshot import Snapshot
 from safetrain.runtime import random_streams
 from safetrain.training import metrics
 from safetrain.training.monitor import find_metric

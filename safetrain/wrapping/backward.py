@@ -22,14 +22,14 @@ from torch.autograd.graph import GradientEdge
 from safetrain.compat import autograd
 from safetrain.errors import SafetrainError
 from safetrain.guard import gradients
-from safetrain.guard.buffers import Buffers
 from safetrain.guard.gradients import EarlierGradients, Gradients, Graph, Peak
 from safetrain.guard.guard import AUDITED_FALL
 from safetrain.guard.losses import InnerDifferentiation
 from safetrain.guard.parallel import ALONE
 from safetrain.guard.passes import MARGIN, Batch, Failure, Objective, PassResult, PassSpec
-from safetrain.guard.reach import Reach
-from safetrain.guard.snapshot import Snapshot
+from safetrain.guard.state.buffers import Buffers
+from safetrain.guard.state.reach import Reach
+from safetrain.guard.state.snapshot import Snapshot
 from safetrain.guard.verdict import is_faint
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.rules.differentiation import differentiating

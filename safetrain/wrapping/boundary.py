@@ -16,9 +16,9 @@ from torch import Tensor
 
 from safetrain.compat import autograd
 from safetrain.errors import PrecisionError
-from safetrain.guard.contents import items_of, refill, values_in
-from safetrain.guard.reach import Reach
-from safetrain.guard.snapshot import Snapshot
+from safetrain.guard.state.contents import items_of, refill, values_in
+from safetrain.guard.state.reach import Reach
+from safetrain.guard.state.snapshot import Snapshot
 from safetrain.precision.mode import Observer, active_mode
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import is_dense_float, tensors_in, widen

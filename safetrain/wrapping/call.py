@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from safetrain.compat import autograd
 from safetrain.compat import modules as private
 from safetrain.guard.losses import InnerDifferentiation
-from safetrain.guard.snapshot import Snapshot
-from safetrain.guard.walks import reach_of
+from safetrain.guard.state.snapshot import Snapshot
+from safetrain.guard.state.walks import reach_of
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode
 from safetrain.precision.scope import call_place, capturing

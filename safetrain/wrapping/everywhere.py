@@ -19,7 +19,7 @@ from safetrain.compact.parameters import expect_compact_models
 from safetrain.compat import autograd, compiler
 from safetrain.errors import ConfigError, SafetrainError
 from safetrain.guard.events import logger
-from safetrain.guard.locate import quoted
+from safetrain.guard.repair.locate import quoted
 from safetrain.precision import plan, resuming
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import Args, Function, Kwargs

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safetrain.guard.locate import Watch
 from safetrain.guard.parallel import ALONE
 from safetrain.guard.passes import Batch, Failure, Objective, PassResult, PassSpec
+from safetrain.guard.repair.locate import Watch
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.plan import Plan
 from safetrain.runtime.tensors import floats_in, tensors_in, to_host

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from safetrain.compat import autograd, compiler, dispatch
 from safetrain.guard import gradients
-from safetrain.guard.comparison import TOLERANCE
+from safetrain.guard.audit.comparison import TOLERANCE
 from safetrain.guard.gradients import Graph
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode

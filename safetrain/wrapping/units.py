@@ -16,7 +16,7 @@ from safetrain.compact.tensors import is_arithmetic
 from safetrain.compat import autograd, distributed
 from safetrain.compat import modules as private
 from safetrain.errors import PrecisionError
-from safetrain.guard.writes import called_by_fsdp
+from safetrain.guard.state.writes import called_by_fsdp
 from safetrain.precision.mode import Observer, PrecisionMode, Proceed
 from safetrain.precision.scope import running_place
 from safetrain.precision.tree import ModelTree

@@ -15,10 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from safetrain.compat import autograd, compiler, dispatch, modes
 from safetrain.errors import SafetrainError
 from safetrain.guard import evaluation, messages
-from safetrain.guard.buffers import Buffers
 from safetrain.guard.controls import Controls
 from safetrain.guard.guard import Guard
 from safetrain.guard.passes import Tally, is_alive
+from safetrain.guard.state.buffers import Buffers
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode, active_mode
 from safetrain.precision.plan import LOSS, ROOT, Plan

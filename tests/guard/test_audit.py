@@ -8,8 +8,8 @@ from torch import nn
 
 from safetrain import MixedPrecision
 from safetrain.errors import PrecisionError
-from safetrain.guard import search
-from safetrain.guard.comparison import TOLERANCE
+from safetrain.guard.audit.comparison import TOLERANCE
+from safetrain.guard.repair import search
 from tests.cases.doors import DOORS
 from tests.cases.healthy import HEALTHY
 from tests.cases.judge import flat_gradient

@@ -16,7 +16,7 @@ from torch.nn.utils import parametrizations, parametrize
 
 from safetrain import MixedPrecision
 from safetrain.compat import autograd, compiler, modes
-from safetrain.guard import audit
+from safetrain.guard.audit import audit
 from safetrain.precision import operators, rules
 from safetrain.precision.weights import WeightCopy
 from tests.cases.doors import DOORS

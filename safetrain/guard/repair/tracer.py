@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from safetrain.compat import modes
-from safetrain.guard.locate import Site, operator_name
-from safetrain.guard.writes import called_by_fsdp
+from safetrain.guard.repair.locate import Site, operator_name
+from safetrain.guard.state.writes import called_by_fsdp
 from safetrain.precision.mode import Observer, PrecisionMode, Proceed
 from safetrain.precision.scope import running_place
 from safetrain.precision.tree import ModelTree

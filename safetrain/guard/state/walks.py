@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from safetrain.guard.reach import LONGEST, Reach, Variable
+from safetrain.guard.state.reach import LONGEST, Reach, Variable
 from safetrain.precision.tree import ModelTree
 
 _is_leaf = operator.attrgetter("is_leaf")

@@ -10,12 +10,13 @@ from __future__ import annotations
 import torch
 
 from safetrain.errors import SafetrainError
-from safetrain.guard import cure, messages, verdict
-from safetrain.guard.comparison import MOSTLY_WRONG, Comparison, Errors, Trial, values_of
+from safetrain.guard import messages, verdict
+from safetrain.guard.audit import cure
+from safetrain.guard.audit.comparison import MOSTLY_WRONG, Comparison, Errors, Trial, values_of
+from safetrain.guard.audit.observers import Census
 from safetrain.guard.history import Audit, History, Loss
-from safetrain.guard.locate import Site, quoted
 from safetrain.guard.passes import ROOMY, Batch, Failure, PassResult, is_alive
-from safetrain.guard.samples import Census
+from safetrain.guard.repair.locate import Site, quoted
 from safetrain.guard.verdict import Finding, Verdict
 from safetrain.precision import plan
 from safetrain.runtime.tensors import to_host

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from safetrain.compat import autograd
 from safetrain.guard import gradients
-from safetrain.guard.passes import Batch, Failure, PassResult
-from safetrain.guard.samples import (
+from safetrain.guard.audit.observers import (
     Census,
     Decisions,
     Noise,
@@ -23,6 +22,7 @@ from safetrain.guard.samples import (
     SameDecisions,
     SameMasks,
 )
+from safetrain.guard.passes import Batch, Failure, PassResult
 from safetrain.precision.mode import Observer
 from safetrain.precision.plan import Plan
 from safetrain.runtime.tensors import floats_in, is_mask, sample, to_host, widen

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from safetrain.compat import modules as private
-from safetrain.guard.reach import Reach, Variable
+from safetrain.guard.state.reach import Reach, Variable
 from safetrain.runtime.tensors import map_tuples, widen
 
 # Copying this many items takes about 0.2 ms. A longer list or dict only loses what was added.

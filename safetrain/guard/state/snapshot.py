@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from safetrain.compat import modules as private
-from safetrain.guard.buffers import Buffers
-from safetrain.guard.contents import Contents
-from safetrain.guard.reach import Reach
-from safetrain.guard.writes import Writes
+from safetrain.guard.state.buffers import Buffers
+from safetrain.guard.state.contents import Contents
+from safetrain.guard.state.reach import Reach
+from safetrain.guard.state.writes import Writes
 from safetrain.precision.mode import Observer
 from safetrain.runtime import random_streams
 from safetrain.runtime.tensors import HALF

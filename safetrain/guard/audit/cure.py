@@ -8,9 +8,9 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from safetrain.guard import search
-from safetrain.guard.comparison import Comparison, Errors, Trial
-from safetrain.guard.locate import Site
+from safetrain.guard.audit.comparison import Comparison, Errors, Trial
+from safetrain.guard.repair import search
+from safetrain.guard.repair.locate import Site
 
 CURED = 0.6  # As a share of the limit, so that a cure is not a near miss.
 _GAIN = 3  # A cure divides the error by this. Any other rounding may halve it by chance.

@@ -1,0 +1,1 @@
+"""Comparing a batch with fp32, and finding a cure."""

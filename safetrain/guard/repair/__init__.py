@@ -1,0 +1,1 @@
+"""Finding the module that overflowed."""
