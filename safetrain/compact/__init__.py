@@ -1,1 +1,1 @@
-"""``weights="compact"``: bf16 weights that keep the rest of their fp32 masters beside them."""
+"""How weights are stored: compact ones, 16-bit ones that training widens, and FSDP2's shards."""

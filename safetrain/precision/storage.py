@@ -14,13 +14,13 @@ from torch.optim import Optimizer
 
 from safetrain.compact import optimizers as stepping
 from safetrain.compact import parameters as compact
+from safetrain.compact import resuming, sharding
 from safetrain.compact.copies import adopt_copies
 from safetrain.compact.masters import is_compact
 from safetrain.compact.rounding import rounded
 from safetrain.compat import distributed
 from safetrain.compat.subclasses import without_subclasses
 from safetrain.errors import ConfigError
-from safetrain.precision import resuming, sharding
 from safetrain.precision.plan import Plan
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import HALF

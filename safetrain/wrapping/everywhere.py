@@ -15,12 +15,13 @@ import torch
 from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from safetrain.compact import resuming
 from safetrain.compact.parameters import expect_compact_models
 from safetrain.compat import autograd, compiler
 from safetrain.errors import ConfigError, SafetrainError
 from safetrain.guard.events import logger
 from safetrain.guard.repair.locate import quoted
-from safetrain.precision import plan, resuming
+from safetrain.precision import plan
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import Args, Function, Kwargs
 from safetrain.wrapping import autocasts, casts, models, outside

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import safetrain
-from safetrain.precision import resuming
+from safetrain.compact import resuming
 from tests.compact.rigs import Run, masters, network
 
 
