@@ -8,9 +8,9 @@ import sys
 from collections import defaultdict
 from typing import Any
 
+from safetrain.run import script_model
+from safetrain.run.script_model import ScriptModel
 from safetrain.runtime.wording import Wording
-from safetrain.wrapping import script_models
-from safetrain.wrapping.script_models import ScriptModel
 
 _OPTIONS = Wording(style="option")
 _MOST_NAMES = 3
@@ -105,18 +105,18 @@ def percent(fraction: float) -> str:
 def _is_minor(model: dict[str, Any]) -> bool:
     """As the layers are that a library has probed one by one."""
     is_idle = not (model["guarded_calls"] or model["trained_in_fp32"])
-    return is_idle and model["fp32_calls"].keys() <= {script_models.SMALL, script_models.MEASURED}
+    return is_idle and model["fp32_calls"].keys() <= {script_model.SMALL, script_model.MEASURED}
 
 
 def _why_plain(model: dict[str, Any]) -> str:
     reasons = dict(model["fp32_calls"])
-    size, line = model["multiply_adds"] or 0, script_models.WORTH_16_BITS
-    usual = next((each for each in reasons if each != script_models.MEASURED), None)
-    if usual == script_models.SMALL and size < line:
+    size, line = model["multiply_adds"] or 0, script_model.WORTH_16_BITS
+    usual = next((each for each in reasons if each != script_model.MEASURED), None)
+    if usual == script_model.SMALL and size < line:
         figures = f"{size:.2g} multiply-adds in a call, under {line:.0e}".replace("e+0", "e")
         return f"too small to gain from 16 bits ({figures}); --dtype fp16 overrides that"
     text = ", ".join(f"{_calls(count)} {why}" for why, count in reasons.items())
-    return text + "; with --dtype fp16 nothing is measured" * (script_models.MEASURED in reasons)
+    return text + "; with --dtype fp16 nothing is measured" * (script_model.MEASURED in reasons)
 
 
 def _calls(count: int) -> str:

@@ -16,18 +16,19 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from safetrain.compat import autograd, compiler, modes
 from safetrain.guard import gradients
 from safetrain.precision.policy import DTYPES, LossScalePolicy
-from safetrain.run import closing
+from safetrain.run import autocast_blocks, closing, rounded_tables
 from safetrain.run.job import AMP, CONTROL, FP32, SAFETRAIN, Job
+from safetrain.run.model_finder import ModelFinder
+from safetrain.run.module_calls import Runner, intercept_calls, is_loading_data
+from safetrain.run.multiply_adds import MultiplyAdds
 from safetrain.run.progress import Progress
+from safetrain.run.scaler import replace_scalers
+from safetrain.run.script_model import ScriptModel
 from safetrain.runtime.tensors import HALF, Args, Function, Kwargs, map_tensors, widen
 from safetrain.scaling.gradient_scales import any_set, multiply_gradients
 from safetrain.scaling.loss_scale import LossScale
-from safetrain.wrapping import autocasts, casts
-from safetrain.wrapping.arithmetic import Arithmetic
-from safetrain.wrapping.everywhere import ScriptModels, replace_scalers
-from safetrain.wrapping.interception import Runner, intercept_calls, is_loading_data
+from safetrain.wrapping import autocasts
 from safetrain.wrapping.models import is_out_of_reach, settings_of
-from safetrain.wrapping.script_models import ScriptModel
 
 
 def create(job: Job) -> Contender:
@@ -57,7 +58,7 @@ class Contender:
 class Guarded(Contender):
     def __init__(self, job: Job) -> None:
         is_forced = "dtype" in job.fields or job.fields.get("weights") == "compact"
-        self._models = ScriptModels(settings_of(None, job.fields), is_forced=is_forced)
+        self._models = ModelFinder(settings_of(None, job.fields), is_forced=is_forced)
         self._models.install()
 
     def calls(self) -> int:
@@ -96,10 +97,10 @@ class Plain(Contender):
 
     def __init__(self, job: Job) -> None:
         self._dtype = DTYPES[job.amp_dtype]
-        self._arithmetic, self._counts, self._calls = Arithmetic(), True, 0
+        self._arithmetic, self._counts, self._calls = MultiplyAdds(), True, 0
         self._roots: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
         self._weights_dtype: str | None = None  # If the script has cast a model to 16 bits.
-        autocasts.take_over(converts=self.converts)
+        autocast_blocks.take_over(converts=self.converts)
         intercept_calls(self._runner_for)
 
     def _runner_for(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Runner | None:
@@ -115,7 +116,7 @@ class Plain(Contender):
         # A checkpoint must run twice in one way, so counting ends with the update and not sooner.
         if self._counts and torch.is_grad_enabled() and not self._is_counting():
             function = functools.partial(self._counted, function)
-        with autocasts.plainly():
+        with autocast_blocks.plainly():
             return self.call(module, function, args, kwargs)
 
     def _is_counting(self) -> bool:
@@ -152,13 +153,13 @@ class Fp32(Plain):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._widened: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        casts.watch()
+        rounded_tables.watch()
         replace_scalers()
 
     def call(self, module: nn.Module, function: Function, args: Args, kwargs: Kwargs) -> Any:
         if module not in self._widened:
             self._widened.add(module)
-            casts.restore_tables(module)
+            rounded_tables.restore_tables(module)
             for each in (*module.parameters(), *module.buffers()):
                 if each.dtype in HALF:
                     each.data = each.data.float()
@@ -197,7 +198,7 @@ class AddedAmp(Plain):
         if autocasts.is_kept_in_fp32():
             return function(*args, **kwargs)
         device = next(module.parameters()).device.type
-        with torch.autocast(device, self._dtype), autocasts.plainly():
+        with torch.autocast(device, self._dtype), autocast_blocks.plainly():
             return map_tensors(widen, function(*args, **kwargs))
 
     @compiler.never_compile_alone

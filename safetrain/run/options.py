@@ -12,7 +12,7 @@ from typing import Any
 from safetrain.errors import ConfigError
 from safetrain.precision.policy import Policy, chosen_policy
 from safetrain.run.job import Job
-from safetrain.wrapping.script_models import WORTH_16_BITS
+from safetrain.run.script_model import WORTH_16_BITS
 
 _SCALE = "loss_scale."
 # For each field of the policy, the name of its value and what it does.

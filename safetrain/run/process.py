@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from safetrain.guard.repair.locate import quoted
-from safetrain.run import closing, contenders, file_changes, results, script
+from safetrain.run import autocast_blocks, closing, contenders, file_changes, results, script
 from safetrain.run.job import Job
 from safetrain.run.progress import Progress
 from safetrain.runtime import random_streams
-from safetrain.wrapping import autocasts
 
 
 def run(job: Job) -> None:
@@ -67,7 +66,7 @@ class Process:
         if self._progress is not None:
             found = {**self._progress.summary(), **self._contender.summary(), "error": error}
             found["skipped_steps"] += found.pop("dropped")
-            blocks = autocasts.script.dtype
+            blocks = autocast_blocks.script.dtype
             results.leave(self._job, {**found, "autocast_dtype": blocks and str(blocks)})
 
     def _reach_workers(self) -> None:

@@ -2,105 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import functools
-import inspect
-import threading
-from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 
-from safetrain.compat import autograd, compiler, modes
-from safetrain.precision import compiled
-from safetrain.precision.mode import active_mode
+from safetrain.compat import modes
 from safetrain.runtime.tensors import HALF, Function
 
-# For each open block since `take_over`, the dtype that the script has asked for there, if any.
-_asked: ContextVar[tuple[torch.dtype | None, ...]] = ContextVar("asked", default=(None,))
-
-
-@dataclasses.dataclass
-class Script:
-    """The 16-bit blocks that a script has opened: how many, and the latest one's dtype."""
-
-    blocks: int = 0
-    dtype: torch.dtype | None = None
-
-
-class _Thread(threading.local):  # Unlike a context variable, the compiler can read it.
-    def __init__(self) -> None:
-        self.is_plain = False  # Whether this code is inside a call that is left to plain PyTorch.
-        self.outer: list[bool] = []  # What that was before each open block.
-
-
-script, thread = Script(), _Thread()
-
-
-@contextlib.contextmanager
-def plainly() -> Iterator[None]:
-    """Leave the modules that a block of code calls alone, unless it opens a 16-bit block."""
-    before, thread.is_plain = thread.is_plain, True
-    try:
-        yield
-    finally:
-        thread.is_plain = before
+# The dtype that each open block stands for, where torch's own state no longer shows it.
+asked: ContextVar[tuple[torch.dtype | None, ...]] = ContextVar("asked", default=(None,))
 
 
 def chosen_dtype(device: str, forwards: list[Function]) -> torch.dtype | None:
     """That of the 16-bit block around the caller, or else around a forward, as accelerate's."""
     own = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    found = own, _asked.get()[-1], *map(modes.decorating_autocast, forwards)
+    found = own, asked.get()[-1], *map(modes.decorating_autocast, forwards)
     return next((each for each in found if each in HALF), None)
 
 
-def in_16_bit_block() -> bool:
-    return _asked.get()[-1] in HALF
-
-
 def is_kept_in_fp32() -> bool:
-    """Whether the script has switched autocast off here."""
-    return _asked.get()[-1] is torch.float32
-
-
-def take_over(*, converts: bool = False) -> None:
-    """From now on, a 16-bit block chooses the models' dtype, and runs the code between in fp32.
-
-    If it ``converts``, it does what torch's does, and is only noted.
-    """
-    create, enter, leave = (vars(torch.autocast)[f"__{x}__"] for x in ("init", "enter", "exit"))
-    signature = inspect.signature(create)
-
-    @functools.wraps(create)
-    def created(block: torch.autocast, *args: Any, **kwargs: Any) -> None:
-        create(block, *args, **kwargs)
-        # torch also switches off a block for a device that is absent, which says nothing.
-        enabled = signature.bind(block, *args, **kwargs).arguments.get("enabled", True)
-        vars(block)["_switched_off"] = not enabled
-
-    def entered(block: torch.autocast) -> Any:
-        result, device, asked = enter(block), block.device, _asked.get()[-1]
-        thread.outer.append(thread.is_plain)
-        if active_mode() is None and compiled.running.get() is None:
-            if not torch.is_autocast_enabled(device):
-                if vars(block).get("_switched_off") and autograd.running_backward() is None:
-                    asked = torch.float32
-            elif (dtype := torch.get_autocast_dtype(device)) in HALF:
-                asked = script.dtype = dtype
-                script.blocks += 1
-                thread.is_plain = False
-                if not converts:
-                    torch.set_autocast_dtype(device, torch.float32)  # It still reconciles operands.
-        _asked.set((*_asked.get(), asked))
-        return result
-
-    def left(block: torch.autocast, *exception: Any) -> Any:
-        _asked.set(_asked.get()[:-1] or (None,))
-        thread.is_plain = thread.outer.pop() if thread.outer else False
-        return leave(block, *exception)
-
-    methods: dict[str, Function] = {"__init__": created, "__enter__": entered, "__exit__": left}
-    for name, method in methods.items():
-        setattr(torch.autocast, name, compiler.never_compile_alone(method))
+    """Whether the caller has switched autocast off here."""
+    return asked.get()[-1] is torch.float32

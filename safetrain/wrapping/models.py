@@ -10,7 +10,7 @@ import sys
 import types
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import nn
@@ -30,8 +30,7 @@ from safetrain.precision.storage import make_plain
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import Args, Function, Kwargs
 from safetrain.runtime.wording import Wording
-from safetrain.wrapping import autocasts, interception, outside
-from safetrain.wrapping.script_models import ScriptModel
+from safetrain.wrapping import autocasts, outside
 from safetrain.wrapping.wrapper import Wrapper
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -45,11 +44,29 @@ DATA_PARALLEL = (
 )
 
 
+class Chooser(Protocol):
+    """Decides which calls are guarded, for a model that the program has not wrapped itself."""
+
+    wording: Wording
+
+    def wrapped(self, wrapper: Wrapper) -> None:
+        """The model has got this wrapper."""
+
+    def for_part(self, module: nn.Module) -> Chooser:
+        """The one for a part that has outlived the whole."""
+
+    def is_paused(self) -> bool:
+        """Whether every call is plain just now. The compiler traces this."""
+
+    def caller(self, wrapper: Wrapper, module: nn.Module, args: Args, kwargs: Kwargs) -> Function:
+        """What makes an outermost call, in place of ``wrapper.call``."""
+
+
 class Settings(NamedTuple):
     policy: Policy
     follows_autocast: bool
     is_explicit: bool = True  # If not, the program knows nothing of it, and its copies are plain.
-    script_model: ScriptModel | None = None  # Then this chooses which calls are guarded.
+    chooser: Chooser | None = None
 
 
 def settings_of(policy: Policy | None, fields: dict[str, Any]) -> Settings:
@@ -115,17 +132,15 @@ def adopt(model: nn.Module, settings: Settings) -> Wrapper:
             if stand_in_of(module) is None and not isinstance(module, DistributedDataParallel):
                 StandIn(module, settings, wrapper)
 
-    wording = Wording(type(inner_model(model)).__name__, "keyword")
-    if settings.script_model is not None:
-        wording = Wording(settings.script_model.name, "option")
-    follows = settings.follows_autocast
+    chooser, follows = settings.chooser, settings.follows_autocast
+    wording = chooser.wording if chooser else Wording(type(inner_model(model)).__name__, "keyword")
     wrapper = Wrapper(model, settings.policy, cover, wording, follows_autocast=follows)
     for each in taken:
         each.settings, each.wrapper = settings, wrapper
     tree = wrapper.engine.tree
     wrapper.engine.promote(plan.pattern_for(tree, tree.names[id(each)]) for each in promoted)
-    if settings.script_model is not None:
-        settings.script_model.wrapped(wrapper.guard.history)
+    if chooser is not None:
+        chooser.wrapped(wrapper)
     if settings.is_explicit and not isinstance(root := inner_model(model), torch.jit.ScriptModule):
         _remove_state_hooks(root)
         root.register_state_dict_post_hook(_save_promotions)
@@ -218,8 +233,8 @@ class StandIn:
             return self._own(args, kwargs)
         if is_dynamo_compiling():
             is_plain = self._removed or (self.wrapper is not None and self.wrapper.is_plain)
-            is_plain = is_plain or (autocasts.thread.is_plain and not self.settings.is_explicit)
-            if is_plain or compiler.is_exporting():
+            chooser = self.settings.chooser
+            if is_plain or (chooser is not None and chooser.is_paused()) or compiler.is_exporting():
                 return self._own(args, kwargs)
             compiler.break_graph()
         return self._door(mode, args, kwargs)(self.module, self.__wrapped__, args, kwargs)
@@ -233,16 +248,13 @@ class StandIn:
     def _door(self, mode: Any, args: Args, kwargs: Kwargs) -> Function:
         if self._removed or is_out_of_reach():
             return _plainly
-        is_scripts = mode is None and self.settings.script_model is not None
-        if autocasts.thread.is_plain if is_scripts else autocasts.is_kept_in_fp32():
+        chooser = self.settings.chooser if mode is None else None
+        if chooser.is_paused() if chooser else autocasts.is_kept_in_fp32():
             return _plainly
-        wrapper = self.bound()
-        if mode is None and (model := self.settings.script_model) is not None:
-            if choice := model.choose(self.module, args, kwargs):
-                return functools.partial(_by, functools.partial(model.run_plainly, choice))
-            return functools.partial(_followed, model, wrapper)
+        wrapper = self.bound()  # This may give it a chooser of its own.
         if mode is None:
-            return wrapper.call
+            chooser = self.settings.chooser
+            return chooser.caller(wrapper, self.module, args, kwargs) if chooser else wrapper.call
         return mode.door if mode.setup.scopes is wrapper.engine.scopes else _plainly
 
     def bound(self) -> Wrapper:
@@ -255,9 +267,8 @@ class StandIn:
             found = {name: stand_in_of(each) for name, each in tree.modules.items()}
             patterns = [plan.pattern_for(tree, k) for k, v in found.items() if v and v.is_named()]
         policy = dataclasses.replace(policy, fp32_modules=patterns)
-        whole = self.settings.script_model
-        own = whole and whole.model_of(self.module)
-        return adopt(self.module, self.settings._replace(policy=policy, script_model=own))
+        own = self.settings.chooser and self.settings.chooser.for_part(self.module)
+        return adopt(self.module, self.settings._replace(policy=policy, chooser=own))
 
     def is_promoted(self) -> bool:
         if self.wrapper is None:
@@ -356,19 +367,6 @@ def _copys_own(forward: Any) -> Function:
 
 def _plainly(module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
     return forward(*args, **kwargs)
-
-
-@functools.partial(compiler.never_compile_alone, callees=False)
-def _by(runner: interception.Runner, module: nn.Module, *call: Any) -> Any:
-    return compiler.outside_compiler(interception.run, runner, *call)
-
-
-@functools.partial(compiler.never_compile_alone, callees=False)
-def _followed(model: ScriptModel, wrapper: Wrapper, *call: Any) -> Any:
-    try:
-        return wrapper.call(*call)
-    finally:
-        model.note_guarded_call()
 
 
 def inner_model(model: nn.Module) -> nn.Module:

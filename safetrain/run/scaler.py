@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
+
+import torch
 
 from safetrain.compat import autograd, compiler
 from safetrain.guard import gradients
@@ -43,6 +46,26 @@ class ScriptScaler(GradScaler):
     def _succeed(self) -> None:
         if self._is_needed:
             super()._succeed()
+
+
+class CudaGradScaler(ScriptScaler):
+    """``torch.cuda.amp``'s spelling, which takes no device."""
+
+    __init__ = functools.partialmethod(ScriptScaler.__init__, "cuda")
+
+
+class CpuGradScaler(ScriptScaler):
+    __init__ = functools.partialmethod(ScriptScaler.__init__, "cpu")
+
+
+def replace_scalers() -> None:
+    for owner, kind in {
+        torch: ScriptScaler,
+        torch.amp: ScriptScaler,
+        torch.cuda.amp: CudaGradScaler,
+        torch.cpu.amp: CpuGradScaler,
+    }.items():
+        vars(owner)["GradScaler"] = kind
 
 
 def _may_be_16_bit(node: Any) -> bool:

@@ -14,9 +14,13 @@ from torch import nn
 from safetrain.compat import autograd, compiler, modes
 from safetrain.guard.events import EventLog
 from safetrain.guard.history import Audit, Counters, History
+from safetrain.run import autocast_blocks
+from safetrain.run.module_calls import Runner, call_by
+from safetrain.run.multiply_adds import MultiplyAdds
 from safetrain.runtime.tensors import HALF, Args, Function, Kwargs, tensors_in
+from safetrain.runtime.wording import Wording
 from safetrain.wrapping import autocasts
-from safetrain.wrapping.arithmetic import Arithmetic
+from safetrain.wrapping.wrapper import Wrapper
 
 # Multiply-adds in a call. A GPU does this many in some microseconds in any dtype, which is less
 # than the casts take to launch.
@@ -52,9 +56,9 @@ class Findings(NamedTuple):
 
 
 class ScriptModel:
-    """It outlives the model, for the closing lines. ``is_forced`` says that options have chosen.
+    """A model's ``Chooser``. It outlives the model, for the closing lines.
 
-    ``model_of`` gives the one for a part that has outlived the whole.
+    ``is_forced`` says that the options have chosen 16 bits.
     """
 
     def __init__(
@@ -65,7 +69,8 @@ class ScriptModel:
         *,
         is_forced: bool,
     ) -> None:
-        self.name, self._root, self.model_of = name, weakref.ref(root), model_of
+        self.name, self._root, self._model_of = name, weakref.ref(root), model_of
+        self.wording = Wording(name, "option")
         self.is_superseded = False  # Whether another model has spoken for its weights since.
         # Whoever has cast a model to 16 bits has chosen too.
         self._is_forced = is_forced or any(each.dtype in HALF for each in root.parameters())
@@ -82,6 +87,24 @@ class ScriptModel:
         self._plain_steps, self._has_stepped = 0, False  # Those before it was found to be large.
         self._latest: Choice | None = None
 
+    def for_part(self, module: nn.Module) -> ScriptModel:
+        return self._model_of(module)
+
+    def is_paused(self) -> bool:
+        return autocast_blocks.thread.is_plain
+
+    def caller(self, wrapper: Wrapper, module: nn.Module, args: Args, kwargs: Kwargs) -> Function:
+        if choice := self.choose(module, args, kwargs):
+            return functools.partial(_call_by, functools.partial(self.run_plainly, choice))
+        return functools.partial(self._call_guarded, wrapper)
+
+    @functools.partial(compiler.never_compile_alone, callees=False)
+    def _call_guarded(self, wrapper: Wrapper, *call: Any) -> Any:
+        try:
+            return wrapper.call(*call)
+        finally:
+            self._note_guarded_call()
+
     def choose(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Choice | None:
         """For a call of the model or of a part of it. None means 16 bits."""
         if autograd.running_backward() is not None and (self.guarded_calls or self.plain_calls):
@@ -97,7 +120,7 @@ class ScriptModel:
         return choice
 
     @compiler.never_compile_alone
-    def note_guarded_call(self) -> None:
+    def _note_guarded_call(self) -> None:
         if autograd.running_backward() is None:
             self.guarded_calls += 1
             self.calls_with_gradients += torch.is_grad_enabled()
@@ -112,12 +135,12 @@ class ScriptModel:
         is_training = may_train and (root.training or False in self._trained_sizes)
         if exported and not is_training and any(each in exported for each in root.modules()):
             return Choice(EXPORTED, measures=may_train and not self.plain_calls[EXPORTED])
-        if self._is_forced or autocasts.in_16_bit_block():
+        if self._is_forced or autocast_blocks.in_16_bit_block():
             return None
         if (dtype := modes.decorating_autocast(module.forward)) in HALF:  # As accelerate's is.
-            autocasts.script.dtype = dtype
+            autocast_blocks.script.dtype = dtype
             return None
-        if autocasts.script.dtype is not None:
+        if autocast_blocks.script.dtype is not None:
             return Choice(OUTSIDE_BLOCKS, measures=not self.size and not self.plain_calls)
         # Only a call that is differentiated speaks for training, so a probe decides nothing.
         sizes, kind = self._trained_sizes, (root.training, may_train)
@@ -142,15 +165,15 @@ class ScriptModel:
         return is_larger or self._unproven[kind].bit_count() == 1
 
     def run_plainly(self, choice: Choice, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        blocks, root = autocasts.script.blocks, self._root()
-        with autocasts.plainly():
+        blocks, root = autocast_blocks.script.blocks, self._root()
+        with autocast_blocks.plainly():
             if not choice.measures or root is None:
                 result = function(*args, **kwargs)
             else:
-                arithmetic = Arithmetic(functools.partial(self._differentiated, root.training))
+                arithmetic = MultiplyAdds(functools.partial(self._differentiated, root.training))
                 result = arithmetic.run(function, args, kwargs)
                 self._measured(choice, arithmetic.total)
-        self.has_own_blocks |= autocasts.script.blocks > blocks
+        self.has_own_blocks |= autocast_blocks.script.blocks > blocks
         return result
 
     def _measured(self, choice: Choice, size: int) -> None:
@@ -176,7 +199,8 @@ class ScriptModel:
     def training_size(self) -> int:
         return max(self._trained_sizes.values(), default=self.size)
 
-    def wrapped(self, history: History) -> None:
+    def wrapped(self, wrapper: Wrapper) -> None:
+        history = wrapper.guard.history
         self._history = weakref.ref(history)
         history.updates[0] += self._plain_steps
         self.follow_guard()
@@ -199,3 +223,8 @@ class ScriptModel:
         if not history.batches:  # The call may have been a probe, so the next audit may undo this.
             for pattern in engine.promoted:
                 history.probation(pattern).wait = 0
+
+
+@functools.partial(compiler.never_compile_alone, callees=False)
+def _call_by(runner: Runner, module: nn.Module, *call: Any) -> Any:
+    return call_by(runner, *call)

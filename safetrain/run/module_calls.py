@@ -12,8 +12,8 @@ from torch.compiler import is_dynamo_compiling
 
 from safetrain.compat import compiler
 from safetrain.precision.mode import active_mode
+from safetrain.run.autocast_blocks import thread
 from safetrain.runtime.tensors import Args, Function, Kwargs
-from safetrain.wrapping import autocasts
 
 # Makes a call in some way of its own. It is given the function and its arguments.
 Runner = Callable[[Function, Args, Kwargs], Any]
@@ -31,10 +31,10 @@ def intercept_calls(choose: Callable[[nn.Module, Args, Kwargs], Runner | None]) 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if active_mode() is None:
                 if is_dynamo_compiling():
-                    if not (compiler.is_exporting() or autocasts.thread.is_plain):
+                    if not (compiler.is_exporting() or thread.is_plain):
                         compiler.break_graph()
-                elif not autocasts.thread.is_plain and (runner := choose(module, args, kwargs)):
-                    return compiler.outside_compiler(run, runner, original, (module, *args), kwargs)
+                elif not thread.is_plain and (runner := choose(module, args, kwargs)):
+                    return call_by(runner, original, (module, *args), kwargs)
             return original(module, *args, **kwargs)
 
         setattr(kind, "__call__", compiler.never_compile_alone(call, callees=False))  # noqa: B010
@@ -49,8 +49,15 @@ def intercept_calls(choose: Callable[[nn.Module, Args, Kwargs], Runner | None]) 
     setattr(nn.Module, "__init_subclass__", classmethod(init_subclass))  # noqa: B010
 
 
-def run(resume: Function, runner: Runner, function: Function, args: Args, kwargs: Kwargs) -> Any:
-    """For ``compiler.outside_compiler``: only ``function`` is compiled, and not its runner."""
+@functools.partial(compiler.never_compile_alone, callees=False)
+def call_by(runner: Runner, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Under ``torch.compile``, only ``function`` is compiled, and not its runner."""
+    return compiler.outside_compiler(_resumed, runner, function, args, kwargs)
+
+
+def _resumed(
+    resume: Function, runner: Runner, function: Function, args: Args, kwargs: Kwargs
+) -> Any:
     return runner(resume(function), args, kwargs)
 
 

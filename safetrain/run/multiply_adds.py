@@ -17,7 +17,7 @@ from safetrain.runtime.tensors import HALF, Args, Function, Kwargs, tensors_in
 _opened_attention = modes.opened(F.multi_head_attention_forward)
 
 
-class Arithmetic(TorchFunctionMode):
+class MultiplyAdds(TorchFunctionMode):
     """``differentiated`` is called with the total, if a backward pass comes through the code."""
 
     def __init__(self, differentiated: Callable[[int], None] | None = None) -> None:
