@@ -54,6 +54,14 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """``version`` of each, in one loop in C unless there are inference tensors."""
+    try:
+        return list(map(ordinary_version, tensors))
+    except (RuntimeError, ValueError):  # A lazy module's tensors refuse too.
+        return [0 if torch.nn.parameter.is_lazy(each) else version(each) for each in tensors]
+
+
 def gradient_of(tensor: Tensor) -> Tensor | None:
     """``.grad``, without the warning for a tensor that is no leaf."""
     with warnings.catch_warnings(action="ignore"):

@@ -52,7 +52,10 @@ class Buffers:
             buffer = self._large.get(autograd.storage_id(target))
             if buffer is not None and id(buffer) not in self._singly:
                 self._singly[id(buffer)] = buffer.detach().clone()
-        return id(target) in self._shapes or id(target) in self._singly
+        return self.has_copy(target)
+
+    def has_copy(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._shapes or id(tensor) in self._singly
 
     def present(self) -> Buffers:
         """The same buffers as they are now."""

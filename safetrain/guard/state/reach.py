@@ -101,6 +101,9 @@ class Reach:
         self.stateful: list[Any] = []  # Generators and arrays.
         self.held: list[tuple[Any, Iterable[Any]]] = []  # Containers that may hold tensors.
         self.leaves: list[Tensor] = []  # The tensors that are part of no graph.
+        self.tensors: list[Tensor] = []  # All of them, with the parameters and buffers.
+        self.parameters: list[Tensor] = []
+        self.version = 0
         self.has_graphs = False  # Whether it has met another.
         # All that it has read: live views of values, variables, and containers that were too long.
         self.views: list[Iterable[Any]] = []
@@ -115,8 +118,10 @@ class Reach:
         more = copy.copy(self)
         for name in ("modules", "buffers", "containers", "stateful", "held", "leaves", "_seen"):
             vars(more)[name] = vars(self)[name].copy()
+        more.tensors, more.parameters = self.tensors.copy(), []
         more.views, more.variables, more.long = [], [], []
         more._walk([*roots, *private.parametrization_caches()], after=False)
+        more.parameters = self.parameters
         return more
 
     def _walk(self, roots: Iterable[Any], *, after: bool) -> None:
@@ -146,7 +151,9 @@ class Reach:
                     seen.add(id(child))
                     subtree.append(child)
             if isinstance(children, dict):
-                self.views += children.values(), buffers.values()
+                self.views += children.values(), parameters.values(), buffers.values()
+            self.parameters += [each for each in parameters.values() if each is not None]
+            self.tensors += [x for x in (*parameters.values(), *buffers.values()) if x is not None]
             if isinstance(module, DistributedDataParallel) or private.is_compiled_wrapper(module):
                 continue
             if buffers:
@@ -185,6 +192,7 @@ class Reach:
         return tuple.__iter__(values) if tuple.__len__(values) <= self._longest else ()
 
     def _tensor(self, tensor: Tensor) -> Iterable[Any]:
+        self.tensors.append(tensor)
         if tensor.is_leaf:
             self.leaves.append(tensor)
         else:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Collection, Iterable
+from itertools import compress
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from safetrain.compat import autograd
 from safetrain.compat import modules as private
 from safetrain.guard.state.buffers import Buffers
 from safetrain.guard.state.contents import Contents
@@ -17,6 +20,8 @@ from safetrain.guard.state.writes import Writes
 from safetrain.precision.mode import Observer
 from safetrain.runtime import random_streams
 from safetrain.runtime.tensors import HALF
+
+_kind = operator.attrgetter("dtype", "requires_grad")
 
 
 class Snapshot(Observer):
@@ -29,10 +34,22 @@ class Snapshot(Observer):
         self.random = random_streams.capture(device)
         self.contents, self.buffers = Contents(reach), Buffers(reach.buffers)
         self._writes = Writes()
+        self._counters = autograd.versions(reach.tensors)
+        # Equal for two calls if the modules' Python state is, whatever their tensors' values.
+        self.version = reach.version, hash(tuple(map(_kind, reach.parameters)))
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
         # What a lazy module is about to allocate has no values to go back to.
         lazy = [module for module in reach.modules if private.is_lazy(vars(module))]
         self._unborn = {id(each) for m in lazy for each in (*m.parameters(), *m.buffers())}
+
+    def has_unsaved_writes(self) -> bool:
+        """Whether a tensor has been edited in place, by its version counter, and has no copy."""
+        tensors = self.reach.tensors
+        edited = compress(tensors, map(operator.ne, autograd.versions(tensors), self._counters))
+        return not all(
+            self.buffers.has_copy(each) or self._writes.has_copy(each) or id(each) in self._unborn
+            for each in edited
+        )
 
     def on_start(self) -> None:
         self._writes.begin()

@@ -8,9 +8,9 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from safetrain.guard.state.reach import LONGEST, Reach, Variable
+from safetrain.guard.state.reach import ATOMS, LONGEST, Reach, Variable
 from safetrain.precision.tree import ModelTree
 
 _is_leaf = operator.attrgetter("is_leaf")
@@ -25,11 +25,31 @@ def reach_of(tree: ModelTree, modules: Sequence[nn.Module], others: Iterable[Any
         reach.modules += [each for each in modules if id(each) in kept.called]
         return reach
     reach = Reach(modules)
+    reach.version = _version_of(reach)
     # State that each call replaces is not worth keeping, and would hold on to memory.
     tensors = list(map(id, reach.leaves))
     lasts = kept == tensors and not reach.has_graphs
     tree.walks[key] = _Walk(reach, key) if lasts else tensors
     return reach.extended(others)
+
+
+def _version_of(reach: Reach) -> int:
+    forwards = {id(vars(each).get("forward", reach)) for each in reach.modules}
+    values = [each for view in reach.views for each in view if id(each) not in forwards]
+    values += map(Variable.get, reach.variables)
+    return hash(tuple(map(_described, values)))
+
+
+def _described(value: Any) -> Any:
+    if type(value) in ATOMS:
+        return repr(value)
+    if isinstance(value, nn.Parameter):
+        return id(value), value.dtype, value.requires_grad
+    if isinstance(value, Tensor):
+        return value.dtype
+    if type(value) is tuple:
+        return tuple(map(_described, value))
+    return id(value) if callable(value) else type(value)
 
 
 class _Walk:

@@ -83,6 +83,11 @@ class Writes:
             part = target.detach().as_strided(view.shape, view.strides, view.offset)
             saved[view] = part.clone()
 
+    def has_copy(self, tensor: Tensor) -> bool:
+        """Whether a part of its memory has been saved."""
+        shard = autograd.local_shard(tensor)
+        return _is_plain(shard) and shard.untyped_storage() in self._values
+
     def present(self) -> Writes:
         """The same tensors as they are now."""
         now = Writes()
