@@ -19,8 +19,9 @@ import torch
 from torch import Tensor, nn
 
 from safetrain.compat import compiler
-from safetrain.guard import evaluation, gradients, verdict
+from safetrain.guard import gradients, verdict
 from safetrain.guard.backward_code import custom_nodes, has_untested
+from safetrain.guard.evaluation import Evaluation
 from safetrain.guard.guard import Guard
 from safetrain.guard.losses import LossBatch
 from safetrain.guard.parallel import Parallel
@@ -129,13 +130,15 @@ class _Block(Observer):
     def _evaluate(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
         guard = self._blocks.guard
         try:
-            batch = evaluation.ModuleCall(self._engine, module, forward, args, kwargs)
+            batch = Evaluation(
+                self._engine, module, (forward, args, kwargs), counts=bool(self._counting)
+            )
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             guard.step_aside(error)
         if self._engine.mixed:
-            return evaluation.settle(guard, batch, self._counting)
+            return guard.settle(batch).output
         args, kwargs = widen_call(args, kwargs)
         return forward(*args, **kwargs)
 

@@ -15,11 +15,11 @@ from safetrain.guard import gradients, messages
 from safetrain.guard.audit import audit
 from safetrain.guard.history import PROBATION, History, Loss
 from safetrain.guard.passes import Batch, Failure, PassResult, PassSpec, Tally
+from safetrain.guard.repair import faults
 from safetrain.guard.repair.locate import Site, quoted
-from safetrain.guard.verdict import Finding, Verdict, examine
+from safetrain.guard.verdict import FAINT, Finding, Verdict, is_faint
 from safetrain.precision import plan
 from safetrain.precision.engine import Engine
-from safetrain.precision.plan import Plan
 from safetrain.runtime import frames
 
 _ROUNDS = 128  # Two are usual. In place, or on several ranks, one overflow hides the next.
@@ -49,60 +49,83 @@ class Guard:
         self.history = History(engine, optimizers)
         self.audits = 0  # Completed by this object. One that finds nothing leaves no event.
 
-    def settle(self, batch: Batch, *, repaired: bool = False) -> PassResult:
-        """Run a batch, repair and audit it, and accept it. Unless it is ``ok``, it is undone."""
-        history, plan_before = self.history, self.engine.plan
-        repairs = self._repairs()
+    def settle(self, batch: Batch) -> PassResult:
+        """Run a batch, repair and audit it, and accept it. Unless it is ``ok``, it is dropped."""
+        history = self.history
         try:
             with batch:
-                result = self._repair(batch, self._run(batch, None))
-                repaired |= self.engine.plan is not plan_before
-                if batch.loss is not None and batch.differentiates and not result.in_fp32:
-                    start = history.scale_of(batch.loss)
-                    repaired |= result.scale * AUDITED_FALL < start
-                    self._follow_scale(history.loss(batch.loss), start, result)
-                result = self.audit_if_due(batch, result, repaired=repaired)
-                self._count_compiled(batch, result)
+                result = self._run(batch, None)
+                is_suspect = result.failure or result.doubtful or result.untested
+                record = None if batch.loss is None else history.record_of(batch)
+                if record and batch.differentiates and result.norm < FAINT:
+                    is_suspect = is_suspect or not result.norm or is_faint(history, result)
+                if is_suspect or (record and history.audit_is_due(record)):
+                    result = self._repair_and_audit(batch, result)
+                    record = None if batch.loss is None else history.record_of(batch)
+                elif record:
+                    record.faint_in_a_row = 0
+                is_new = batch.passes > 1 or not history.batches
+                if is_new if batch.is_whole else not history.tally.total:
+                    self._count_compiled(batch, result)
                 batch.accept(result)
         except Dropped as dropped:
             return dropped.result
-        self._accepted(batch, result)
-        history.counters.replayed += self._repairs() > repairs
+        if batch.tally.total:
+            self.count(batch.tally)
+            if batch.is_whole:
+                self.review_share()
+        for place in result.crowded:
+            history.probation(plan.pattern_for(self.engine.tree, place)).since = history.step
+        if record:
+            record.batches += 1
+        if record and batch.differentiates:
+            history.batches += 1
+            history.counters.dropped_in_a_row = 0
+            if history.scales and result.scale >= record.scale.value:
+                record.scale.succeeded()
         return result
 
     def _run(self, batch: Batch, scale: float | None) -> PassResult:
         engine, history = self.engine, self.history
-        batch.tally = Tally()
+        if batch.passes:
+            batch.tally = Tally()
+        watches = engine.promoted and not batch.is_evaluation
         spec = PassSpec(
             engine.plan,
             scale if batch.differentiates else None,
             backward=batch.differentiates,
             observers=[batch.tally] if batch.counts(history.tallies) else (),
-            watched=history.watched_places(),
+            watched=history.watched_places() if watches else frozenset(),
         )
         return batch.run(spec)
 
+    # ---- A batch that is suspect, or due for an audit
+
+    def _repair_and_audit(self, batch: Batch, result: PassResult) -> PassResult:
+        history, plan_before, repairs = self.history, self.engine.plan, self._repairs()
+        result = self._repair(batch, result)
+        if batch.loss is not None and not result.in_fp32:
+            record, repaired = history.record_of(batch), self.engine.plan is not plan_before
+            if batch.differentiates:
+                start = history.scale_of(batch.loss)
+                repaired |= result.scale * AUDITED_FALL < start
+                self._follow_scale(record, start, result)
+            if history.audit_is_due(record, repaired=repaired) and batch.audits:
+                record.overdue = not batch.replays
+                result = self._audit(batch, result) if batch.replays else result
+        history.counters.replayed += self._repairs() > repairs and not batch.is_evaluation
+        return result
+
     def _repair(self, batch: Batch, result: PassResult) -> PassResult:
+        """The one repair loop: find the fault, respond to it, and look at the new result."""
         tried: set[Verdict] = set()
         for _ in range(_ROUNDS):
-            finding = examine(batch, self.history, result, tried)
+            finding = faults.examine(batch, self.history, result, tried)
             if finding.verdict is Verdict.GOOD:
                 return result
             tried.add(finding.verdict)
             result = RESPONSES[finding.verdict](self, batch, finding, result)
         return self._run_in_fp32(batch, Finding(Verdict.UNEXPLAINED), result)
-
-    def audit_if_due(self, batch: Batch, result: PassResult, *, repaired: bool) -> PassResult:
-        """Compare a finite result with fp32, and return it or the result of its cure."""
-        if batch.loss is None or result.in_fp32 or not batch.audits:
-            return result
-        history, record = self.history, self.history.record_of(batch)
-        due = history.audit_is_due(record, repaired=repaired)
-        record.overdue = due and not batch.replays
-        if due and batch.replays:
-            result = self._audit(batch, result)
-        record.batches += not batch.differentiates
-        return result
 
     def audit_ahead(self, batch: Batch) -> bool:
         """Repair and audit a stand-in for a batch, and undo it. False if it is not finite."""
@@ -152,8 +175,13 @@ class Guard:
         return self._run(batch, finding.scale)
 
     def _promote_and_replay(self, batch: Batch, finding: Finding, result: PassResult) -> PassResult:
-        if not self.promote(finding.sites, trains=batch.differentiates or batch.loss is None):
-            cause = f"{messages.name(finding.sites[0])} overflowed, and on_overflow is skip"
+        sites = [site for site in finding.sites if site.place not in self.engine.plan.places]
+        if sites and not self.promote(sites, trains=batch.differentiates or batch.loss is None):
+            if batch.is_evaluation:
+                result = batch.run(PassSpec(self.engine.plan, backward=False, shielded=False))
+                if result.error is not None:
+                    return self._run_in_fp32(batch, finding, result)
+            cause = f"{messages.name(sites[0])} overflowed, and on_overflow is skip"
             self._drop(batch, dataclasses.replace(finding, cause=cause), result)
         if result.error is not None:
             traceback.clear_frames(result.error.__traceback__)  # They hold the pass's graph.
@@ -176,13 +204,15 @@ class Guard:
         """The last resort, for a fault that does not repeat or appears only when compiled."""
         with compiler.eagerly():
             spec = PassSpec(batch.all_fp32(), 1.0, backward=batch.differentiates)
-            result = batch.run_somehow(spec)
+            result = batch.run_somehow(dataclasses.replace(spec, shielded=not batch.is_evaluation))
         if result.ok:
             fault = "" if failed.error is None else f" for {quoted(failed.error)}"
             text = f"no one module could be blamed{fault}, so this batch ran in fp32"
             if batch.runs_hooks:
                 self.history.record("fp32_replay", text)
             return dataclasses.replace(result, in_fp32=True)
+        if batch.is_evaluation:
+            return (self._drop if result.error is None else self._raise)(batch, finding, result)
         if failed.error is not None:
             raise batch.explained(failed.error)
         cause = "its loss or gradient is not finite, and no replay has shown why"
@@ -224,35 +254,26 @@ class Guard:
     ) -> bool:
         """Respond as ``on_overflow`` says to places that fail. True if they are promoted."""
         engine, history = self.engine, self.history
-        faults = [f"{messages.name(site)} {what or messages.fault(engine, site)}" for site in sites]
+        texts = [f"{messages.name(site)} {what or messages.fault(engine, site)}" for site in sites]
         patterns = [plan.pattern_for(engine.tree, site.place) for site in sites]
         wording = history.wording
         override = wording.fp32_modules(messages.fp32_entries(engine, patterns))
         if self.policy.on_overflow == "raise":
-            history.record("overflow", faults[0], sites[0])
+            history.record("overflow", texts[0], sites[0])
             remedy = f"Set {wording.setting('on_overflow', 'repair')} or {override}"
-            raise PrecisionError(wording.about(f"step {history.step}: {faults[0]}. {remedy}"))
+            raise PrecisionError(wording.about(f"step {history.step}: {texts[0]}. {remedy}"))
         if self.policy.on_overflow == "skip":
-            history.record("overflow", f"{faults[0]}. To run it in fp32: {override}", sites[0])
+            history.record("overflow", f"{texts[0]}. To run it in fp32: {override}", sites[0])
             return False
         engine.promote([*engine.promoted, *patterns])
         history.tally = Tally()
-        for site, fault, pattern in zip(sites, faults, patterns, strict=True):
+        for site, fault, pattern in zip(sites, texts, patterns, strict=True):
             history.probation(pattern).since = history.step
             if not (trains or history.batches):  # As by a FLOP counter's uninitialised input.
                 history.probation(pattern).wait = 0
             remedy = f". To start that way: {override}" if site is sites[-1] else ""
             history.record("promoted", f"{fault}; it now runs in fp32{remedy}", site)
         return True
-
-    def plan_after(self, sites: Sequence[Site]) -> Plan | None:
-        """The plan in which to replay an evaluation whose ``sites`` have failed."""
-        return self.engine.plan if self.promote(sites, trains=False) else None
-
-    def redone_in_fp32(self, *, cured: bool) -> None:
-        if cured:
-            text = "no one module could be blamed, so this call ran in fp32"
-            self.history.record("fp32_replay", text)
 
     def count_drop(
         self, cause: str, site: Site | None = None, error: Exception | None = None
@@ -306,7 +327,8 @@ class Guard:
     def without_the_table(self, batch: Batch, error: Exception | None) -> PassResult | None:
         """If a batch that has raised ``error`` runs with nothing converted, the fault is ours."""
         engine = self.engine
-        may_retry = engine.mixed and batch.is_whole and batch.replays and not batch.parallel.many
+        is_alone = (batch.is_whole or batch.is_evaluation) and not batch.parallel.many
+        may_retry = engine.mixed and is_alone and batch.replays
         if error is None or not (may_retry and frames.arose_in_safetrain(error)):
             return None
         with engine.unconverted():
@@ -357,28 +379,12 @@ class Guard:
 
     def _count_compiled(self, batch: Batch, result: PassResult) -> None:
         """Compiled code is not counted, so an eager pass is, at first and after a promotion."""
-        history = self.history
-        is_due = batch.passes > 1 or not (history.batches and batch.is_whole)
-        if not (self.engine.mixed and is_due and batch.audits and batch.replays):
+        if batch.is_evaluation or not (self.engine.mixed and batch.audits and batch.replays):
             return
-        uncounted = not (history.tally.total or batch.tally.total) and compiler.is_loaded()
+        uncounted = not (self.history.tally.total or batch.tally.total) and compiler.is_loaded()
         if batch.ranks.any(uncounted):
             with dispatch.without_dispatch_modes(), batch.aside(result):
                 batch.trial(self.engine.plan, batch.tally, backward=False)
-
-    def _accepted(self, batch: Batch, result: PassResult) -> None:
-        history = self.history
-        self.count(batch.tally)
-        if batch.is_whole:
-            self.review_share()
-        for place in result.crowded:
-            history.probation(plan.pattern_for(self.engine.tree, place)).since = history.step
-        if batch.loss is not None and batch.differentiates:
-            loss = history.loss(batch.loss)
-            loss.batches += 1
-            history.counters.dropped_in_a_row = 0
-            if history.scales and result.scale >= loss.scale.value:
-                loss.scale.succeeded()
 
 
 RESPONSES: dict[Verdict, Callable[[Guard, Batch, Finding, PassResult], PassResult]] = {

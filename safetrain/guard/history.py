@@ -69,6 +69,7 @@ class History:
         # Of the searches for a higher scale, and for a hidden overflow.
         self.backoffs = {"faint": Backoff(), "hidden": Backoff()}
         self.tally = Tally()  # Since the plan last changed.
+        self.batches = 0  # Accepted ones, of all the losses.
         self.updates = [0] * optimizers
         self._first_scale = LossScale(self.policy.loss_scale)
 
@@ -76,10 +77,6 @@ class History:
     def scales(self) -> bool:
         """Whether the loss is scaled. bf16 has fp32's range."""
         return self.engine.dtype == "fp16"
-
-    @property
-    def batches(self) -> int:
-        return sum(loss.batches for loss in self.losses.values())
 
     @property
     def step(self) -> int:
@@ -112,7 +109,9 @@ class History:
     def record_of(self, batch: Batch) -> Loss:
         if batch.differentiates:
             return self.loss(batch.loss or "")
-        return self.evaluations.setdefault(batch.loss or "", Loss(self._first_scale))
+        if (place := batch.loss or "") not in self.evaluations:
+            self.evaluations[place] = Loss(self._first_scale)
+        return self.evaluations[place]
 
     def audit_is_due(self, loss: Loss, *, repaired: bool = False, ahead: int = 0) -> bool:
         """On a loss's batches 1, 2, 4, ... up to ``audit_every``, and on each multiple of that."""
@@ -179,6 +178,7 @@ class History:
         for fields in map(dict, saved):
             name, scale = fields.pop("name"), self._scale(fields.pop("scale"))
             self.losses[name] = Loss(scale, **fields if same_dtype else {})  # A new one is audited.
+        self.batches = sum(loss.batches for loss in self.losses.values())
         calls = state.get("evaluations", {}) if same_dtype else {}
         self.evaluations = {name: Loss(self._first_scale, n) for name, n in calls.items()}
         probations = state.get("probations", {}).items()

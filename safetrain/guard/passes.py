@@ -186,6 +186,7 @@ class Batch:
     retries = True  # Whether its backward pass can.
     audits = True  # Whether it is ever compared with fp32.
     runs_hooks = True  # If not, it only stands in for a batch, and each of its passes is a trial.
+    is_evaluation = False  # No backward follows, so its caller gets even what is not finite.
     why_no_replay = ""
     is_whole = True  # Whether it stands for all of a step's arithmetic.
     loss: str | None = None  # The name of the loss that it computes, once that is known.

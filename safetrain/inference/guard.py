@@ -8,19 +8,20 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 
 from safetrain.compat import compiler
-from safetrain.guard.evaluation import Owner, evaluate
-from safetrain.guard.events import logger
+from safetrain.guard import guard
+from safetrain.guard.evaluation import Evaluation
+from safetrain.guard.events import Event, EventLog, logger
+from safetrain.guard.passes import Batch, PassResult
 from safetrain.guard.repair.locate import Checker, Site
 from safetrain.inference.stand_ins import StandIn
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode
-from safetrain.precision.plan import Plan
 from safetrain.precision.policy import Policy
 from safetrain.runtime.tensors import Function, map_tensors, map_tuples, widen
 
@@ -41,12 +42,17 @@ class Guard:
     def __setstate__(self, state: tuple[nn.Module, tuple[str, ...]]) -> None:
         self.model, self.fp32_modules = state
         self._lock = threading.RLock()  # A replay puts back state that the modules share.
-        self._reported: set[str] = set()
         self._method: PrecisionMode | None = None  # The mode of a running method.
 
     @functools.cached_property
+    def _guard(self) -> _ForgetfulGuard:
+        # There are no fp32 weights for an audit to compare with.
+        policy = Policy(fp32_modules=self.fp32_modules, audit_every=0)
+        return _ForgetfulGuard(Engine(self.model, policy))
+
+    @property
     def engine(self) -> Engine:
-        return Engine(self.model, Policy(fp32_modules=self.fp32_modules))
+        return self._guard.engine
 
     def call(self, module: nn.Module, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         """A module's result in fp32, which holds whatever a repair has produced."""
@@ -61,8 +67,8 @@ class Guard:
             with self.engine.suspended():
                 args = map_tuples(widen, args)
                 kwargs = {name: map_tuples(widen, value) for name, value in kwargs.items()}
-                result = evaluate(cast(Owner, self), module, function, args, kwargs)
-                return map_tensors(widen, result)
+                batch = Evaluation(self.engine, module, (function, args, kwargs))
+                return map_tensors(widen, self._guard.settle(batch).output)
 
     def call_method(self, method: Function, /, *args: Any, **kwargs: Any) -> Any:
         """A method such as ``generate`` runs once. Only the modules that it calls are replayed."""
@@ -73,29 +79,59 @@ class Guard:
             if engine.active_mode() is not None:
                 return method(*args, **kwargs)
             engine.refresh()
-            checker = Checker(engine.tree, lambda site: bool(self.plan_after([site])))
+            checker = Checker(engine.tree, self._guard.report_overflow)
             mode = self._method = PrecisionMode(engine.setup, engine.plan, [checker])
             with compiler.eagerly(), engine.passing(mode), engine.forward(mode):
                 result = method(*args, **kwargs)
             return map_tensors(widen, result)
 
-    def plan_after(self, sites: Sequence[Site]) -> Plan:
-        for site in sites:
-            self._report(
-                site.place,
-                f"{site.place} ({site.operator}) left fp16's range, at {site.magnitude:,.0f}, and "
-                "was redone in fp32. To spare that, add such an input to to_half's examples",
-            )
-        return self.engine.plan_with(site.place for site in sites)
 
-    def redone_in_fp32(self, *, cured: bool) -> None:
-        outcome = "so the whole call was redone in fp32" if cured else "nor in fp32"
-        self._report(outcome, f"an output was not finite in fp16, {outcome}")
+class _ForgetfulGuard(guard.Guard):
+    """Promotes a module for one call, and logs each kind of repair once."""
 
-    def _report(self, place: str, message: str) -> None:
-        if place not in self._reported:
-            self._reported.add(place)
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self.history.log = _Unlogged()
+        self._reported: set[str] = set()
+
+    def settle(self, batch: Batch) -> PassResult:
+        plan = self.engine.plan
+        try:
+            result = super().settle(batch)
+        finally:
+            self.engine.plan = plan
+        if result.in_fp32 or not result.ok:
+            outcome = "so the whole call was redone in fp32" if result.ok else "nor in fp32"
+            self._log_once(outcome, f"an output was not finite in fp16, {outcome}")
+        return result
+
+    def promote(
+        self, sites: Sequence[Site], what: str | None = None, *, trains: bool = True
+    ) -> bool:
+        self.engine.plan = self.engine.plan_with(site.place for site in sites)
+        return all(map(self.report_overflow, sites))
+
+    def report_overflow(self, site: Site) -> bool:
+        """True, as every overflow is repaired."""
+        self._log_once(
+            site.place,
+            f"{site.place} ({site.operator}) left fp16's range, at {site.magnitude:,.0f}, and "
+            "was redone in fp32. To spare that, add such an input to to_half's examples",
+        )
+        return True
+
+    def without_the_table(self, batch: Batch, error: Exception | None) -> None:
+        """fp16 weights cannot run without it."""
+
+    def _log_once(self, key: str, message: str) -> None:
+        if key not in self._reported:
+            self._reported.add(key)
             logger.warning("%s", message)
+
+
+class _Unlogged(EventLog):
+    def add(self, event: Event, line: str) -> None:
+        """Events speak of training steps."""
 
 
 class _GuardedForward(StandIn):

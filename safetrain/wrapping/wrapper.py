@@ -14,8 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from safetrain.compat import autograd, compiler, dispatch, modes
 from safetrain.errors import SafetrainError
-from safetrain.guard import evaluation, messages
+from safetrain.guard import messages
 from safetrain.guard.controls import Controls
+from safetrain.guard.evaluation import Evaluation
 from safetrain.guard.guard import Guard
 from safetrain.guard.passes import Tally, is_alive
 from safetrain.guard.state.buffers import Buffers
@@ -183,12 +184,10 @@ class Wrapper:
             if autograd.running_backward() is None:
                 self._steps.expire(call.place)
             return guarded_call(self._steps, call, call.place, call.can_be_audited)
-        batch, tally = evaluation.ModuleCall(self.engine, module, forward, args, kwargs), Tally()
-        counting = [] if self.guard.history.batches else [tally]  # Else training is what counts.
-        masks = Masks()
-        observers = [Collectives(self.engine.tree), masks, *counting]
-        value = evaluation.settle(self.guard, batch, observers)
-        self.guard.count(tally)
+        masks, counts = Masks(), not self.guard.history.batches  # Else training is what counts.
+        observers = [Collectives(self.engine.tree), masks]
+        batch = Evaluation(self.engine, module, (forward, args, kwargs), observers, counts=counts)
+        value = self.guard.settle(batch).output
         try:
             outputs = Outputs(value, batch.snapshot)
             # A 16-bit model's cache of keys and values stays as the model has made it.

@@ -10,12 +10,13 @@ from __future__ import annotations
 import torch
 
 from safetrain.errors import SafetrainError
-from safetrain.guard import messages, verdict
+from safetrain.guard import messages
 from safetrain.guard.audit import cure
 from safetrain.guard.audit.comparison import MOSTLY_WRONG, Comparison, Errors, Trial, values_of
 from safetrain.guard.audit.observers import Census
 from safetrain.guard.history import Audit, History, Loss
 from safetrain.guard.passes import ROOMY, Batch, Failure, PassResult, is_alive
+from safetrain.guard.repair import faults
 from safetrain.guard.repair.locate import Site, quoted
 from safetrain.guard.verdict import Finding, Verdict
 from safetrain.precision import plan
@@ -58,7 +59,7 @@ def _audit(batch: Batch, history: History, result: PassResult) -> list[Finding]:
     if excess > 1:  # So far it may be another dropout mask, a compiler's order, or a near tie.
         trial = comparison.fitting_trial(batch.engine.plan, result.scale)
         # A trial is eager, so it may overflow where a fused kernel has not. That is cured first.
-        if not trial.result.ok and (sites := verdict.overflows(batch)[0]):
+        if not trial.result.ok and (sites := faults.overflows(batch)[0]):
             return [Finding(Verdict.OVERFLOW, sites=sites)]
         if trial.result.failure is Failure.ERROR:
             return _skipped(history, "replays the batch in 16 bits, which raised an error")
@@ -119,7 +120,7 @@ def _no_longer_linear(batch: Batch, scale: float) -> list[str]:
     linear = [name for name in known if known[name]] if batch.differentiates else []
     for name in linear:
         del known[name]
-    return verdict.not_linear(batch, scale) if linear else []
+    return faults.not_linear(batch, scale) if linear else []
 
 
 def _curing_scale(comparison: Comparison, trial: Trial) -> float | None:
