@@ -12,8 +12,14 @@ from safetrain.report.series import Series
 Run = Mapping[str, Any]
 _POINTS = 200
 _MOST_EVENTS = 100
-# The reference, its control, torch.amp and safetrain, which is last and so is drawn on top.
-_STYLES = [("faint", False), ("faint", True), ("c2", False), ("c0", False)]
+# A colour, and whether the line is dashed. safetrain is last, and so is drawn on top.
+_STYLES = {
+    "fp32": ("faint", False),
+    "fp32, nudged": ("faint", True),
+    "torch.amp": ("c2", False),
+    "torch.amp, settled": ("c2", True),
+    "safetrain": ("c0", False),
+}
 
 
 def document(
@@ -24,7 +30,7 @@ def document(
     verdict: str | None,
 ) -> str:
     """``table`` begins with its heading, and each of ``models`` comes with its closing line."""
-    styled = list(zip(runs, _STYLES[-len(runs) :], strict=True))
+    styled = [(run, _STYLES[run["name"]]) for run in runs]
     cards = [_card("Loss", "by update", [(run, run["losses"], style) for run, style in styled])]
     if len(runs) > 1:
         gaps = [(run, _gaps(run, runs[0]), style) for run, style in styled[1:]]

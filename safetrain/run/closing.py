@@ -86,8 +86,8 @@ def no_model(has_workers: bool) -> str:
 
 def say(texts: list[str]) -> None:
     speaker = "safetrain"
-    if "RANK" in os.environ:
-        speaker += f" (rank {os.environ['RANK']})"
+    if rank := os.environ.get("RANK") or os.environ.get("LOCAL_RANK"):
+        speaker += f" (rank {rank})"
     elif multiprocessing.parent_process() is not None:
         speaker += f" ({multiprocessing.current_process().name})"
     sys.stdout.flush()

@@ -4,55 +4,50 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
+import functools
 import os
 import shlex
 import signal
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 from pathlib import Path
 
 from safetrain.precision.policy import dtype_name
-from safetrain.run import closing, file_changes, process, results, table
-from safetrain.run.job import AMP, CONTROL, FP32, SAFETRAIN, Job
+from safetrain.run import closing, file_changes, python_writes, results, system_calls, table
+from safetrain.run.job import AMP, CONTROL, FP32, SAFETRAIN, SETTLED, Job
 from safetrain.run.results import Run
 
-_FOLDERS = {FP32: "fp32", CONTROL: "fp32-nudged", AMP: "torch-amp", SAFETRAIN: "safetrain"}
+_FOLDERS = {
+    FP32: "fp32",
+    CONTROL: "fp32-nudged",
+    AMP: "torch-amp",
+    SETTLED: "torch-amp-settled",
+    SAFETRAIN: "safetrain",
+}
 _SHOWN_LINES = 15
 
 
 def compare(job: Job, report: Path | None) -> int:
     """Print the table. The exit status is 1 if there was nothing to compare with."""
     root = Path(tempfile.mkdtemp(prefix="safetrain-compare-"))
-    closing.say(
-        [
-            f"{shlex.join(job.command)} will run {len(_FOLDERS)} times from one seed, and be "
-            f"stopped after {job.updates:,} updates: {'; '.join(_FOLDERS)}",
-            f"after each run, the files that it has changed are put back, and what it has written "
-            f"or printed is moved to {root}",
-            "that does not cover compiled writers such as h5py and OpenCV, or programs that it "
-            "starts",
-        ]
-    )
+    job = dataclasses.replace(job, notes_own_writes=not system_calls.is_available())
+    _announce(job, root)
     for name in ("SIGTERM", "SIGHUP"):  # So that the files are put back.
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
-    runs: list[Run] = []
-    for name, folder in _FOLDERS.items():
-        closing.say([f"running {name}"])
-        runs.append(run := _run(dataclasses.replace(job, contender=name), root / folder))
-        run["distance"] = None if name == FP32 else table.distance(run, runs[0])
-        if name != FP32:
-            continue
-        if run["error"] or run["loss"] is None:
-            print(*_output(root / folder)[-_SHOWN_LINES:], sep="\n", file=sys.stderr)
-            break
-        blocks = run["autocast_dtype"]
-        dtype = dtype_name(blocks or job.fields.get("dtype") or run["cast_to"] or "fp16")
+    runs = [reference := _run(job, FP32, root)]
+    if reference["error"] or reference["loss"] is None:
+        print(*_output(root / _FOLDERS[FP32])[-_SHOWN_LINES:], sep="\n", file=sys.stderr)
+    else:
+        blocks = reference["autocast_dtype"]
+        dtype = dtype_name(blocks or job.fields.get("dtype") or reference["cast_to"] or "fp16")
         job = dataclasses.replace(job, amp_dtype=dtype, has_blocks=blocks is not None)
+        runs += [_run(job, name, root, reference) for name in (CONTROL, AMP)]
+        if table.may_be_warm_up(*runs):
+            settled = dataclasses.replace(job, amp_backoffs=runs[-1]["skipped_steps"])
+            runs.append(_run(settled, SETTLED, root, reference))
+        runs.append(_run(job, SAFETRAIN, root, reference))
     verdict = table.verdict(runs)
     print(f"\n{table.text(runs)}\n\n{verdict}\n", flush=True)
     closing.say(closing.lines(runs[-1]["models"]))
@@ -61,54 +56,62 @@ def compare(job: Job, report: Path | None) -> int:
     return int(len(runs) == 1)
 
 
-def _run(job: Job, folder: Path) -> Run:
-    folder.mkdir()
-    job = dataclasses.replace(job, folder=str(folder))
+def _announce(job: Job, root: Path) -> None:
+    texts = [
+        f"{shlex.join(job.command)} will run 4 or 5 times from one seed, and be stopped after "
+        f"{job.updates:,} updates each time",
+        f"after each run, the files that it has changed are put back, and what it has written or "
+        f"printed is moved to {root}",
+    ]
+    if job.notes_own_writes:
+        texts.append(f"on this system, that covers only {python_writes.COVERED}")
+    closing.say(texts)
+
+
+def _run(job: Job, name: str, root: Path, reference: Run | None = None) -> Run:
+    closing.say([f"running {name}"])
+    (folder := root / _FOLDERS[name]).mkdir()
+    job = dataclasses.replace(job, contender=name, folder=str(folder))
     try:
         status = _wait_for(job, folder)
     finally:
         file_changes.undo(folder)
     run = results.gather(job)
     if run is None:  # The process has died without Python's help.
-        run = {"name": job.contender, "updates": 0, "losses": [], "loss": None, "models": []}
+        run = {"name": name, "updates": 0, "losses": [], "loss": None, "models": []}
         run["error"] = f"exit status {status} after {(_output(folder) or ['no output'])[-1]!r}"
-    return run
+    return {**run, "distance": reference and table.distance(run, reference)}
 
 
 def _wait_for(job: Job, folder: Path) -> int:
-    command = [sys.executable, "-m", __spec__.name, json.dumps(dataclasses.asdict(job))]
-    settings = {"PYTHONHASHSEED": "0", **os.environ, "WANDB_MODE": "disabled"}
+    start = functools.partial(_start, job, folder)
+    with (
+        contextlib.nullcontext(start())
+        if job.notes_own_writes
+        else system_calls.watching(start, file_changes.Journal(folder).before)
+    ) as child:
+        try:
+            while child.poll() is None and not results.is_finished(job):  # It may be a worker.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(0.1)
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # With all its workers.
+                os.killpg(child.pid, signal.SIGKILL) if hasattr(os, "killpg") else child.kill()
+            child.wait()
+    return child.returncode
+
+
+def _start(job: Job, folder: Path) -> subprocess.Popen[bytes]:
     with (folder / "output.txt").open("wb") as output:
-        child = subprocess.Popen(
-            command,
+        return subprocess.Popen(
+            [sys.executable, *job.arguments()],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env=settings,
+            env={"PYTHONHASHSEED": "0", **os.environ, "WANDB_MODE": "disabled"},
             start_new_session=True,
         )
-    try:
-        while child.poll() is None and not results.is_finished(job):  # It may be a worker that is.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(0.1)
-    finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # With all its workers.
-            os.killpg(child.pid, signal.SIGKILL) if hasattr(os, "killpg") else child.kill()
-        child.wait()
-    return child.returncode
 
 
 def _output(folder: Path) -> list[str]:
     return (folder / "output.txt").read_text(errors="replace").splitlines()
-
-
-def _end_with(parent: int) -> None:
-    """A run has a session of its own, so it would outlive a comparison that is killed."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os.killpg(0, signal.SIGKILL)
-
-
-if __name__ == "__main__":
-    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
-    process.run(Job(**json.loads(sys.argv[1])))

@@ -17,7 +17,7 @@ from safetrain.compat import autograd, compiler, modes
 from safetrain.guard import gradients
 from safetrain.precision.policy import DTYPES, LossScalePolicy
 from safetrain.run import autocast_blocks, closing, rounded_tables
-from safetrain.run.job import AMP, CONTROL, FP32, SAFETRAIN, Job
+from safetrain.run.job import AMP, CONTROL, FP32, SAFETRAIN, SETTLED, Job
 from safetrain.run.model_finder import ModelFinder
 from safetrain.run.module_calls import Runner, intercept_calls, is_loading_data
 from safetrain.run.multiply_adds import MultiplyAdds
@@ -32,8 +32,9 @@ from safetrain.wrapping.models import is_out_of_reach, settings_of
 
 
 def create(job: Job) -> Contender:
-    kinds = {SAFETRAIN: Guarded, FP32: Fp32, CONTROL: Nudged, AMP: AddedAmp}
-    return OwnAmp(job) if job.contender == AMP and job.has_blocks else kinds[job.contender](job)
+    if job.contender in (AMP, SETTLED):
+        return OwnAmp(job) if job.has_blocks else AddedAmp(job)
+    return {SAFETRAIN: Guarded, FP32: Fp32, CONTROL: Nudged}[job.contender](job)
 
 
 class Contender:
@@ -182,13 +183,30 @@ class Nudged(Fp32):
 class OwnAmp(Plain):
     """A script that was written for torch.amp runs as it is."""
 
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        create = torch.amp.GradScaler.__init__
+
+        @functools.wraps(create)
+        def created(
+            scaler: Any,
+            device: str = "cuda",
+            init_scale: float = 2.0**16,
+            *args: Any,
+            **kwargs: Any,
+        ) -> None:
+            create(scaler, device, _first_scale(job, init_scale), *args, **kwargs)
+
+        setattr(torch.amp.GradScaler, "__init__", created)  # noqa: B010
+
 
 class AddedAmp(Plain):
     """Autocast around each model, fp32 outputs, and in fp16 GradScaler's rule around backward."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._scale, self._overflowed = LossScale(LossScalePolicy()), False
+        self._scale = LossScale(LossScalePolicy(init=_first_scale(job, 2.0**16)))
+        self._overflowed = False
         self._spoilt: set[int] = set()  # The ids of the weights whose next step is skipped.
         if self._dtype is torch.float16:
             autograd.around_backward(self._backward)
@@ -234,3 +252,7 @@ class AddedAmp(Plain):
         progress.skipped += self._overflowed
         self._scale.overflowed() if self._overflowed else self._scale.succeeded()
         self._overflowed = False
+
+
+def _first_scale(job: Job, usual: float) -> float:
+    return max(usual * 0.5**job.amp_backoffs, LossScalePolicy().min)

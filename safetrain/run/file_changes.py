@@ -6,67 +6,27 @@ finds the files that the first found, and none resumes from another's checkpoint
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import hashlib
 import json
 import os
-import pkgutil
 import shutil
-import sys
 import threading
 import time
-import urllib.parse
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
-import torch
-
-from safetrain.runtime.tensors import Function
-
-_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-# For each of Python's audit events that changes a name: where its paths are among the arguments,
-# each with the place of the open folder that it is relative to.
-_NAME_EVENTS: dict[str, dict[int, int]] = {
-    "os.mkdir": {0: 2},
-    "os.rmdir": {0: 1},
-    "os.remove": {0: 1},
-    "shutil.rmtree": {0: 1},
-    "os.rename": {0: 2, 1: 3},
-    "os.link": {1: 3},
-    "os.symlink": {1: 2},
-}
-# Like `torch.save`, these take a path second, and write from compiled code, which raises no event.
-_COMPILED_WRITERS = (
-    ("torch.export", "save"),
-    ("torch.package:PackageExporter", "__init__"),
-    ("safetensors.torch", "save_file"),
-    ("safetensors.numpy", "save_file"),
-    ("pyarrow.parquet:ParquetWriter", "__init__"),
-    ("pandas:DataFrame", "to_parquet"),
-)
-# SQLite applies what a stopped run has left in these to the database that was put back.
-_DATABASE_SUFFIXES = "", "-wal", "-shm", "-journal"
+# A link and a rename have a source and a target, and each other change has one path.
+Change = Literal["write", "create", "link", "rename", "remove", "remove_tree"]
+WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # Other programs share these, and a download would be repeated.
-_CACHE_VARIABLES = "XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR"
-_CACHE_NAMES = "__pycache__", "torchinductor_", ".triton", "pymp-"
-
-
-def record_in(folder: Path) -> None:
-    """For the rest of this process."""
-    journal = _Journal(folder)
-    sys.addaudithook(journal.on_event)
-    torch.save = torch.serialization.save = journal.noting(torch.save)
-    for place, name in _COMPILED_WRITERS:
-        with contextlib.suppress(ImportError, AttributeError):  # It is not installed.
-            owner = pkgutil.resolve_name(place)
-            setattr(owner, name, journal.noting(getattr(owner, name)))
-    for owner in (torch.jit.RecursiveScriptModule, torch.jit.ScriptModule):
-        if "save" in vars(owner):
-            setattr(owner, "save", journal.noting(vars(owner)["save"]))  # noqa: B010
-    if rendezvous := sys.modules.get("torch.distributed.rendezvous"):
-        # The file of a process group that was stopped would make the next one wait for ever.
-        vars(rendezvous)["FileStore"] = journal.noting(rendezvous.FileStore, position=0)
+_CACHE_VARIABLES = (
+    *("XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME"),
+    *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"),
+)
+_CACHES = "~/.cache", "~/.triton", "~/.nv"
+_CACHE_NAMES = "__pycache__", "torchinductor_", "pymp-"
+_NOT_FILES = "/proc", "/sys", "/dev/fd", "/dev/stdin", "/dev/stdout", "/dev/stderr"
+_SHARED_MEMORY = Path("/dev/shm")
 
 
 def undo(folder: Path) -> None:
@@ -94,58 +54,41 @@ def _put_back(path: Path, before: Path, inode: int, kept: Path) -> None:
         _copy(before, path)
 
 
-class _Journal:
+class Journal:
+    """Several processes and threads may keep one journal."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._thread = folder / "journal", threading.local()
         self._folder.mkdir(exist_ok=True)
-        caches = [
-            os.path.expanduser("~/.cache"),
-            *filter(None, map(os.environ.get, _CACHE_VARIABLES)),
-        ]
+        caches = *_CACHES, *filter(None, map(os.environ.get, _CACHE_VARIABLES))
         here = Path.cwd().resolve()
-        shared = [Path(each).resolve() for each in caches]
+        shared = [Path(os.path.expanduser(each)).resolve() for each in caches]
         self._ignored = [folder.resolve(), *(x for x in shared if not here.is_relative_to(x))]
-        self._ignored += map(
-            Path, ("/proc", "/sys", "/dev/fd", "/dev/stdin", "/dev/stdout", "/dev/stderr")
-        )
 
-    def on_event(self, event: str, args: tuple[Any, ...]) -> None:
-        if (event == "open" and args[2] & _WRITES) or event in ("os.truncate", "os.link"):
-            self._before_writing(args[0])  # A link's source can be written through its new name.
-        if event == "sqlite3.connect":
-            for suffix in _DATABASE_SUFFIXES:
-                self._before_writing(_database_path(args[0]) + suffix)
-        for position, base in _NAME_EVENTS.get(event, {}).items():
-            if args[base] in (None, -1):  # Else `rmtree` is at work, which has had its own event.
-                path = Path(os.fsdecode(args[position])).absolute()
-                if _may_succeed(event, path, is_target=position == 1):
-                    self._note(path.parent.resolve() / path.name)
+    def before(self, change: Change, *paths: Path) -> None:
+        """A change that is to fail must not have a whole tree copied, so those are passed over."""
+        first, last = paths[0], paths[-1]
+        if change in ("write", "link") and not _is_virtual(first):
+            if not os.path.isdir(first):  # A link's source can be written through its new name.
+                self._note(Path(os.path.realpath(first)))
+            if first.is_symlink():  # It may be replaced.
+                self._note_name(first)
+        if change in ("create", "link") and not os.path.lexists(last):
+            self._note_name(last)
+        if change in ("rename", "remove", "remove_tree") and os.path.lexists(first):
+            if change != "remove_tree" and _is_folder(last) and any(last.iterdir()):
+                return
+            for each in paths:
+                self._note_name(each)
 
-    def noting(self, save: Function, position: int = 1) -> Function:
-        """``save`` takes a path in this position, or by one of the usual keywords."""
-
-        @functools.wraps(save, updated=())
-        def noting(*args: Any, **kwargs: Any) -> Any:
-            named = map(kwargs.get, ("f", "filename", "path", "where"))
-            for name in (*args[position : position + 1], *named):
-                self._before_writing(name)
-                if isinstance(name, str | Path):  # Some writers expand a tilde.
-                    self._before_writing(os.path.expanduser(name))
-            return save(*args, **kwargs)
-
-        return noting
-
-    def _before_writing(self, name: object) -> None:
-        if isinstance(name, str | bytes | os.PathLike):
-            path = Path(os.path.realpath(os.fsdecode(name)))
-            if not path.is_dir():
-                self._note(path)
-            if (link := Path(os.fsdecode(name)).absolute()).is_symlink():  # It may be replaced.
-                self._note(link.parent.resolve() / link.name)
+    def _note_name(self, path: Path) -> None:
+        self._note(Path(os.path.realpath(path.parent), path.name))
 
     def _note(self, path: Path) -> None:
         is_cache = any(part.startswith(_CACHE_NAMES) for part in path.parts)
         if is_cache or any(map(path.is_relative_to, self._ignored)) or vars(self._thread):
+            return
+        if _is_virtual(path) or path.parent == _SHARED_MEMORY:
             return
         if path.exists() and not (path.is_symlink() or path.is_file() or path.is_dir()):
             return  # A device, a pipe or a socket.
@@ -180,20 +123,8 @@ class _Journal:
             raise
 
 
-def _database_path(database: str | bytes | os.PathLike[str]) -> str:
-    name = os.fsdecode(database)
-    if name.startswith("file:"):
-        name = urllib.parse.unquote(urllib.parse.urlsplit(name).path)
-    return os.path.realpath(name)
-
-
-def _may_succeed(event: str, path: Path, *, is_target: bool) -> bool:
-    """An event comes before its call, and one that is to fail must not have a whole tree copied."""
-    if event in ("os.mkdir", "os.link", "os.symlink"):
-        return not os.path.lexists(path)
-    if _is_folder(path) and (event in ("os.rmdir", "os.remove") or is_target):
-        return not any(path.iterdir())
-    return is_target or os.path.lexists(path)
+def _is_virtual(path: Path) -> bool:
+    return any(map(path.is_relative_to, _NOT_FILES))
 
 
 def _copy(source: Path, target: Path) -> None:

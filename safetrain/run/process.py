@@ -1,8 +1,9 @@
-"""One process of a job: the script's own, or a worker that it starts with ``multiprocessing``."""
+"""One process of a job: the script's own, or a worker or a rank that it starts."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import multiprocessing.spawn
 import multiprocessing.util
 import os
@@ -12,7 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from safetrain.guard.repair.locate import quoted
-from safetrain.run import autocast_blocks, closing, contenders, file_changes, results, script
+from safetrain.run import (
+    autocast_blocks,
+    closing,
+    contenders,
+    python_writes,
+    ranks,
+    results,
+    script,
+)
+from safetrain.run.file_changes import Journal
 from safetrain.run.job import Job
 from safetrain.run.progress import Progress
 from safetrain.runtime import random_streams
@@ -34,15 +44,16 @@ def run(job: Job) -> None:
 class Process:
     """Making one changes torch for the rest of the process."""
 
-    def __init__(self, job: Job, seed: int = 0) -> None:
+    def __init__(self, job: Job) -> None:
         self._job, self._contender = job, contenders.create(job)
         self._workers = 0  # That it has started.
         self._progress = None
         if job.folder is not None:
             self._progress = Progress(self._updated, is_timed=job.updates is not None)
-        if job.updates is not None and job.folder is not None:
-            file_changes.record_in(Path(job.folder))
-            _seed(seed)
+        if job.notes_own_writes and job.folder is not None:
+            python_writes.record_in(Journal(Path(job.folder)))
+        if job.updates is not None:
+            _seed(job.seed)
         self._reach_workers()
 
     def finish(self, error: str | None = None) -> None:
@@ -73,15 +84,16 @@ class Process:
         prepare = multiprocessing.spawn.get_preparation_data
 
         def prepared(name: str) -> dict[str, Any]:
-            self._note_worker()
-            return {**prepare(name), "safetrain": _StartsWorker(self._job, seed=self._workers)}
+            return {**prepare(name), "safetrain": _StartsWorker(self._next_job())}
 
         multiprocessing.spawn.get_preparation_data = prepared
-        os.register_at_fork(before=self._note_worker)
+        ranks.reach(self._next_job)
+        os.register_at_fork(before=self._next_job)
         multiprocessing.util.register_after_fork(self, Process.become_a_worker)
 
-    def _note_worker(self) -> None:
+    def _next_job(self) -> Job:
         self._workers += 1
+        return dataclasses.replace(self._job, seed=self._workers)
 
     def become_a_worker(self) -> None:
         """A worker does not return through ``run``. It reports only if it calls a model."""
@@ -97,15 +109,15 @@ class Process:
 class _StartsWorker:
     """A new interpreter unpickles this before it imports the script."""
 
-    def __init__(self, job: Job, seed: int) -> None:
-        self._arguments = job, seed
+    def __init__(self, job: Job) -> None:
+        self._job = job
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _start_worker, self._arguments
+        return _start_worker, (self._job,)
 
 
-def _start_worker(job: Job, seed: int) -> None:
-    Process(job, seed).become_a_worker()
+def _start_worker(job: Job) -> None:
+    Process(job).become_a_worker()
 
 
 def _seed(seed: int) -> None:

@@ -18,8 +18,9 @@ Run = dict[str, Any]
 
 
 def leave(job: Job, found: Run) -> None:
-    with atomic.replacing(_folder(job) / f"process-{os.getpid()}.json") as partial:
-        partial.write_text(json.dumps(found))
+    if _folder(job).is_dir():  # A rank may outlive the one that has started it.
+        with atomic.replacing(_folder(job) / f"process-{os.getpid()}.json") as partial:
+            partial.write_text(json.dumps(found))
 
 
 def mark_finished(job: Job) -> None:

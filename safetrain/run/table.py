@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from safetrain.run.closing import percent
-from safetrain.run.job import AMP, CONTROL, FP32, SAFETRAIN
+from safetrain.run.job import AMP, CONTROL, FP32, SAFETRAIN, SETTLED
 
 Run = dict[str, Any]
 Losses = Sequence[float | None]  # None stands for one that is not finite.
@@ -57,13 +57,32 @@ def verdict(runs: list[Run]) -> str:
     control = by_name[CONTROL]
     if (noise := control["distance"]) is None:
         return "The control did not end as fp32 did, so noise cannot be told from harm."
-    limit = max(_MARGIN * noise, _LEAST_GAP)
+    limit = _limit(noise)
     amp, own = (_judged(by_name[name], reference, limit) for name in (AMP, SAFETRAIN))
+    if SETTLED in by_name and _is_no_worse(by_name[SETTLED], reference, limit):
+        skips = by_name[AMP]["skipped_steps"]
+        amp = f"lags only because it skips {skips:,} step{'s' * (skips > 1)} to find its loss scale"
     first = [run["losses"][0] or 0.0 for run in (reference, control)]
     cause = "after a rounding-sized nudge"
     if not math.isclose(*first, rel_tol=_SAME):
         cause = "since the script does not repeat from one seed"
     return f"fp32 ends {percent(noise)} from itself {cause}; {AMP} {amp}, and {SAFETRAIN} {own}."
+
+
+def may_be_warm_up(reference: Run, control: Run, amp: Run) -> bool:
+    """Whether a gap that looks like harm may be the steps that GradScaler skips at the start."""
+    if None in (control["distance"], amp["distance"]) or not amp["skipped_steps"]:
+        return False
+    return not _is_no_worse(amp, reference, _limit(control["distance"]))
+
+
+def _limit(noise: float) -> float:
+    return max(_MARGIN * noise, _LEAST_GAP)
+
+
+def _is_no_worse(run: Run, reference: Run, limit: float) -> bool:
+    gaps = _gaps(run, reference)
+    return gaps is not None and statistics.fmean(gaps) <= limit
 
 
 def _judged(run: Run, reference: Run, limit: float) -> str:

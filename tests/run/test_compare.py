@@ -28,7 +28,7 @@ def compare(folder, *arguments, status=0):
 def test_an_endless_script_is_compared_and_its_checkpoints_stay(tmp_path):
     (tmp_path / "best.pt").write_text("mine")
     run, verdict, runs = compare(tmp_path, TRAIN, "--overflow")
-    assert "will run 4 times" in run.stderr.splitlines()[0] and verdict in run.stdout
+    assert "will run 4 or 5 times" in run.stderr.splitlines()[0] and verdict in run.stdout
     assert (tmp_path / "best.pt").read_text() == "mine"
     assert sorted(each.name for each in tmp_path.iterdir()) == ["best.pt", "found.json"]
     assert [each["updates"] for each in runs.values()] == [12] * 4

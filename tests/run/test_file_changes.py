@@ -1,17 +1,39 @@
 """Whatever a compared script does to files is undone."""
 
 import random
+import time
+
+import pytest
 
 from safetrain.run import file_changes
 from tests.launching import python
+
+# Runs the code in its third argument as a comparison would, and is left to undo that.
+LAUNCHER = """
+import subprocess, sys
+from pathlib import Path
+from safetrain.run import python_writes, system_calls
+from safetrain.run.file_changes import Journal
+
+way, journal, code = sys.argv[1], Journal(Path(sys.argv[2])), sys.argv[3]
+if way == "from within":
+    python_writes.record_in(journal)
+    exec(code)
+elif not system_calls.is_available():
+    print("unavailable")
+else:
+    bystander = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+    start = lambda: subprocess.Popen([sys.executable, "-c", code, "changed"])
+    with system_calls.watching(start, journal.before) as child:
+        assert child.wait() == 0
+    assert bystander.poll() is None
+"""
+both_ways = pytest.mark.parametrize("way", ["system calls", "from within"])
 
 SCRIPT = """
 import contextlib, os, random, shutil, sys
 from pathlib import Path
 import torch
-from safetrain.run import file_changes
-
-file_changes.record_in(Path(sys.argv[1]))
 from safetensors.torch import save_file
 
 scripted = torch.jit.script(torch.nn.Identity())
@@ -41,19 +63,14 @@ WRITERS = """
 import os, sqlite3, sys
 from pathlib import Path
 import torch
-from safetrain.run import file_changes
+import safetensors.numpy
 
-if value := len(sys.argv) - 1:
-    file_changes.record_in(Path(sys.argv[1]))
-import pandas, pyarrow.parquet, safetensors.numpy
-
+value = min(len(sys.argv) - 1, 1)
 x = torch.full([2], value)
 torch.export.save(torch.export.export(torch.nn.Identity(), (x,)), "model.pt2")
 with torch.package.PackageExporter("model.zip") as package:
     package.save_text("notes", "value", str(value))
 safetensors.numpy.save_file({"x": x.numpy()}, "x.safetensors")
-pyarrow.parquet.write_table(pyarrow.table({"x": [value]}), "log.parquet")
-pandas.DataFrame({"x": [value]}).to_parquet("frame.parquet")
 databases = sqlite3.connect("log.db"), sqlite3.connect("file:a%20b.db?mode=rwc", uri=True)
 for each in databases:
     each.executescript(f"pragma journal_mode=wal; create table run{value}(loss)")
@@ -66,12 +83,21 @@ for each in databases:
 LINKS = """
 import os, sys
 from pathlib import Path
-from safetrain.run import file_changes
-
-file_changes.record_in(Path(sys.argv[1]))
 Path("last.pt").write_text("new")
 os.remove("best.pt")
 os.link("last.pt", "best.pt")
+"""
+
+OTHERS = """
+import ctypes, os, subprocess, time
+import pyarrow.feather
+
+pyarrow.feather.write_feather(pyarrow.table({"x": [1]}), "log.feather")
+ctypes.CDLL(None).fopen(b"by_c", b"w")
+subprocess.run("mkdir new; cd new; cp ../notes a; sed -i s/m/n/ ../notes; rm -r ../old", shell=True)
+subprocess.Popen("exec >>late; while sleep 0.01; do echo; done", shell=True, start_new_session=True)
+while os.path.getsize("late") < 5:
+    time.sleep(0.01)
 """
 
 
@@ -84,42 +110,53 @@ def listing(folder):
     return {str(path.relative_to(folder)): held(path) for path in folder.rglob("*")}
 
 
-def test_any_series_of_changes_is_undone(tmp_path):
-    work, scratch = tmp_path / "work", tmp_path / "scratch"
-    scratch.mkdir()
+@pytest.fixture
+def work(tmp_path):
+    for name in ("work", "scratch"):
+        (tmp_path / name).mkdir()
+    return tmp_path / "work"
+
+
+def change_and_undo(way, work, code):
+    """What the code has changed."""
+    before, scratch = listing(work), work.parent / "scratch"
+    if "unavailable" in python("-c", LAUNCHER, way, scratch, code, cwd=work).stdout:
+        pytest.skip("this system has no seccomp notifications")
+    after = listing(work)
+    file_changes.undo(scratch)
+    assert listing(work) == before
+    return {name for name in before | after if before.get(name) != after.get(name)}
+
+
+@both_ways
+def test_any_series_of_changes_is_undone(way, work):
     for seed in range(60):
         (work / str(seed) / "a").mkdir(parents=True)
         for name in ("a/a", "a/b", "b"):
             (work / str(seed) / name).write_text(name)
         (work / str(seed) / "link").symlink_to(random.Random(seed).choice(["a", "b"]))
-    before = listing(work)
-    python("-c", SCRIPT, scratch, cwd=work)
-    changed = listing(work)
-    assert sum(changed.get(name) != held for name, held in before.items()) > 100
-    file_changes.undo(scratch)
-    assert listing(work) == before
+    assert len(change_and_undo(way, work, SCRIPT)) > 200
 
 
-def test_what_compiled_writers_and_an_open_database_leave_is_undone(tmp_path):
-    work, scratch = tmp_path / "work", tmp_path / "scratch"
-    work.mkdir()
-    scratch.mkdir()
+@both_ways
+def test_what_torch_and_an_open_database_leave_is_undone(way, work):
     python("-c", WRITERS, cwd=work)
-    before = listing(work)
-    python("-c", WRITERS, scratch, cwd=work)
-    assert {"log.db-wal", "a b.db-wal"} <= listing(work).keys()
-    file_changes.undo(scratch)
-    assert listing(work) == before
+    changed = change_and_undo(way, work, WRITERS)
+    assert {"log.db-wal", "a b.db-wal", "model.pt2", "model.zip", "x.safetensors"} <= changed
 
 
-def test_a_checkpoint_that_is_linked_to_another_does_not_take_its_contents(tmp_path):
-    work, scratch = tmp_path / "work", tmp_path / "scratch"
-    work.mkdir()
-    scratch.mkdir()
+@both_ways
+def test_a_checkpoint_that_is_linked_to_another_does_not_take_its_contents(way, work):
     (work / "last.pt").write_text("the last one")
     (work / "best.pt").write_text("the best")
-    before = listing(work)
-    python("-c", LINKS, scratch, cwd=work)
-    assert (work / "best.pt").samefile(work / "last.pt")
-    file_changes.undo(scratch)
-    assert listing(work) == before
+    assert change_and_undo(way, work, LINKS) == {"last.pt", "best.pt"}
+
+
+def test_any_library_or_program_is_covered_and_none_lives_on(work):
+    (work / "old").mkdir()
+    for name in ("old/kept", "log.feather", "notes", "by_c", "late"):
+        (work / name).write_text("mine")
+    changed = change_and_undo("system calls", work, OTHERS)
+    assert changed == {"old", "old/kept", "log.feather", "notes", "by_c", "late", "new", "new/a"}
+    time.sleep(0.1)
+    assert (work / "late").read_text() == "mine"
