@@ -30,8 +30,9 @@ from safetrain.precision.policy import Policy, chosen_policy
 from safetrain.precision.recovery import Recovery
 from safetrain.precision.tree import Modules
 from safetrain.runtime.tensors import map_tensors
+from safetrain.runtime.wording import Wording
 from safetrain.scaling.adam import raise_eps
-from safetrain.wrapping.models import is_wrapped
+from safetrain.wrapping.models import inner_model, is_wrapped
 
 Optimizers = Optimizer | Iterable[Optimizer] | Mapping[str, Optimizer]
 
@@ -64,7 +65,8 @@ class MixedPrecision(Controls):
         self._optimizers = _listed(optimizers)
         has_dtype = policy is not None or "dtype" in policy_fields
         policy = chosen_policy(policy, policy_fields)
-        engine = Engine(modules, policy, self._optimizers, has_dtype=has_dtype)
+        wording = self._wording(modules)
+        engine = Engine(modules, policy, self._optimizers, has_dtype=has_dtype, wording=wording)
         if any(map(is_wrapped, engine.tree.all_modules())):
             raise ConfigError(
                 "this model is wrapped, and so guarded already; use plain loss.backward(), or "
@@ -78,7 +80,7 @@ class MixedPrecision(Controls):
         self._last_result: tuple[Any, Any] = (None, None)  # A function's code, and what it gave.
         for index, optimizer in enumerate(self._optimizers):
             if isinstance(self.policy.adam_eps, int | float):
-                raise_eps(optimizer, self.policy.adam_eps)
+                raise_eps(optimizer, self.policy.adam_eps, wording=wording)
             self._guard.review_optimizer(innermost(optimizer))
             # A hook, so that calling optimizer.step() directly counts too.
             innermost(optimizer).register_step_post_hook(
@@ -170,6 +172,12 @@ class MixedPrecision(Controls):
     def dropped(self) -> bool:
         """Whether the latest batch was dropped."""
         return self._dropped
+
+    def _wording(self, modules: Modules) -> Wording:
+        """Of several models, a message names each in the path of a module."""
+        return Wording(
+            type(inner_model(modules)).__name__ if isinstance(modules, nn.Module) else ""
+        )
 
     def _wrappers(self) -> list[nn.Module]:
         """DDP or FSDP2 modules that a subclass calls the model through."""

@@ -18,7 +18,7 @@ from safetrain.precision.scope import NOTHING, Scopes, table
 from safetrain.precision.storage import Storage
 from safetrain.precision.tree import ModelTree, Modules
 from safetrain.precision.weights import WeightCopy
-from safetrain.runtime.wording import CONFIG, Wording
+from safetrain.runtime.wording import KEYWORDS, Wording
 
 
 class Engine:
@@ -32,7 +32,7 @@ class Engine:
         *,
         trains: bool = True,
         has_dtype: bool = True,
-        wording: Wording = CONFIG,
+        wording: Wording = KEYWORDS,
     ) -> None:
         self.policy, self.optimizers, self.wording = policy, optimizers, wording
         self.mixed = policy.dtype != "fp32"

@@ -106,7 +106,7 @@ def chosen_policy(policy: Policy | None, fields: Mapping[str, Any]) -> Policy:
 def updated(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     """A copy of ``settings`` with ``changes``, refusing a misspelt key by name."""
     known = [entry.name for entry in dataclasses.fields(settings)]
-    prefix = "precision." if isinstance(settings, Policy) else "precision.loss_scale."
+    prefix = "" if isinstance(settings, Policy) else "loss_scale."
     for key in changes:
         if key not in known:
             guesses = difflib.get_close_matches(str(key), known, n=1)
@@ -132,4 +132,4 @@ def _require_count(key: str, value: object, *, least: int) -> None:
 
 def _require(condition: bool, key: str, value: object, expected: str) -> None:
     if not condition:
-        raise ConfigError(f"precision.{key} is {value!r}; it must be {expected}")
+        raise ConfigError(f"{key} is {value!r}; it must be {expected}")

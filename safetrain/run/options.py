@@ -60,7 +60,7 @@ def parse(arguments: list[str]) -> tuple[Job, Path | None]:
     try:
         policy = chosen_policy(None, fields)
     except ConfigError as error:
-        parser.error(re.sub(r"precision\.([\w.]+)", lambda key: _option(key[1]), str(error)))
+        parser.error(re.sub(r"^[\w.]+", lambda key: _option(key[0]), str(error)))
     if fault := _fault_of_comparison(updates, policy) or _fault_of_report(report):
         parser.error(fault)
     return Job(command, is_module, fields, updates=updates), report and report.absolute()

@@ -16,7 +16,7 @@ class Wording(NamedTuple):
     """Settings are Hydra overrides, keyword arguments, or options of ``safetrain.run``."""
 
     model: str = ""
-    style: Literal["config", "keyword", "option"] = "config"
+    style: Literal["config", "keyword", "option"] = "keyword"
 
     def about(self, text: str) -> str:
         return f"{self.model}: {text}" if self.model else text
@@ -44,4 +44,4 @@ class Wording(NamedTuple):
         return f"the comparison with fp32 {why}; {self.setting('audit_every', 0)} turns it off"
 
 
-CONFIG = Wording()
+CONFIG, KEYWORDS = Wording(style="config"), Wording()

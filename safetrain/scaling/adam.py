@@ -12,6 +12,7 @@ from safetrain.compact.masters import is_compact
 from safetrain.compat.optimizers import declare_own_unscaling
 from safetrain.errors import ConfigError
 from safetrain.runtime.tensors import HALF, widen
+from safetrain.runtime.wording import KEYWORDS, Wording
 
 # The keys of a parameter group that torch's functional Adam takes under the same name.
 _OPTIONS = ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")
@@ -21,13 +22,18 @@ logger = logging.getLogger("safetrain")
 
 
 def raise_eps(
-    optimizer: torch.optim.Optimizer, floor: float, *, level: int = logging.WARNING
+    optimizer: torch.optim.Optimizer,
+    floor: float,
+    *,
+    level: int = logging.WARNING,
+    wording: Wording = KEYWORDS,
 ) -> bool:
     """Raise an Adam-family optimizer's eps to ``floor``, and log it. True if any was lower."""
     groups = [group for group in optimizer.param_groups if _eps_is_below(group, floor)]
     if groups:
         name, lowest = type(optimizer).__name__, min(group["eps"] for group in groups)
-        logger.log(level, "%s's eps raised from %g to %g (precision.adam_eps)", name, lowest, floor)
+        text = f"{name}'s eps raised from {lowest:g} to {floor:g} ({wording.key('adam_eps')})"
+        logger.log(level, wording.about(text))
     if _eps_is_below(optimizer.defaults, floor):  # For groups added later.
         optimizer.defaults["eps"] = floor
     for group in groups:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from safetrain import optim
 from safetrain.errors import ConfigError
+from safetrain.runtime.wording import CONFIG
 from safetrain.training.config.classes import import_class
 from safetrain.training.config.conversion import suggestion
 from safetrain.training.config.schema import Config, OptimizerConfig, SchedulerConfig
@@ -47,7 +48,7 @@ def build_optimizer(
     except (TypeError, ValueError) as error:
         raise ConfigError(f"cannot build {name} from the optimizer. keys: {error}") from None
     if config.precision.adam_eps == "auto" and config.precision.dtype == "fp16":
-        optim.raise_eps(optimizer, _AUTO_ADAM_EPS, level=logging.INFO)
+        optim.raise_eps(optimizer, _AUTO_ADAM_EPS, level=logging.INFO, wording=CONFIG)
     return optimizer
 
 

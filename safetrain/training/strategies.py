@@ -21,6 +21,7 @@ from safetrain.mixed_precision import MixedPrecision
 from safetrain.precision.policy import Policy
 from safetrain.runtime import collectives
 from safetrain.runtime.ranks import Ranks
+from safetrain.runtime.wording import CONFIG, Wording
 from safetrain.training.checkpoints import shards
 from safetrain.training.optimizers import parameters_of
 
@@ -200,6 +201,9 @@ class SharedPrecision(MixedPrecision):
         self.backward_calls = 0
         self.dropped_calls = 0
         self._graphs: dict[object, Graphs] = {}
+
+    def _wording(self, modules: Any) -> Wording:
+        return CONFIG
 
     def _wrappers(self) -> list[nn.Module]:
         return [] if self._strategy.engine is None else [self._strategy.engine]

@@ -88,4 +88,4 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
                 if not engine.storage.is_compact:  # It may have been loaded for 16-bit weights.
                     widen_state(own, optimizer)
                 if isinstance(engine.policy.adam_eps, int | float):
-                    raise_eps(optimizer, engine.policy.adam_eps)
+                    raise_eps(optimizer, engine.policy.adam_eps, wording=engine.wording)

@@ -48,7 +48,7 @@ def test_it_computes_in_its_dtype_and_one_line_says_what_grows(door, dtype, capl
     assert seen == {dtype} and guard.policy.torch_dtype is dtype
     assert (model[0].weight.dtype, model[3].weight.dtype) == (dtype, torch.float32)
     (line,) = caplog.messages
-    remedy = 'weights="compact"' if door == "wrap" else "precision.weights=compact"
+    remedy = 'weights="compact"'
     assert "from 2,504 bytes to 5,008" in line and remedy in line
 
 

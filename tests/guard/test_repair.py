@@ -24,7 +24,8 @@ def test_an_overflow_is_named_promoted_and_replayed(caplog):
     assert event.magnitude == pytest.approx(
         max(largest, BEYOND_HALF * rig.x.abs().max().item()), rel=1e-3
     )
-    assert 'precision.fp32_modules=["0"]' in event.message and event.message in caplog.text
+    assert event.message.endswith(' fp32_modules=["0"]')
+    assert f"Sequential: {event.message}" in caplog.text
     assert rig.precision.step() and rig.precision.summary()["dropped_steps"] == 0
 
 

@@ -74,3 +74,9 @@ def test_spawned_workers_are_wrapped_and_report(tmp_path):
     assert (found["rank"], found["updates"]) == (0, 8)
     assert found["models"][0]["promoted"] == ["senses.0"]
     assert found["models"][0]["guarded_calls"] == 16
+
+
+@pytest.mark.slow
+def test_the_rank_that_lightning_starts_is_wrapped_too(tmp_path):
+    run = python(*RUN, "--dtype", "fp16", SCRIPTS / "lightning_ddp.py", cwd=tmp_path)
+    assert sorted(re.findall(r"\(rank (\d)\): .*: fp16.*fp32: net.0;", run.stderr)) == ["0", "1"]

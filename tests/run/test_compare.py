@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from safetrain.run import results, table
-from safetrain.run.job import AMP, CONTROL, FP32, SAFETRAIN, Job
+from safetrain.run.job import AMP, CONTROL, FP32, SAFETRAIN, SETTLED, Job
 from tests.launching import python
 
 RUN, TRAIN = ("-m", "safetrain.run"), Path(__file__).parent / "scripts" / "train.py"
@@ -93,3 +93,12 @@ def test_the_page_has_the_curves_and_keeps_text_as_text(tmp_path):
     page = (tmp_path / "page.html").read_text()
     assert page.count('class="curve"') == 5 and "torch.amp crashes" in page
     assert "<script>" not in page and "<b>NaN" not in page
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["fp32", "amp"])
+def test_the_steps_that_gradscaler_skips_at_first_are_not_harm(tmp_path, kind):
+    _, verdict, runs = compare(tmp_path, TRAIN.with_name("steep.py"), kind)
+    assert runs[AMP]["distance"] > 0.5 and runs[SETTLED]["distance"] < 0.01
+    assert f"only because it skips {runs[AMP]['skipped_steps']} steps" in verdict
+    assert "harm" not in verdict

@@ -60,3 +60,11 @@ def test_advice_can_be_pasted_into_wrap(caplog):
     line = caplog.messages[0]
     assert line.startswith("Sequential: step 1: ")
     assert eval(f"run({line.partition('To start that way: ')[2]})") == []
+
+
+def test_mixed_precision_names_its_model_and_speaks_in_keywords(caplog):
+    model = nn.Linear(4, 1)
+    safetrain.MixedPrecision(model, torch.optim.Adam(model.parameters()), adam_eps=1e-4)
+    assert caplog.messages == ["Linear: Adam's eps raised from 1e-08 to 0.0001 (adam_eps)"]
+    with pytest.raises(safetrain.errors.ConfigError, match=r"^audit_every is -1"):
+        safetrain.MixedPrecision(model, audit_every=-1)

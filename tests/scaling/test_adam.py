@@ -159,4 +159,4 @@ def test_raise_eps_lifts_only_what_is_below_the_floor_and_says_so(caplog):
     assert not raise_eps(optimizer, 1e-7) and not raise_eps(torch.optim.SGD([low]), 1e-7)
     optimizer.add_param_group({"params": [later]})
     assert [group["eps"] for group in optimizer.param_groups] == [1e-7, 1e-3, 1e-7]
-    assert caplog.messages == ["AdamW's eps raised from 1e-08 to 1e-07 (precision.adam_eps)"]
+    assert caplog.messages == ["AdamW's eps raised from 1e-08 to 1e-07 (adam_eps)"]

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from safetrain.errors import ConfigError
+from safetrain.precision.policy import LossScalePolicy, Policy
 
 Section = TypeVar("Section")
 
@@ -49,7 +50,11 @@ def from_data(
         default = _default(fields[name]) if base is None else getattr(base, name)
         values[name] = _field_value(hints[name], value, prefix + name, default)
     if base is not None:
-        return dataclasses.replace(base, **values)
+        try:
+            return dataclasses.replace(base, **values)
+        except ConfigError as error:  # A policy names its keys as Python's keywords.
+            is_policy = isinstance(base, Policy | LossScalePolicy)
+            raise ConfigError(f"precision.{error}") if is_policy else error from None
     for name, field in fields.items():
         if name in values or _default(field) is not dataclasses.MISSING:
             continue
