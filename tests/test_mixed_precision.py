@@ -102,8 +102,8 @@ def test_state_survives_json_and_continues_identically():
 def test_state_of_another_format_or_model_is_refused():
     rig = Rig()
     state = rig.precision.state_dict()
-    with pytest.raises(SafetrainError, match="format version 2"):
-        rig.precision.load_state_dict({**state, "format_version": 2})
+    with pytest.raises(SafetrainError, match="format version 3"):
+        rig.precision.load_state_dict({**state, "format_version": 3})
     with pytest.raises(SafetrainError, match="'decoder'"):
         rig.precision.load_state_dict({**state, "promoted": ["decoder"]})
 

@@ -28,8 +28,6 @@ logger = logging.getLogger("safetrain")
 # The actor's and the critic's published Adam eps.
 BEHAVIOUR_EPS = 1e-5
 MAX_CURVE_POINTS = 2000
-# A checkpoint holds them against one rank's steps, as every release reads them.
-CURVES = ("training_returns", "eval_returns")
 
 
 class DreamerTrainer(Trainer):
@@ -111,14 +109,14 @@ class DreamerTrainer(Trainer):
         return [(open_loop.windows(episodes, self.device),)]
 
     def extra_state(self) -> dict[str, Any]:
-        unit = self.experience.frames_per_step
-        curves = {key: [(x / unit, y) for x, y in getattr(self, key)] for key in CURVES}
-        return {"frames_per_step": unit, **curves}
+        return {"returns": (self.training_returns, self.eval_returns)}
 
     def load_extra_state(self, state: Mapping[str, Any]) -> None:
-        unit = state.get("frames_per_step", self.experience.frames_per_step)
-        for key in CURVES:
-            setattr(self, key, [(round(x * unit), y) for x, y in state[key]])
+        if (curves := state.get("returns")) is None:  # Version 1 counts one rank's steps.
+            unit = state.get("frames_per_step", self.experience.frames_per_step)
+            saved = state["training_returns"], state["eval_returns"]
+            curves = [[(round(x * unit), y) for x, y in each] for each in saved]
+        self.training_returns, self.eval_returns = curves
         if self.config.trainer.max_epochs:
             self.config.trainer.max_epochs = self.experience.epochs
 

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from safetrain.guard import ranges
+from safetrain.guard import ranges, saved_state
 from safetrain.guard.events import Event
 from safetrain.guard.guard import Guard
 
@@ -47,8 +47,8 @@ class Controls:
 
     def state_dict(self) -> dict[str, Any]:
         """The loss scales, counters and promotions, as plain data."""
-        return self._history.state_dict()
+        return saved_state.state_of(self._history)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._engine.refresh(trains=False)
-        self._history.load_state_dict(state)
+        saved_state.restore(self._history, state)

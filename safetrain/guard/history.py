@@ -1,14 +1,11 @@
-"""What the guard remembers from batch to batch, and how that is saved."""
+"""What the guard remembers from batch to batch."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-from collections import Counter
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from safetrain.errors import ConfigError
 from safetrain.guard.backoff import Backoff
 from safetrain.guard.events import Event, EventLog
 from safetrain.guard.passes import Batch, Tally
@@ -17,8 +14,6 @@ from safetrain.precision import plan
 from safetrain.precision.engine import Engine
 from safetrain.scaling.loss_scale import LossScale
 
-# Keys are only ever added, each with a default, so every release reads every other's state.
-FORMAT_VERSION = 1
 # In steps. A relapse costs about 5 passes, so even the first adds under 2%. Each doubles the wait.
 PROBATION = 256
 
@@ -71,7 +66,7 @@ class History:
         self.tally = Tally()  # Since the plan last changed.
         self.batches = 0  # Accepted ones, of all the losses.
         self.updates = [0] * optimizers
-        self._first_scale = LossScale(self.policy.loss_scale)
+        self.first_scale = LossScale(self.policy.loss_scale)
 
     @property
     def scales(self) -> bool:
@@ -85,7 +80,7 @@ class History:
 
     @property
     def latest_scale(self) -> LossScale:
-        return next(reversed(self.losses.values())).scale if self.losses else self._first_scale
+        return next(reversed(self.losses.values())).scale if self.losses else self.first_scale
 
     @property
     def tallies(self) -> bool:
@@ -98,7 +93,7 @@ class History:
         if (loss := self.losses.pop(name, None)) is None:
             feeds = name.rpartition("@")[0]
             kin = [each for key, each in self.losses.items() if key.rpartition("@")[0] == feeds]
-            loss = Loss(copy.copy(kin[-1].scale if kin else self._first_scale))
+            loss = Loss(copy.copy(kin[-1].scale if kin else self.first_scale))
         self.losses[name] = loss
         return loss
 
@@ -110,7 +105,7 @@ class History:
         if batch.differentiates:
             return self.loss(batch.loss or "")
         if (place := batch.loss or "") not in self.evaluations:
-            self.evaluations[place] = Loss(self._first_scale)
+            self.evaluations[place] = Loss(self.first_scale)
         return self.evaluations[place]
 
     def audit_is_due(self, loss: Loss, *, repaired: bool = False, ahead: int = 0) -> bool:
@@ -134,61 +129,3 @@ class History:
         message = f"step {self.step}: {text}"
         event = Event(self.step, kind, module, site.operator, site.magnitude, message)
         self.log.add(event, self.wording.about(message))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "format_version": FORMAT_VERSION,
-            "loss_scale": self.latest_scale.state_dict(),
-            "first_scale": self._first_scale.state_dict(),
-            "losses": [
-                {**vars(loss), "name": name, "scale": loss.scale.state_dict()}
-                for name, loss in self.losses.items()
-            ],
-            "evaluations": {name: each.batches for name, each in self.evaluations.items()},
-            "promoted": list(self.engine.promoted),
-            "probations": {name: dict(vars(each)) for name, each in self.probations.items()},
-            "counters": dict(vars(self.counters)),
-            "backoffs": {name: dict(vars(each)) for name, each in self.backoffs.items()},
-            "tally": {"dtype": self.policy.dtype, **vars(self.tally)},
-            "updates": list(self.updates),
-            "batches": {name: loss.batches for name, loss in self.losses.items()},
-            "events": dict(self.log.counts),
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        version = state.get("format_version")
-        if version != FORMAT_VERSION:
-            raise ConfigError(
-                f"this precision state has format version {version}, and this safetrain reads "
-                f"version {FORMAT_VERSION}; pass what state_dict() gave, or upgrade safetrain"
-            )
-        plan.require_matches(self.engine.tree, state["promoted"], "the saved list of promotions")
-        self.engine.promote(state["promoted"])
-        self._first_scale = self._scale(state.get("first_scale", state["loss_scale"]))
-        saved = state.get("losses")
-        if saved is None:  # All losses had one scale.
-            counts = state["batches"].items()
-            saved = [
-                {"name": f"{k}@", "scale": state["loss_scale"], "batches": n} for k, n in counts
-            ]
-        tally = state["tally"]
-        same_dtype = tally["dtype"] == self.policy.dtype
-        self.tally = Tally(tally["half"], tally["total"]) if same_dtype else Tally()
-        self.losses = {}
-        for fields in map(dict, saved):
-            name, scale = fields.pop("name"), self._scale(fields.pop("scale"))
-            self.losses[name] = Loss(scale, **fields if same_dtype else {})  # A new one is audited.
-        self.batches = sum(loss.batches for loss in self.losses.values())
-        calls = state.get("evaluations", {}) if same_dtype else {}
-        self.evaluations = {name: Loss(self._first_scale, n) for name, n in calls.items()}
-        probations = state.get("probations", {}).items()
-        self.probations = {name: Probation(**each) for name, each in probations}
-        self.counters = Counters(**{name: state["counters"][name] for name in vars(self.counters)})
-        self.backoffs = {name: Backoff(**state["backoffs"][name]) for name in self.backoffs}
-        self.updates[:] = [*state["updates"], *self.updates][: len(self.updates)]
-        self.log.counts = Counter(state["events"])
-
-    def _scale(self, state: Mapping[str, Any]) -> LossScale:
-        scale = LossScale(self.policy.loss_scale)
-        scale.load_state_dict(state)
-        return scale

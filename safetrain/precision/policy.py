@@ -90,11 +90,6 @@ class Policy:
         _require_count("max_bad_steps", self.max_bad_steps, least=1)
         _require(self.weights in WEIGHTS, "weights", self.weights, " or ".join(WEIGHTS))
 
-    @property
-    def torch_dtype(self) -> torch.dtype:
-        """The dtype in which matmuls and convolutions run."""
-        return DTYPES[self.dtype]
-
 
 def chosen_policy(policy: Policy | None, fields: Mapping[str, Any]) -> Policy:
     """What a door's ``policy`` argument and its keyword arguments ask for."""

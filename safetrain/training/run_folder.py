@@ -30,12 +30,12 @@ REPORT = "report.html"
 _LOCK = ".lock"
 
 
-def require_known_version(version: object, source: object) -> None:
+def require_known_version(version: object, source: object, newest: int = FORMAT_VERSION) -> None:
     """Refuse a file that a later release wrote."""
-    if not isinstance(version, int) or version > FORMAT_VERSION:
+    if not isinstance(version, int) or version > newest:
         raise RunFolderError(
             f"{source} has format version {version}, and this safetrain reads up to version "
-            f"{FORMAT_VERSION}; upgrade safetrain"
+            f"{newest}; upgrade safetrain"
         )
 
 

@@ -68,7 +68,7 @@ class Run:
         """A loss is named after its code, which differs."""
         state = self.precision.state_dict()
         losses = [{**each, "name": ""} for each in state["losses"]]
-        return {**state, "losses": losses, "batches": list(state["batches"].values())}
+        return {**state, "losses": losses}
 
 
 def assert_same(found, expected):

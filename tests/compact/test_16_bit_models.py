@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import safetrain
+from safetrain.precision.policy import DTYPES
 from tests.compact.rigs import DOORS, batch, error, loss_of, network
 
 peft = pytest.importorskip("peft")
@@ -45,7 +46,7 @@ def test_it_computes_in_its_dtype_and_one_line_says_what_grows(door, dtype, capl
             for _ in range(3):
                 seen.clear()
                 model(batch(0)[0])
-    assert seen == {dtype} and guard.policy.torch_dtype is dtype
+    assert seen == {dtype} and DTYPES[guard.policy.dtype] is dtype
     assert (model[0].weight.dtype, model[3].weight.dtype) == (dtype, torch.float32)
     (line,) = caplog.messages
     remedy = 'weights="compact"'

@@ -1,4 +1,4 @@
-"""Run folders, exports and precision states of release d0405fe open whole, and resume."""
+"""Run folders, exports and precision states of every format open whole, and resume."""
 
 import json
 import shutil
@@ -24,6 +24,8 @@ DATA = {
     "dreamer": (CPU,),
     "dreamer_offline": (CPU, f"data.train={OLD / 'episodes'}"),
 }
+RUNS = [OLD / recipe for recipe in DATA] + [OLD.parent / f"{v}/dreamer" for v in ("d013172", "v2")]
+each_run = pytest.mark.parametrize("stored", RUNS, ids=lambda run: "/".join(run.parts[-2:]))
 
 
 @pytest.fixture(autouse=True)
@@ -45,10 +47,10 @@ def assert_holds(present, saved, where):
         assert present == saved, where
 
 
-def error_of_the_change(folder, recipe):
+def error_of_the_change(folder, stored):
     """How far the resumed weights are from the old release's, against how far they have moved."""
-    start = weights(checkpoint(OLD / recipe / "run", 3))
-    found, expected = weights(folder), weights(OLD / recipe / "resumed")
+    start = weights(checkpoint(stored / "run", 3))
+    found, expected = weights(folder), weights(stored / "resumed")
     distances = [
         sum((other[name].double() - expected[name].double()).square().sum() for name in expected)
         for other in (found, start)
@@ -56,13 +58,21 @@ def error_of_the_change(folder, recipe):
     return (distances[0] / distances[1]).sqrt()
 
 
-@pytest.mark.parametrize("recipe", DATA)
-def test_a_run_is_loaded_whole_and_goes_on_in_fp16(tmp_path, recipe):
-    run = shutil.copytree(OLD / recipe / "run", tmp_path / "run")
-    config = safetrain.load_config(f"resume={run}", *DATA[recipe])
+def returns(run):
+    """An agent's two curves, from its log. A row without frames has two for each step."""
+    episodes, evaluations = rows(run, "episode"), rows(run, "eval")
+    played = [(row.get("frames", 2 * row["env_steps"]), row["return"]) for row in episodes]
+    (own,) = encoding.read(checkpoint(run, 3) / "ranks.pt")
+    return played, [(2 * own["train_data"]["env_steps"], evaluations[0]["eval_return"])]
+
+
+@each_run
+def test_a_run_is_loaded_whole_and_goes_on_in_fp16(tmp_path, stored):
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    config = safetrain.load_config(f"resume={run}", *DATA[stored.name])
     trainer = import_class("", config.trainer_class, safetrain.Trainer)(config)
-    old = checkpoint(OLD / recipe / "run", 3)
-    updates, state, (own,) = (encoding.read(old / f"{n}.pt") for n in ("updates", "run", "ranks"))
+    old = checkpoint(stored / "run", 3)
+    updates, (own,) = (encoding.read(old / f"{name}.pt") for name in ("updates", "ranks"))
     checked = []
 
     class Checks(safetrain.Logger):
@@ -71,9 +81,12 @@ def test_a_run_is_loaded_whole_and_goes_on_in_fp16(tmp_path, recipe):
             assert_holds(trainer.model.state_dict(), weights(old), "model")
             optimizers = {name: each.state_dict() for name, each in trainer.optimizers.items()}
             assert_holds(optimizers, updates["optimizers"], "optimizers")
-            assert_holds(trainer.extra_state(), own["extra_state"], "extra_state")
+            if stored.name == "dreamer":
+                assert (trainer.training_returns, trainer.eval_returns) == returns(stored / "run")
+            else:
+                assert_holds(trainer.extra_state(), own["extra_state"], "extra_state")
             assert torch.equal(torch.get_rng_state(), own["random"]["torch"])
-            assert trainer.precision.loss_scale == state["precision"]["loss_scale"]["value"]
+            assert trainer.precision.loss_scale == rows(stored / "run", "train")[-1]["loss_scale"]
             assert_holds(trainer.precision.summary(), summary(old.parents[1])["precision"], "")
             checked.append(step)
 
@@ -82,28 +95,30 @@ def test_a_run_is_loaded_whole_and_goes_on_in_fp16(tmp_path, recipe):
     assert checked == [3]
     assert (result["status"], result["steps"]) == ("finished", 6)
     assert result["precision"]["dropped_steps"] == 0
-    before = rows(OLD / recipe / "run")
+    before = rows(stored / "run")
     assert rows(run)[: len(before)] == before
     # The reference went on in fp32, and with a lower eps. The test below is the tight one.
-    assert error_of_the_change(run, recipe) < 0.3
+    assert error_of_the_change(run, stored) < 0.3
 
 
-@pytest.mark.parametrize("recipe", DATA)
-def test_in_fp32_a_run_goes_on_as_it_did_in_that_release(tmp_path, recipe):
+@each_run
+def test_in_fp32_a_run_goes_on_as_it_did_in_that_release(tmp_path, stored):
     """This takes the same data, random streams, moments and schedule."""
-    run = shutil.copytree(OLD / recipe / "run", tmp_path / "run")
-    assert main([f"resume={run}", "precision=fp32", *DATA[recipe]]) == 0
-    assert error_of_the_change(run, recipe) < 0.01
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    assert main([f"resume={run}", "precision=fp32", *DATA[stored.name]]) == 0
+    assert error_of_the_change(run, stored) < 0.01
     for kind in ("train", "eval", "episode"):
-        for found, old in zip(rows(run, kind), rows(OLD / recipe / "resumed", kind), strict=True):
+        for found, old in zip(rows(run, kind), rows(stored / "resumed", kind), strict=True):
             del old["kind"]
             assert {key: found[key] for key in old} == pytest.approx(old, rel=1e-3, abs=1e-5)
 
 
-@pytest.mark.parametrize("recipe", DATA)
-def test_a_checkpoint_scores_what_it_scored(tmp_path, recipe):
-    run = OLD / recipe / "run"
-    assert main(["task=eval", f"checkpoint={run}", f"output_dir={tmp_path}", *DATA[recipe]]) == 0
+@each_run
+def test_a_checkpoint_scores_what_it_scored(tmp_path, stored):
+    run = stored / "run"
+    assert (
+        main(["task=eval", f"checkpoint={run}", f"output_dir={tmp_path}", *DATA[stored.name]]) == 0
+    )
     found, expected = summary(tmp_path)["metrics"], summary(run)["metrics"]
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=0.05)
 
@@ -144,3 +159,12 @@ def test_a_precision_state_opens_with_its_promotion_and_trains_on():
     torch.testing.assert_close(model[2].weight.grad, reference[2].weight.grad, rtol=0.01, atol=0.01)
     precision.backward(lambda: model(x * torch.nan).sum())
     assert (precision.events[-1].kind, precision.events[-1].step) == ("dropped", 4)
+
+
+def test_a_precision_state_of_the_present_format_is_written_back_as_it_was_read():
+    state = encoding.read(checkpoint(OLD.parent / "v2/dreamer/run", 3) / "run.pt")["precision"]
+    model = models.loud()
+    optimizers = [torch.optim.SGD(model.parameters()) for _ in state["updates"]]
+    precision = safetrain.MixedPrecision(model, optimizers)
+    precision.load_state_dict(state)
+    assert_holds(precision.state_dict(), state, "state")

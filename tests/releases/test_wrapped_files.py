@@ -45,3 +45,11 @@ def test_a_guards_state_brings_its_scale_and_its_counters():
 
 def test_a_scaler_keeps_its_scale():
     assert torch.load(OLD / "scaler.pt", weights_only=False).scale(torch.ones(())) == 128
+
+
+def test_a_half_model_still_repairs_and_its_unguarded_copy_still_casts():
+    saved, reference = torch.load(OLD / "half-models.pt", weights_only=False), models.loud()
+    reference.load_state_dict(torch.load(OLD / "wrapped-state-dict.pt"))
+    assert saved["guarded"].fp32_modules == []
+    for name, x in (("guarded", models.inputs()), ("unguarded", models.inputs() / 1e5)):
+        torch.testing.assert_close(saved[name](x), reference(x), rtol=0, atol=5e-3)

@@ -4,6 +4,7 @@ import collections
 import json
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -242,8 +243,8 @@ def test_with_no_intact_checkpoint_nothing_is_overwritten(run, tmp_path):
 @pytest.mark.parametrize("name", ["config.yaml", "checkpoints/step-00000002/manifest.json"])
 def test_a_newer_format_is_refused_by_name(run, tmp_path, name):
     path = toy.killed_after(run, 2, tmp_path / "copy") / name
-    path.write_text(path.read_text().replace(": 1", ": 2", 1))
-    with pytest.raises(RunFolderError, match="has format version 2"):
+    path.write_text(re.sub(r": \d", ": 3", path.read_text(), count=1))
+    with pytest.raises(RunFolderError, match="has format version 3"):
         resume(Toy, tmp_path / "copy")
 
 

@@ -49,7 +49,6 @@ def _shared_parts(session: TrainingSession, model_entries: dict[str, Any]) -> di
             "total_steps": trainer.total_steps,
             "pace": session.data.pace(),
             **compatibility.saved_settings(trainer.config),
-            "position": session.data.position,
             "precision": trainer.precision.state_dict(),
             "progress": dataclasses.asdict(session.progress),
             "journal": session.journal.state_dict(),
@@ -144,11 +143,12 @@ def restore(session: TrainingSession, checkpoint: Path, run: Mapping[str, Any]) 
     session.updates.load_state_dict(updates, same_length=run["total_steps"] == trainer.total_steps)
     trainer.precision.load_state_dict(run["precision"])
     trainer.step = run["step"]
-    session.data.position = run["position"]
     session.progress = Progress(**run["progress"])
     session.progress.follow(session.config.trainer)
     session.journal.load_state_dict(run["journal"])
-    _restore_own(session, encoding.read(checkpoint / "ranks.pt"))
+    # In version 1, the position in the data may be in the run's part alone.
+    ranks = encoding.read(checkpoint / "ranks.pt")
+    _restore_own(session, [{"position": run.get("position"), **own} for own in ranks])
 
 
 def _restore_own(session: TrainingSession, saved: list[dict[str, Any]]) -> None:
@@ -164,7 +164,7 @@ def _restore_own(session: TrainingSession, saved: list[dict[str, Any]]) -> None:
             f"the run was saved on another kind of device than {trainer.device}, so its random "
             "numbers and rounding differ from here on; trainer.device chooses the device"
         )
-    session.data.position = own.get("position", session.data.position)
+    session.data.position = own["position"]
     session.data.load_own_state(own["train_data"])
     trainer.load_extra_state(own["extra_state"])
     if ranks.rank < len(saved):

@@ -17,6 +17,7 @@ from safetrain.training.checkpoints.shards import ShardWriter
 
 logger = logging.getLogger("safetrain")
 
+FORMAT_VERSION = 2
 _MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d+)")
 
@@ -71,7 +72,7 @@ class CheckpointStore:
             digests = {
                 path.relative_to(partial).as_posix(): run_folder.digest(path) for path in files
             }
-            manifest = {"format_version": run_folder.FORMAT_VERSION, "sha256": digests}
+            manifest = {"format_version": FORMAT_VERSION, "sha256": digests}
             (partial / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
             for path in (*partial.rglob("*"), partial):
                 atomic.sync(path)
@@ -116,7 +117,7 @@ def find_damage(checkpoint: Path) -> str | None:
     name = _MANIFEST
     try:
         manifest = json.loads((checkpoint / name).read_bytes())
-        run_folder.require_known_version(manifest["format_version"], checkpoint)
+        run_folder.require_known_version(manifest["format_version"], checkpoint, FORMAT_VERSION)
         for name, digest in manifest["sha256"].items():
             if run_folder.digest(checkpoint / name) != digest:
                 return f"{checkpoint} is damaged: {name} is truncated or corrupt"

@@ -130,9 +130,8 @@ class Config:
     checkpoint: Path | None = None
     weights: Path | None = None
     input: Path | None = None
-    # By keyword only, so that a subclass's own keys keep their positions.
-    model_part: str | None = field(default=None, kw_only=True)
-    export_onnx: bool = field(default=False, kw_only=True)
+    model_part: str | None = None
+    export_onnx: bool = False
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     precision: Policy = field(default_factory=Policy)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
