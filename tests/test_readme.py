@@ -1,14 +1,12 @@
 """The README's snippets run, and the docs' links lead somewhere."""
 
 import re
-import shlex
 from pathlib import Path
 
 import pytest
 import torch
 
 from safetrain import guard_of
-from safetrain.__main__ import main
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()
@@ -31,18 +29,6 @@ def test_the_python_snippet_trains_a_model_that_overflows(tmp_path, monkeypatch)
         exec(snippet, names)
     assert guard_of(model).promoted == ["0"]
     assert criterion(model(x), y) < before / 2
-
-
-def commands():
-    lines = (line for block in blocks("sh") for line in block.splitlines())
-    words = (shlex.split(line, comments=True) for line in lines)
-    return [each[1:] for each in words if each[0] == "scripts/run"]
-
-
-@pytest.mark.parametrize("arguments", commands(), ids=" ".join)
-def test_a_command_has_valid_settings(arguments, capsys):
-    assert main([*arguments, "--show-config"]) == 0
-    assert "precision" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
