@@ -190,6 +190,23 @@ def around_scripting(context: Callable[[Any], contextlib.AbstractContextManager[
     vars(torch.jit._recursive)["create_script_module"] = create_within
 
 
+def trace_module_calls() -> None:
+    """Have ``torch.compile`` read ``Module.__call__``. It takes what it first finds for torch's."""
+    compile_as_usual = torch.compile
+
+    @functools.wraps(compile_as_usual)
+    def compiling(*args: Any, **kwargs: Any) -> Any:
+        vars(_private("torch._dynamo.variables.nn_module"))["unpatched_nn_module_call"] = None
+        return compile_as_usual(*args, **kwargs)
+
+    vars(torch)["compile"] = compiling
+
+
+def needs_one_graph() -> bool:
+    """While tracing, whether a graph break would be an error."""
+    return bool(_tracer().one_graph or getattr(_tracer(), "error_on_graph_break", False))
+
+
 _WRAPPED = (
     "a wrapped model checks each call outside the graph; for fullgraph=True, compile the model and "
     "not the code around it"

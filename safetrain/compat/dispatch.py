@@ -1,5 +1,6 @@
 """What else takes part in a call and its backward pass: dispatch modes, functions and graphs."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from safetrain.compat import compiler
 from safetrain.compat.lookup import function, require
 
 # Hides a block's operators from every `TorchDispatchMode`.
@@ -54,3 +56,22 @@ def needs_gradient(tensor: torch.Tensor) -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """From a hook: call this when the running backward pass has ended well."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def observing(positions: dict[str, int], observe: Callable[[torch.Tensor], None]) -> object:
+    """Show ``observe`` one argument of each of these operators, for as long as the result is kept.
+
+    Unlike a mode, this covers every thread, and no other operator is slowed or takes another path.
+    """
+    library = torch.library.Library("aten", "IMPL")
+    key = require("torch._C.DispatchKey", "safetrain.run").BackendSelect
+
+    def kernel(operator: Any, position: int, keys: Any, *args: Any) -> Any:
+        observe(args[position])
+        return operator.redispatch(keys.remove(key), *args)
+
+    for name, position in positions.items():
+        operator = getattr(torch.ops.aten, name).default
+        own = functools.partial(compiler.never_compile_alone(kernel), operator, position)
+        library.impl(operator, own, "BackendSelect", with_keyset=True)
+    return library

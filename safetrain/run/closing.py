@@ -78,10 +78,7 @@ def account(model: dict[str, Any]) -> str:
 def no_model(has_workers: bool) -> str:
     if has_workers:
         return "this process called no model; each worker that has called one has its own line"
-    return (
-        "this process called no model outside a compiled function, so nothing was wrapped; "
-        "compile the model itself, and start other ranks with torchrun"
-    )
+    return "this process called no model that could be guarded, so nothing was wrapped"
 
 
 def say(texts: list[str]) -> None:

@@ -50,7 +50,7 @@ def compare(job: Job, report: Path | None) -> int:
         runs.append(_run(job, SAFETRAIN, root, reference))
     verdict = table.verdict(runs)
     print(f"\n{table.text(runs)}\n\n{verdict}\n", flush=True)
-    closing.say(closing.lines(runs[-1]["models"]))
+    closing.say([*closing.lines(runs[-1]["models"]), *runs[-1].get("remarks", [])])
     if report is not None:
         results.write(report, job, runs, verdict)
     return int(len(runs) == 1)

@@ -19,9 +19,10 @@ from safetrain.precision.policy import DTYPES, LossScalePolicy
 from safetrain.run import autocast_blocks, closing, rounded_tables
 from safetrain.run.job import AMP, CONTROL, FP32, SAFETRAIN, SETTLED, Job
 from safetrain.run.model_finder import ModelFinder
-from safetrain.run.module_calls import Runner, intercept_calls, is_loading_data
+from safetrain.run.module_calls import Runner, intercept_calls, is_loading_data, out_of_reach
 from safetrain.run.multiply_adds import MultiplyAdds
 from safetrain.run.progress import Progress
+from safetrain.run.rounded_angles import RoundedAngles
 from safetrain.run.scaler import replace_scalers
 from safetrain.run.script_model import ScriptModel
 from safetrain.runtime.tensors import HALF, Args, Function, Kwargs, map_tensors, widen
@@ -61,6 +62,7 @@ class Guarded(Contender):
         is_forced = "dtype" in job.fields or job.fields.get("weights") == "compact"
         self._models = ModelFinder(settings_of(None, job.fields), is_forced=is_forced)
         self._models.install()
+        self._angles = RoundedAngles()
 
     def calls(self) -> int:
         return sum(each.guarded_calls + each.plain_calls.total() for each in self._models.found)
@@ -75,7 +77,13 @@ class Guarded(Contender):
 
     def remarks(self) -> list[str]:
         unmatched = sorted(self._models.unmatched) if self._models.found else []
-        return [f"--fp32-modules has {each!r}, which matched no module" for each in unmatched]
+        found = [f"--fp32-modules has {each!r}, which matched no module" for each in unmatched]
+        found += [
+            f"{name} was not guarded, since it is called inside a function that is compiled with "
+            "fullgraph=True; drop that argument, or compile the model and not the code around it"
+            for name in out_of_reach[:1]
+        ]
+        return [*found, *self._angles.faults.values()]
 
     def summary(self) -> dict[str, Any]:
         models, half, total = self.models(), 0.0, 0
@@ -88,6 +96,7 @@ class Guarded(Contender):
             "half_fraction": half / total if total else None,
             "dropped": dropped,
             "models": models,
+            "remarks": self.remarks(),
         }
 
 

@@ -18,6 +18,9 @@ from safetrain.runtime.tensors import Args, Function, Kwargs
 # Makes a call in some way of its own. It is given the function and its arguments.
 Runner = Callable[[Function, Args, Kwargs], Any]
 
+# The classes of the modules that were called in a graph that could not be broken, outermost first.
+out_of_reach: list[str] = []
+
 
 def intercept_calls(choose: Callable[[nn.Module, Args, Kwargs], Runner | None]) -> None:
     """Ask ``choose`` before each call that is not inside a guarded or a plain one."""
@@ -31,7 +34,8 @@ def intercept_calls(choose: Callable[[nn.Module, Args, Kwargs], Runner | None]) 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if active_mode() is None:
                 if is_dynamo_compiling():
-                    if not (compiler.is_exporting() or thread.is_plain):
+                    is_left = compiler.is_exporting() or thread.is_plain
+                    if not is_left and list(module.parameters()) and _may_break(type(module)):
                         compiler.break_graph()
                 elif not thread.is_plain and (runner := choose(module, args, kwargs)):
                     return call_by(runner, original, (module, *args), kwargs)
@@ -44,6 +48,7 @@ def intercept_calls(choose: Callable[[nn.Module, Args, Kwargs], Runner | None]) 
         patch(kind)
 
     compiler.never_compile_alone(getattr(choose, "__func__", choose))
+    compiler.trace_module_calls()
     for kind in _family(nn.Module):  # A `__call__` of a class's own may go straight to `forward`.
         patch(kind)
     setattr(nn.Module, "__init_subclass__", classmethod(init_subclass))  # noqa: B010
@@ -67,6 +72,13 @@ def is_loading_data() -> bool:
     while frame and not frame.f_globals.get("__name__", "").startswith("torch.utils.data"):
         frame = frame.f_back
     return frame is not None
+
+
+@compiler.constant_when_compiled
+def _may_break(kind: type) -> bool:
+    if needs_one_graph := compiler.needs_one_graph():
+        out_of_reach.append(kind.__name__)
+    return not needs_one_graph
 
 
 def _family(kind: type) -> set[type]:

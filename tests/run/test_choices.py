@@ -1,6 +1,7 @@
 """Which models and calls get 16 bits when no dtype is given, and what the closing lines say."""
 
 import json
+import math
 import re
 from pathlib import Path
 
@@ -80,3 +81,23 @@ def test_spawned_workers_are_wrapped_and_report(tmp_path):
 def test_the_rank_that_lightning_starts_is_wrapped_too(tmp_path):
     run = python(*RUN, "--dtype", "fp16", SCRIPTS / "lightning_ddp.py", cwd=tmp_path)
     assert sorted(re.findall(r"\(rank (\d)\): .*: fp16.*fp32: net.0;", run.stderr)) == ["0", "1"]
+
+
+@pytest.mark.slow
+def test_a_model_inside_a_compiled_function_is_found_or_named():
+    launches = (), (*RUN, "--dtype", "fp16")
+    plain, run = (python(*each, SCRIPTS / "compiled_step.py") for each in launches)
+    expected, _, under_amp = json.loads(plain.stdout)
+    assert math.isnan(under_amp)
+    assert json.loads(run.stdout) == pytest.approx([expected] * 3, rel=0.01)
+    assert "safetrain: Sequential, Sequential #2: fp16" in run.stderr
+    assert "Sequential was not guarded, since it is called inside a function" in run.stderr
+
+
+def test_the_line_that_spoils_a_rotary_table_is_named():
+    run, source = python(*RUN, SCRIPTS / "rotary.py"), (SCRIPTS / "rotary.py").read_text()
+    found = re.findall(r"^safetrain: .*rotary.py:(\d+), in (\w+)", run.stderr, re.MULTILINE)
+    spoilt = [name for name, error in json.loads(run.stdout).items() if error > 0.05]
+    assert [name for _, name in found] == spoilt == ["SpoiltFrequencies", "SpoiltCache"]
+    assert all(".sin()" in source.splitlines()[int(line) - 1] for line, _ in found)
+    assert "inv_freq is kept in bf16" in run.stderr
