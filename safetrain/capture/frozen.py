@@ -22,11 +22,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safetrain.capture import sources
 from safetrain.compact.tensors import ORDINARY
 from safetrain.compat import cuda_graphs
 from safetrain.compat import modules as private
 from safetrain.guard.state.reach import ATOMS, LONGEST
+from safetrain.runtime import sources
 
 # Methods that run with no mention.
 _IMPLICIT = {"forward", "backward", "__call__", "__getitem__", "__getattr__", "__enter__"}

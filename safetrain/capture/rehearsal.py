@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, cuda
 
-from safetrain.capture import sources
 from safetrain.compat import autograd
 from safetrain.precision.mode import Observer
+from safetrain.runtime import sources
 
 _WARNING = "called a synchronizing CUDA operation"
 _WAITS = "waits for the device, to read a tensor or to copy one from the CPU"

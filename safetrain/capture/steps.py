@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import cuda
 
-from safetrain.capture import sources
 from safetrain.capture.arguments import Call, difference
 from safetrain.capture.frozen import Change, Frozen
 from safetrain.capture.graph import Graph
@@ -28,7 +27,7 @@ from safetrain.guard.passes import Batch, PassResult
 from safetrain.guard.repair.locate import quoted
 from safetrain.precision.policy import Policy
 from safetrain.precision.tree import ROOT
-from safetrain.runtime import spare_memory
+from safetrain.runtime import sources, spare_memory
 
 logger = logging.getLogger("safetrain")
 

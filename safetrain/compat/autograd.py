@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from safetrain.compat.lookup import function, require
+from safetrain.compat.modes import without_torch_function
 from safetrain.compat.modules import CALL
 
 _engine = function("torch.autograd.graph._engine_run_backward", "the backward pass")
@@ -56,10 +57,11 @@ def version(tensor: Tensor) -> int:
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """``version`` of each, in one loop in C unless there are inference tensors."""
-    try:
-        return list(map(ordinary_version, tensors))
-    except (RuntimeError, ValueError):  # A lazy module's tensors refuse too.
-        return [0 if torch.nn.parameter.is_lazy(each) else version(each) for each in tensors]
+    with without_torch_function():
+        try:
+            return list(map(ordinary_version, tensors))
+        except RuntimeError:
+            return list(map(version, tensors))
 
 
 def gradient_of(tensor: Tensor) -> Tensor | None:

@@ -18,10 +18,11 @@ forward_hooks = operator.itemgetter("_forward_pre_hooks", "_forward_hooks")
 all_hooks = operator.itemgetter(
     "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 )
-# The forward hooks, with the dicts that say how each is to be called.
+# The same, with the dicts that say how each is to be called.
 hook_settings = operator.itemgetter(
     *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
     *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *("_backward_pre_hooks", "_backward_hooks"),
 )
 # From a module: those that its `state_dict` and `load_state_dict` run.
 state_hooks = operator.attrgetter("_state_dict_hooks", "_load_state_dict_pre_hooks")

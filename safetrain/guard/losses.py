@@ -18,10 +18,10 @@ from safetrain.guard.gradients import EarlierGradients, Gradients, Graph, Peak
 from safetrain.guard.history import History
 from safetrain.guard.parallel import Parallel
 from safetrain.guard.passes import Batch, Objective, PassResult, PassSpec
-from safetrain.guard.state.reach import Variable
 from safetrain.guard.state.snapshot import Snapshot
 from safetrain.precision.mode import Observer, PrecisionMode
 from safetrain.precision.rules.differentiation import differentiating
+from safetrain.runtime.listing import Variable
 from safetrain.runtime.tensors import map_tensors, tensors_in, widen
 
 

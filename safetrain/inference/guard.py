@@ -61,7 +61,7 @@ class Guard:
         with self._lock:
             mode = self.engine.active_mode()
             if mode is None:
-                self.engine.refresh()
+                self.engine.refresh(part=module)
             elif mode is not self._method or not torch.is_autocast_enabled(mode.device):
                 return function(*args, **kwargs)
             with self.engine.suspended():

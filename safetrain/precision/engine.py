@@ -50,6 +50,7 @@ class Engine:
         self.promoted: list[str] = []
         # By the name of a custom function: whether its backward may be given scaled gradients.
         self.linear_functions: dict[str, bool] = {}
+        self._stored: dict[tuple[bool, bool], int] = {}  # The revision that storage has last seen.
         self._setups: dict[str, Setup] = {}
         self.use(policy.dtype)
         self.promote(())
@@ -87,13 +88,19 @@ class Engine:
             self.mixed = True
             self.use(dtype)
 
-    def refresh(self, *, trains: bool = True) -> None:
-        """See what the user has done to the model since the last pass. Training needs masters."""
+    def refresh(self, *, trains: bool = True, part: torch.nn.Module | None = None) -> None:
+        """See what the user has done to the model, or to the ``part`` that is about to be called.
+
+        Training needs masters.
+        """
         tree = self.tree
-        if tree.refresh():
+        if tree.refresh(part):
             self.promote(self.promoted)
-        self.storage.refresh(trains=trains, mixed=self.mixed)
-        self.device = self.storage.device()
+        # A compact weight's low bits go with its memory, which the tree does not follow.
+        if self._stored.get((trains, self.mixed)) != tree.revision or self.storage.is_compact:
+            self.storage.refresh(trains=trains, mixed=self.mixed)
+            tree.refresh()  # So that it notices if the user undoes what that has done.
+            self._stored[trains, self.mixed], self.device = tree.revision, self.storage.device()
         self.setup.device = _autocast_device(self.device)
         self.setup.weights.track(tree.parameters)
         self.setup.half_parameters = self.storage.has_half

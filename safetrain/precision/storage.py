@@ -37,7 +37,7 @@ class Storage:
         self._tree, self._optimizers, self._wording = tree, optimizers, wording
         self.is_compact = weights == "compact"
         self.has_half = False  # Whether a pass meets parameters in 16 bits.
-        self._suits_bf16 = self.is_compact
+        self._suits_bf16, self._searched = self.is_compact, -1  # In which revision of the tree.
         self._units: list[nn.Module] = []  # FSDP's.
         self.gathered: set[torch.dtype | None] = set()  # The dtypes in which they gather.
         self._has_checked_shards = False
@@ -48,7 +48,8 @@ class Storage:
 
     def natural_dtype(self) -> str:
         """To compute in, unless one is asked for: bf16 for weights that are or were stored so."""
-        if not self._suits_bf16:
+        if not self._suits_bf16 and self._searched != self._tree.revision:
+            self._searched = self._tree.revision
             units = _of_kind(self._tree.all_modules(), distributed.is_sharded_class)
             stored = map(_dtype, self._tree.parameters.values())
             gathered = map(distributed.gathered_dtype, units)

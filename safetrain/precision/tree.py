@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from operator import attrgetter, is_
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from safetrain.compat import cpython, modes
 from safetrain.compat import modules as private
 from safetrain.errors import ConfigError
+from safetrain.runtime.listing import Listing, Reading
 from safetrain.runtime.tensors import HALF
 
 ROOT = "_root_"  # The name of a lone model, which named_modules() calls "".
@@ -25,33 +27,51 @@ Slot = tuple[dict[str, Any], str, Any]
 _CPU = torch.device("cpu")
 _flat = itertools.chain.from_iterable
 _is_cpu = attrgetter("is_cpu")
+_parameter_facts = attrgetter("dtype", "device", "requires_grad")
+_buffer_facts = attrgetter("dtype", "device")
 
 
 class ModelTree:
-    """A listing of modules, parameters and buffers that is cheap enough to renew for each pass."""
+    """A listing of modules, parameters and buffers that is cheap to check before each pass."""
 
     def __init__(self, modules: Modules) -> None:
         self.roots: MutableMapping[str, nn.Module] = _named_roots(modules)
         self._descendants: list[nn.Module] | None = None
-        self._members: _Members | None = None
+        self._members: dict[int | None, _Members] = {}  # Of the whole, and of parts by id.
+        self._identity: tuple[object, ...] = ()  # The modules' ids and classes.
+        self.revision = 0  # Goes up with every change that `refresh` notices.
         self.modules: MutableMapping[str, nn.Module] = {}  # Without DDP's and compile's wrappers.
         self.names: dict[int, str] = {}  # By the id of a module.
         self.parameters: dict[int, nn.Parameter] = {}  # By id.
-        self.parameter_slots: list[Slot] = []
-        self.buffer_slots: list[Slot] = []
+        self._buffer_names: list[tuple[dict[str, Any], str]] = []
         self.quantised: set[int] = set()  # The ids of such layers' dicts of buffers.
         self.walks: dict[tuple[int, ...], Any] = {}  # What the guard has found behind some modules.
         # By the id of a dict of buffers and a key: its former dtype, and if a weight had that too.
         self._widened: dict[tuple[int, str], tuple[torch.dtype, bool]] = {}
         self.refresh()
 
-    def refresh(self) -> bool:
-        """Follow the user's edits. True if modules were added, removed or replaced."""
-        if self._members is not None and self._members.are_unchanged(self.all_modules()):
+    def refresh(self, part: nn.Module | None = None) -> bool:
+        """Follow the user's edits. True if modules were added, removed, replaced or given a class.
+
+        While a ``part`` is as it was, the rest is not looked at.
+        """
+        members = self._members.get(id(part))
+        if part is not None and members is not None and members.are_unchanged([part]):
             return False
-        changed = self._walk()
-        self._members = _Members(self.all_modules())
+        roots, whole = list(self.roots.values()), self._members.get(None)
+        changed = False
+        if whole is None or not whole.are_unchanged(roots):
+            changed, self.revision = self._walk(), self.revision + 1
+            parts = [each for each in self.all_modules() if id(each) in self._members]
+            self._members = {id(each): _Members.of(each) for each in parts}
+            self._members[None] = _Members(roots, self._descendants or [])
+        if part is not None and id(part) in self.names:
+            self._members[id(part)] = _Members.of(part)
         return changed
+
+    @property
+    def buffer_slots(self) -> list[Slot]:
+        return [(own, name, own[name]) for own, name in self._buffer_names if name in own]
 
     def hold_roots_weakly(self) -> None:
         """For a tree that its root owns: in a cycle, the weights would wait for the collector."""
@@ -61,28 +81,29 @@ class ModelTree:
     def clear(self) -> None:
         """Let go of every module."""
         self.roots.clear()
-        self._descendants = self._members = None
+        self._descendants, self._members = None, {}
         self.refresh()
 
     def _walk(self) -> bool:
         walked = list(self.roots.values())
         seen = set(map(id, walked))
-        self.parameter_slots, self.buffer_slots, self.quantised = [], [], set()
+        parameters: dict[int, nn.Parameter] = {}
+        self._buffer_names, self.quantised = [], set()
         for module in walked:
             if own := private.own_parameters(module):
-                self.parameter_slots += [(own, name, value) for name, value in own.items()]
+                parameters |= {id(each): each for each in own.values() if each is not None}
             if own := private.own_buffers(module):
-                self.buffer_slots += [(own, name, value) for name, value in own.items()]
+                self._buffer_names += [(own, name) for name, _ in own.items()]
                 if any(map(_is_quantised, (*own.values(), *module.parameters(recurse=False)))):
                     self.quantised.add(id(own))
             for child in private.children(module).values():
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
                     walked.append(child)
-        self.parameters = {
-            id(each): each for _, _, each in self.parameter_slots if each is not None
-        }
-        if self._descendants is not None and _ids(walked) == _ids(self.all_modules()):
+        if list(parameters) != list(self.parameters):
+            self.parameters = parameters
+        before, self._identity = self._identity, (*map(id, walked), *map(type, walked))
+        if self._descendants is not None and self._identity == before:
             return False
         self._descendants, self.walks = walked[len(self.roots) :], {}
         self._name_modules()
@@ -90,15 +111,12 @@ class ModelTree:
 
     def widen_buffers(self) -> None:
         """Keep buffers in fp32, also one that a pass has bound to a 16-bit activation."""
-        for index, (owner, name, _) in enumerate(self.buffer_slots):
-            if name in owner and (buffer := owner[name]) is not None and buffer.dtype in HALF:
-                if id(owner) in self.quantised:  # Its kernel takes scales of one dtype.
-                    continue
+        for owner, name, buffer in self.buffer_slots:
+            # A quantised layer's kernel takes scales of one dtype.
+            if buffer is not None and buffer.dtype in HALF and id(owner) not in self.quantised:
                 if not buffer.requires_grad:
                     self._widened[id(owner), name] = buffer.dtype, self._has_weights(buffer.dtype)
                 owner[name] = buffer.float()
-                self.buffer_slots[index] = owner, name, owner[name]
-                self._members = None
 
     def narrow_buffers(self) -> None:
         """Undo ``widen_buffers``, except in a model whose 16-bit weights have all become fp32."""
@@ -157,30 +175,43 @@ class ModelTree:
 
 
 class _Members:
-    """Modules' children, parameters and buffers, to be compared without a Python loop."""
+    """Some modules' classes, children and parameters, and the names and kinds of their buffers.
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self._watchable = not any(isinstance(each, torch.jit.ScriptModule) for each in modules)
-        if self._watchable:
+    It does not hold the ``heads``, one of which may own it, and no buffer, which a call may rebind.
+    """
+
+    def __init__(self, heads: list[nn.Module], descendants: list[nn.Module]) -> None:
+        modules, self._descendants = heads + descendants, descendants
+        self._reading: Reading | None = None
+        if not any(isinstance(each, torch.jit.ScriptModule) for each in modules):
             self._dicts = list(_flat(map(private.members, map(vars, modules))))
-            self._sizes = list(map(len, self._dicts))
-            self._filled = list(filter(None, self._dicts))
-            self._views = [each.values() for each in self._filled]
-            self._names, self._values = list(_flat(self._filled)), list(_flat(self._views))
+            children, parameters, self._buffers = (self._dicts[each::3] for each in range(3))
+            self._reading = Listing(children + parameters).read()
+            self._parameters = [x for own in parameters for x in own.values() if x is not None]
+            self._facts = self._present_facts(modules)
 
-    def are_unchanged(self, modules: list[nn.Module]) -> bool:
-        dicts = _flat(map(private.members, map(vars, modules)))
-        return (
-            self._watchable
-            and all(map(is_, dicts, self._dicts))
-            and list(map(len, self._dicts)) == self._sizes
-            and list(_flat(self._filled)) == self._names
-            and all(map(is_, _flat(self._views), self._values))
-        )
+    @classmethod
+    def of(cls, module: nn.Module) -> _Members:
+        return cls([module], list(module.modules())[1:])
 
+    def are_unchanged(self, heads: list[nn.Module]) -> bool:
+        if self._reading is None or not self._reading.is_current():
+            return False
+        return self._present_facts(heads + self._descendants) == self._facts
 
-def _ids(modules: list[nn.Module]) -> list[int]:
-    return list(map(id, modules))
+    def _present_facts(self, modules: list[nn.Module]) -> tuple[Any, ...]:
+        filled = list(filter(None, self._buffers))
+        buffers = list(_flat(map(dict.values, filled)))
+        is_tensor = list(map(is_not, buffers, itertools.repeat(None)))
+        with modes.without_torch_function():
+            return (
+                list(map(type, modules)),
+                cpython.ids(tuple(_flat(map(private.members, map(vars, modules))))),
+                list(map(type, self._parameters)),
+                list(map(_parameter_facts, self._parameters)),
+                (list(map(id, filled)), list(_flat(filled)), is_tensor),
+                list(map(_buffer_facts, itertools.compress(buffers, is_tensor))),
+            )
 
 
 def _is_quantised(tensor: torch.Tensor | None) -> bool:

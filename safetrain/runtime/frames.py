@@ -2,16 +2,19 @@
 
 import contextlib
 import inspect
-import sys
 import traceback
 from types import FrameType
+
+from safetrain.runtime import sources
 
 
 def arose_in_safetrain(error: BaseException) -> bool:
     """Whether the innermost code that is not torch's or Python's is ours, and not the user's."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    inner = (each for each in reversed(frames) if not _is_library(each))
-    return (frame := next(inner, None)) is not None and _is_ours(frame)
+    files = [sources.file_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for file in reversed(files):
+        if sources.is_safetrains(file) or not sources.is_machinery(file):
+            return sources.is_safetrains(file)
+    return False
 
 
 def clear_own_frames(error: BaseException) -> None:
@@ -26,21 +29,9 @@ def clear_own_frames(error: BaseException) -> None:
             seen.add(frame)
             own, frame = frame, frame.f_back
             is_function = own.f_code.co_flags & inspect.CO_OPTIMIZED  # A module's are its globals.
-            if is_function and (_is_ours(own) or _package(own) == "contextlib"):
+            file = sources.file_of(own)
+            if is_function and (sources.is_safetrains(file) or file == contextlib.__file__):
                 with contextlib.suppress(RuntimeError):  # It is still running.
                     own.clear()
                     if isinstance(own.f_locals, dict):  # Before Python 3.13 it is a copy.
                         own.f_locals.clear()
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-def _is_ours(frame: FrameType) -> bool:
-    is_recipe = str(frame.f_globals.get("__name__")).startswith("safetrain.recipes.")
-    return _package(frame) == "safetrain" and not is_recipe
-
-
-def _is_library(frame: FrameType) -> bool:
-    return _package(frame) == "torch" or _package(frame) in sys.stdlib_module_names

@@ -12,10 +12,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from safetrain.compat import cpython
+
 Item = TypeVar("Item")
 CPU = torch.device("cpu")
 _TWISTER_BYTES = 4 * (624 + 1)  # Its words, and the position among them.
-_latest_numpy: dict[bytes, dict[str, Any]] = {}
+_latest: dict[str, tuple[Any, Any]] = {}  # By stream: its memory, and its state as listed.
 
 
 def seed_plainly(seed: int) -> None:
@@ -43,12 +45,22 @@ def reseed(*key: object, device: torch.device = CPU) -> None:
 
 def capture(device: torch.device = CPU) -> dict[str, Any]:
     """The streams' states."""
-    state = {"torch": torch.get_rng_state(), "python": random.getstate()}
+    state = {"torch": torch.default_generator.get_state(), "python": _python_state()}
     if numpy := sys.modules.get("numpy.random"):  # Else nothing can have drawn from it.
         state["numpy"] = _numpy_state(numpy)
     if device.type not in ("cpu", "meta"):
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
+
+
+def _python_state() -> Any:
+    """Listing it takes ten times as long as seeing that nothing has been drawn."""
+    raw, latest = cpython.random_state(), _latest.get("python")
+    if latest is None or latest[0] != raw:
+        latest = raw, random.getstate()
+        if cpython.random_state() == raw:  # Else another thread has drawn meanwhile.
+            _latest["python"] = latest
+    return latest[1]
 
 
 def _numpy_state(numpy: Any) -> dict[str, Any]:
@@ -57,11 +69,11 @@ def _numpy_state(numpy: Any) -> dict[str, Any]:
     if type(generator) is not numpy.MT19937:
         return numpy.get_state(legacy=False)
     raw = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
-    state = _latest_numpy.get(raw)
-    if state is None or state["has_gauss"]:  # A spare normal is drawn without the generator.
-        _latest_numpy.clear()
-        state = _latest_numpy[raw] = numpy.get_state(legacy=False)
-    return state
+    latest = _latest.get("numpy")
+    # A spare normal is drawn without the generator.
+    if latest is None or latest[0] != raw or latest[1]["has_gauss"]:
+        latest = _latest["numpy"] = raw, numpy.get_state(legacy=False)
+    return latest[1]
 
 
 def restore(state: dict[str, Any], device: torch.device = CPU) -> None:

@@ -14,13 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetrain.compat import autograd
+from safetrain.compat import autograd, modes
 from safetrain.errors import PrecisionError
 from safetrain.guard.state.contents import items_of, refill, values_in
-from safetrain.guard.state.reach import Reach
+from safetrain.guard.state.reach import Reach, is_leaf
 from safetrain.guard.state.snapshot import Snapshot
 from safetrain.precision.mode import Observer, active_mode
-from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import is_dense_float, tensors_in, widen
 
 Convert = Callable[[Tensor], Tensor]
@@ -64,21 +63,15 @@ class Masks(Observer):
 class Inputs:
     """Puts a leaf in the place of each tensor that brings the caller's graph into a call."""
 
-    def __init__(
-        self, reach: Reach, tree: ModelTree, arguments: Any, known: Mapping[int, Tensor]
-    ) -> None:
+    def __init__(self, reach: Reach, arguments: Any, known: Mapping[int, Tensor]) -> None:
         self._known = known  # Leaves to use again.
         self.leaves: dict[int, Tensor] = {}  # By the id of the original.
         self.originals: dict[int, Tensor] = {}  # By the id of the leaf.
         self.arguments = converted(self._cut, arguments)
-        held = [container for container, _ in reach.held] if reach.has_graphs else []
-        # `functional_call` puts such tensors among the parameters, and a stateful RNN in a buffer.
-        slots = (*tree.parameter_slots, *reach.buffers)
-        held += [owner for owner, _, each in slots if each is not None and not each.is_leaf]
-        self._containers = [each for each in held if convert_items(self._cut, each)]
+        holders = reach.holders if reach.has_graphs else ()
+        self._containers = [each for each in holders if convert_items(self._cut, each)]
         if self._containers:
-            reach.buffers = [(owner, name, owner[name]) for owner, name, _ in reach.buffers]
-        reach.held.clear()  # It would keep the caller's graph alive.
+            reach.read_again()
 
     def alias(self) -> tuple[Any, list[Tensor]]:
         """Begin a pass. The arguments to call with, and an alias of each leaf."""
@@ -113,24 +106,34 @@ class Outputs:
 
     def __init__(self, value: Any, snapshot: Snapshot, aliases: Sequence[Tensor] = ()) -> None:
         self._box, self.aliases = [value], aliases
-        self.changed = [
-            (container, set(map(id, values_in(before))))
-            for container, before in snapshot.contents.changed()
-        ]
+        self.changed = [(each, set(map(id, values_in(old)))) for each, old in snapshot.changed()]
         self._places: list[tuple[Any, Collection[int]]] = [(self._box, ()), *self.changed]
-        new = (
+        # Older tensors that an edit in place has made part of the pass's graph.
+        older = snapshot.reach.leaves
+        with modes.without_torch_function():
+            self.edited = list(itertools.filterfalse(is_leaf, older))
+        self.edited += itertools.compress(aliases, autograd.versions(aliases)) if aliases else ()
+        self._wholes: dict[int, Tensor] = {}
+        self._is_one_tensor = type(value) is Tensor and not (
+            self.changed or self.edited or vars(value) or id(value) in map(id, aliases)
+        )
+        if self._is_one_tensor:
+            self.tensors, self.own, self.roots = [value], [0], {} if value.is_leaf else {0: value}
+        else:
+            self._search(snapshot, older)
+
+    def _search(self, snapshot: Snapshot, older: list[Tensor]) -> None:
+        aliases, self.edited = self.aliases, list({id(x): x for x in self.edited}.values())
+        new = [
             each
             for container, old in self._places
             for each in values_in(items_of(container))
             if id(each) not in old
-        )
-        self._places += [(each, ()) for each in Reach(new, after=snapshot.reach).containers]
-        # Older tensors that an edit in place has made part of the pass's graph.
-        older = (*snapshot.reach.leaves, *(each for _, _, each in snapshot.buffers.slots))
-        self.edited = [each for each in older if each is not None and not each.is_leaf]
-        self.edited += [alias for alias in aliases if autograd.version(alias)]
+        ]
+        made = Reach(new, snapshot.contents, has_made=True)
+        self._places += [(each, ()) for each in (*made.containers, *made.assigned.values())]
         # Once for each place where it is, so that the order is the same in every plan.
-        self.tensors: list[Tensor] = []
+        self.tensors = []
         self._convert(self._note)
         self.tensors += self.edited
         untouched = {id(alias) for alias in aliases if not autograd.version(alias)}
@@ -153,6 +156,9 @@ class Outputs:
 
         ``mask`` is a number that the pass could only write as fp16's lowest.
         """
+        if self._is_one_tensor and mask is None:
+            (tensor,) = self.tensors
+            return replacements[id(tensor)] if id(tensor) in replacements else widen(tensor)
         known = dict(replacements)
         for each in self.tensors:
             whole = self._wholes.get(id(each), each)
@@ -200,7 +206,7 @@ class Outputs:
 
 
 def _wholes(
-    outputs: Sequence[Tensor], older: Sequence[Tensor | None], aliases: Sequence[Tensor]
+    outputs: Sequence[Tensor], older: Sequence[Tensor], aliases: Sequence[Tensor]
 ) -> dict[int, Tensor]:
     """For each output that overlaps another in new memory, a tensor that covers all of it."""
     groups: dict[int, list[Tensor]] = defaultdict(list)
@@ -208,7 +214,7 @@ def _wholes(
         groups[autograd.storage_id(each)].append(each)
     shared = {key: group for key, group in groups.items() if _may_overlap(group)}
     for tensor in (*older, *aliases) if shared else ():
-        if tensor is not None and is_dense_float(tensor):
+        if is_dense_float(tensor):
             shared.pop(autograd.storage_id(tensor), None)
     found: dict[int, Tensor] = {}
     for group in shared.values():
@@ -267,4 +273,4 @@ def convert_items(convert: Convert, container: Any, old: Collection[int] = ()) -
 
 
 def _has_graph(value: Any) -> bool:
-    return Reach([value], after=Reach(())).has_graphs
+    return Reach([value], has_made=True).has_graphs

@@ -39,7 +39,7 @@ class Call(Observer):
         self.place = engine.tree.names.get(id(module), "")
         modules = [] if module is None else [module]
         reach = reach_of(engine.tree, modules, [*args, *kwargs.values()])
-        self.inputs = Inputs(reach, engine.tree, (args, tuple(kwargs.items())), leaves or {})
+        self.inputs = Inputs(reach, (args, tuple(kwargs.items())), leaves or {})
         self.snapshot = Snapshot(reach, engine.device)
         self.inner = InnerDifferentiation(self.snapshot)
         self.masks, self.first_node, self._results = Masks(), 0, 0
@@ -61,6 +61,7 @@ class Call(Observer):
         try:
             with torch.enable_grad():
                 (args, kwargs), aliases = self.inputs.alias()
+                self.snapshot.follow(aliases)
                 return call_place(mode, self.place, self.forward, args, dict(kwargs)), aliases
         finally:
             capturing.reset(outer)
@@ -71,7 +72,7 @@ class Call(Observer):
 
     def can_be_audited(self) -> bool:
         """Not while a checkpoint repeats it, nor before lazy layers have drawn their weights."""
-        is_lazy = any(private.is_lazy(vars(each)) for each in self.snapshot.reach.modules)
+        is_lazy = any(private.is_lazy(vars(each)) for each in self.snapshot.reach.lazy)
         return not is_lazy and autograd.running_backward() is None
 
     def outputs(self, computed: tuple[Any, list[Tensor]]) -> Outputs:

@@ -117,13 +117,13 @@ class Wrapper:
         """See what has changed since the last call."""
         engine = self.engine
         setup, trains = engine.setup, torch.is_grad_enabled()
-        engine.refresh(trains=trains)  # First, as the device says which autocast block counts.
+        # First, as the device says which autocast block counts.
+        engine.refresh(trains=trains, part=module)
         if self.follows_autocast:
             self._choose_dtype(module, forward)
         if engine.setup is not setup:
-            engine.refresh(trains=trains)
-        kinds = list(map(type, engine.tree.all_modules()))
-        if engine.tree.names is not self._names or kinds != self._kinds:
+            engine.refresh(trains=trains, part=module)
+        if engine.tree.names is not self._names:
             self._survey()
         self._steps.note_call()
         trainers.join(self.controls)
@@ -223,8 +223,7 @@ class Wrapper:
 
     def _survey(self) -> None:
         tree = self.engine.tree
-        # `fully_shard` changes a module's class.
-        self._names, self._kinds = tree.names, list(map(type, tree.all_modules()))
+        self._names = tree.names
         self._units = Units(tree, self._met_collectives)
         self._cover(self)
 

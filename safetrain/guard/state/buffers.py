@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,32 +23,62 @@ _LARGE = 2**16
 _SHORT = 4096  # Elements: as in a bias or a gain, whose copy costs less than its own norm.
 # The ids of buffer dicts that have held a mask. Only a hint, which spares a second read.
 _with_masks: set[int] = set()
+_facts = operator.attrgetter("dtype", "device", "shape", "requires_grad")
+_requires_grad, _tensor = operator.attrgetter("requires_grad"), operator.itemgetter(2)
+
+
+class Grouping:
+    """Sorts buffers by how they are copied. It serves again while they keep dtype and shape."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self.slots = [slot for slot in slots if not nn.parameter.is_lazy(slot[2])]
+        self.unusual: list[Tensor] = []  # Copied one by one.
+        self.large: list[Tensor] = []  # Copied only before they are written to.
+        self.groups: dict[tuple[torch.dtype, torch.device, int], list[Tensor]] = defaultdict(list)
+        self.shapes: dict[int, torch.Size] = {}  # Of the grouped ones, by id.
+        for owner, _, tensor in self.slots:
+            if tensor is None:
+                continue
+            if not (type(tensor) is Tensor and _is_plain(tensor)):
+                self.unusual.append(tensor)
+            elif tensor.numel() > _LARGE and isinstance(owner, dict):  # Not TorchScript's.
+                self.large.append(tensor)
+            else:
+                self.groups[tensor.dtype, tensor.device, tensor.ndim].append(tensor)
+                self.shapes[id(tensor)] = tensor.shape
+        self._plain = [*itertools.chain(*self.groups.values()), *self.large]
+        self._facts = list(map(_facts, self._plain))
+        self.columns = list(zip(*self.slots, strict=True)) or [(), (), ()]
+        self.checked = [x for x in self.slots if id(x[2]) in self.shapes and x[2].dtype in _CHECKED]
+
+    def is_current(self) -> bool:
+        return list(map(_facts, self._plain)) == self._facts
+
+
+_NO_BUFFERS = Grouping(())
 
 
 class Buffers:
     """Every buffer's identity and value: forward code may rebind one, or edit it in place."""
 
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        self._all_slots = slots
-        self.slots = [slot for slot in slots if not nn.parameter.is_lazy(slot[2])]
-        self._singly: dict[int, Tensor] = {}
-        self._large: dict[int, Tensor] = {}  # By storage. Copied only before they are written to.
-        self._groups: dict[tuple[torch.dtype, torch.device, int], list[Tensor]] = {}
-        self._shapes: dict[int, torch.Size] = {}  # Of the grouped ones, by id.
-        for owner, _, tensor in self.slots:
-            if tensor is None:
-                continue
-            if not (type(tensor) is Tensor and _is_plain(tensor)):
-                self._singly[id(tensor)] = tensor.detach().clone()
-            elif tensor.numel() > _LARGE and isinstance(owner, dict):  # Not TorchScript's.
-                self._large[autograd.storage_id(tensor)] = tensor
-            else:
-                self._groups.setdefault((tensor.dtype, tensor.device, tensor.ndim), []).append(
-                    tensor
-                )
-                self._shapes[id(tensor)] = tensor.shape
+    def __init__(self, slots: Sequence[Slot], grouping: Grouping | None = None) -> None:
+        if grouping is None or not grouping.is_current():
+            grouping = Grouping(slots) if slots else _NO_BUFFERS
+        self._all_slots, self._grouping, self.slots = slots, grouping, grouping.slots
+        self._shapes, unusual, large = grouping.shapes, grouping.unusual, grouping.large
+        self._singly = {id(each): each.detach().clone() for each in unusual} if unusual else {}
+        self._large = dict(zip(map(autograd.storage_id, large), large, strict=True))
         with modes.without_autocast():  # The user's own may be on.
-            self._flat = list(map(_end_to_end, self._groups.values()))
+            self._flat = list(map(_end_to_end, grouping.groups.values()))
+
+    def rebound(self) -> list[Slot]:
+        """The slots that hold another tensor now, or none."""
+        owners, names, tensors = self._grouping.columns
+        try:
+            now: list[Any] = list(map(operator.getitem, owners, names))
+        except KeyError:
+            now = list(map(_get, owners, names))
+        return list(itertools.compress(self.slots, map(operator.is_not, now, tensors)))
 
     def before_write(self, target: Tensor) -> bool:
         """Whether the edit can be undone from here."""
@@ -74,6 +108,10 @@ class Buffers:
 
     def changeable(self) -> list[tuple[Slot, Tensor]]:
         """The floating buffers that a pass may have changed, each with its present tensor."""
+        if not (self._singly or self.rebound()):
+            checked = self._grouping.checked
+            if not any(map(_requires_grad, tensors := list(map(_tensor, checked)))):
+                return list(zip(checked, tensors, strict=True))
         found = []
         for slot in self.slots:
             now = _get(slot[0], slot[1])
@@ -93,7 +131,7 @@ class Buffers:
     @functools.cached_property
     def _copies(self) -> dict[int, Tensor]:
         copies: dict[int, Tensor] = {}
-        for group, flat in zip(self._groups.values(), self._flat, strict=True):
+        for group, flat in zip(self._grouping.groups.values(), self._flat, strict=True):
             shapes = [self._shapes[id(tensor)] for tensor in group]
             parts = flat.split([shape.numel() for shape in shapes])
             copies.update(zip(map(id, group), map(Tensor.view, parts, shapes), strict=True))
@@ -106,7 +144,7 @@ class BufferCheck:
     def __init__(self, buffers: Buffers) -> None:
         self._buffers, self._found = buffers, buffers.changeable()
         self._now = [now for _, now in self._found]
-        self._in_detail = any(id(slot[0]) in _with_masks for slot, _ in self._found)
+        self._in_detail = not _with_masks.isdisjoint([id(slot[0]) for slot, _ in self._found])
         self.norms = self._detailed() if self._in_detail else joined_norms(self._now)
 
     def passes(self, norms: list[float]) -> bool:

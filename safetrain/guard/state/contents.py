@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import collections
-import itertools
+import copy
 import operator
 import random
 from collections.abc import Iterable
@@ -12,89 +11,78 @@ from typing import Any
 import torch
 
 from safetrain.compat import modules as private
-from safetrain.guard.state.reach import Reach, Variable
-from safetrain.runtime.tensors import map_tuples, widen
+from safetrain.guard.state.reach import Reach
+from safetrain.runtime.listing import Attributes, Listing, Variable, plain_type
 
 # Copying this many items takes about 0.2 ms. A longer list or dict only loses what was added.
 _LONGEST = 2**16
-_flat = itertools.chain.from_iterable
 
 
 class Contents:
     """The items of each container within reach, and the state of each generator and array."""
 
     def __init__(self, reach: Reach) -> None:
-        self._modules = reach.modules
-        self._attributes = list(map(vars, reach.modules))
-        self._attribute_copies = list(map(dict.copy, self._attributes))
-        self._members = list(_flat(map(private.members, self._attributes)))
-        self._member_copies = list(map(dict, self._members))
-        hooked = map(any, map(private.forward_hooks, self._attributes))
-        self._hooks = {
-            id(each): list(map(dict, private.hook_settings(each)))
-            for each in itertools.compress(self._attributes, hooked)
-        }
-        self._containers = [(each, items_of(each)) for each in reach.containers]
-        self._states = [(each, _state_of(each)) for each in reach.stateful]
+        self._reach, self._readings = reach, list(reach.readings)
+        self._restored, self._own = reach.restored, reach.own_ids()
+        if reach.containers or reach.assigned:
+            self._readings.append(reach.listing().read())
+        self._copies: list[tuple[Any, Any]] = []  # As `items_of` gives them.
+        if reach.long:
+            self._copies = [(each, len(each)) for each in filter(_is_too_long, reach.long)]
+            self._readings.append(Listing([x for x in reach.long if not _is_too_long(x)]).read())
+        self._states = list(map(_state_of, reach.stateful))
+
+    def __contains__(self, key: object) -> bool:
+        """Whether the container with this id is put back."""
+        return key in self._own or key in self._restored
 
     def add(self, container: Any, items: Any) -> None:
-        self._containers.append((container, items))
+        self._own.add(id(container))
+        self._copies.append((container, items))
 
-    def restore(self) -> None:
-        for module, now, saved in zip(
-            self._modules, self._attributes, self._attribute_copies, strict=True
-        ):
-            if not private.is_lazy(saved):
-                # Never emptied, as another thread may be running it. `forward` is a pass's own.
-                for name in now.keys() - saved.keys() - {"forward"}:
-                    del now[name]
-                now.update(item for item in saved.items() if item[0] != "forward")
-                if id(now) in self._hooks or any(private.forward_hooks(now)):
-                    hooks: Any = self._hooks.get(id(now), itertools.repeat({}))
-                    for container, items in zip(private.hook_settings(now), hooks, strict=False):
-                        refill(container, items)
-            elif not private.is_lazy(now):  # It stays initialised, but has seen no data.
-                getattr(module, "reset_running_stats", lambda: None)()
-        for container, items in (
-            *zip(self._members, self._member_copies, strict=True),
-            *self._containers,
-        ):
-            refill(container, items)
-        for value, state in self._states:
-            _set_state(value, state)
+    def present(self) -> Contents:
+        """The same containers as they are now."""
+        now = copy.copy(self)
+        now._readings = [each.listing.read() for each in self._readings]
+        now._copies = [(each, items_of(each)) for each, _ in self._copies]
+        now._states = list(map(_state_of, self._reach.stateful))
+        return now
 
     def changed(self) -> list[tuple[Any, Any]]:
         """Each container that holds something else now, with the items that it had."""
-        found = [(each, items) for each, items in self._containers if _has_changed(each, items)]
-        for now, saved in (
-            (self._attributes, self._attribute_copies),
-            (self._members, self._member_copies),
-        ):
-            if _differ(now, saved):
-                found += [pair for pair in zip(now, saved, strict=True) if _has_changed(*pair)]
+        found = [pair for pair in self._copies if _has_changed(*pair)] if self._copies else []
+        for reading in self._readings:
+            if changes := reading.listing.changes(reading):
+                found += [pair for pair in changes if id(pair[0]) in self]
         return found
 
-    def widen_new_attributes(self) -> None:
-        """State that forward leaves on a module, as a stateful RNN does, must suit fp32 code."""
-        for each, items in self._containers:
-            if isinstance(each, Variable) and (value := each.get()) is not items[0]:
-                refill(each, [map_tuples(widen, value)])
-        if not _differ(self._attributes, self._attribute_copies):
-            return
-        for now, saved in zip(self._attributes, self._attribute_copies, strict=True):
-            if _differ([now], [saved]):
-                for name in [name for name in now if now[name] is not saved.get(name)]:
-                    now[name] = map_tuples(widen, now[name])
+    def restore(self) -> None:
+        changed = self.changed()
+        born = [x for x, items in changed if type(items) is Attributes and private.is_lazy(items)]
+        # A lazy module stays initialised, without its hook, but has seen no data.
+        kept = {id(each) for own in born for each in (own, *private.hook_settings(own))}
+        for container, items in changed:
+            if id(container) not in kept:
+                refill(container, items)
+        for module in self._reach.lazy:
+            if id(vars(module)) in kept and not private.is_lazy(vars(module)):
+                getattr(module, "reset_running_stats", lambda: None)()
+        for value, state in zip(self._reach.stateful, self._states, strict=True):
+            _set_state(value, state)
+
+
+def _is_too_long(container: Any) -> bool:
+    return len(container) > _LONGEST and isinstance(container, list | dict)
 
 
 def items_of(container: Any) -> Any:
     """A dict of a dict's items and a list of any other's; of a very long one, only the length."""
     if isinstance(container, Variable):
         return [container.get()]
-    if len(container) > _LONGEST and isinstance(container, list | dict):
+    if _is_too_long(container):
         return len(container)
     if isinstance(container, dict):
-        return dict(_plain_type(container).items(container))
+        return dict(plain_type(container).items(container))
     return list(container)
 
 
@@ -104,6 +92,8 @@ def values_in(items: Any) -> Iterable[Any]:
 
 
 def _has_changed(container: Any, items: Any) -> bool:
+    if isinstance(items, int):
+        return len(container) != items
     now, before = list(values_in(items_of(container))), values_in(items)
     return len(now) != len(list(before)) or any(map(operator.is_not, now, before))
 
@@ -114,27 +104,22 @@ def refill(container: Any, items: Any) -> None:
         if container.get() is not items[0]:
             container.set(items[0])
         return
-    plain = _plain_type(container)
+    plain = plain_type(container)
     if isinstance(items, int):
         for _ in range(len(container) - items):
             (plain.popitem if isinstance(container, dict) else plain.pop)(container)
     elif isinstance(container, dict):
         for key in [key for key in container if key not in items]:
             plain.__delitem__(container, key)
-        if not all(map(operator.is_, container, items)):
-            plain.clear(container)  # For the order.
+        # For the order. But another thread may be running a module.
+        if not (isinstance(items, Attributes) or all(map(operator.is_, container, items))):
+            plain.clear(container)
         for key, value in items.items():
             if dict.get(container, key, plain) is not value:
                 plain.__setitem__(container, key, value)
     elif len(container) != len(items) or not all(map(operator.is_, container, items)):
         plain.clear(container)
         (plain.update if plain is set else plain.extend)(container, items)
-
-
-def _plain_type(container: Any) -> Any:
-    """A subclass's own methods may refuse an edit, or do more than make it."""
-    kinds = collections.OrderedDict, dict, list, set, collections.deque
-    return next(kind for kind in kinds if isinstance(container, kind))
 
 
 def _state_of(value: Any) -> Any:
@@ -161,13 +146,3 @@ def _set_state(value: Any, state: Any) -> None:
 def _is_small_array(array: Any) -> bool:
     plain = type(array).__name__ == "ndarray" and not array.dtype.hasobject
     return plain and array.flags.writeable and array.size <= _LONGEST
-
-
-def _values(dicts: list[dict[str, Any]]) -> Iterable[Any]:
-    return _flat(map(dict.values, dicts))
-
-
-def _differ(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> bool:
-    if sum(map(len, first)) != sum(map(len, second)):
-        return True
-    return any(map(operator.is_not, _values(first), _values(second)))

@@ -7,27 +7,29 @@ closures and the globals of the user's own code. docs/api.md states its limits.
 from __future__ import annotations
 
 import collections
-import copy
 import dis
 import functools
 import io
-import os
+import itertools
+import operator
 import queue
 import random
 import sys
-import sysconfig
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from safetrain.compat import modes
 from safetrain.compat import modules as private
+from safetrain.guard.state.buffers import Grouping
 from safetrain.precision.tree import Slot
+from safetrain.runtime import sources
+from safetrain.runtime.listing import Listing, Reading, Variable
 
 # Each object costs about a microsecond in every step. A list for each of ImageNet's classes fits
 # in both limits, and a data set does not.
@@ -48,177 +50,169 @@ _SIGNS_OF_THREADS = (
     *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event),
     *(threading.Thread, queue.Queue, queue.SimpleQueue),
 )
-_LIBRARIES = (
-    *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
-    *(str(Path(each).parents[up]) + os.sep for each, up in ((__file__, 1), (torch.__file__, 0))),
-    "<frozen",
-)
-_PACKAGES = sys.stdlib_module_names | {"torch"}  # Some of their modules have no file.
-UNSET = object()
-
-
-class Variable(NamedTuple):
-    """A closure's cell, a global, a slot or an attribute of a class."""
-
-    owner: Any
-    name: str
-
-    def get(self) -> Any:
-        if type(self.owner) is dict:
-            return self.owner.get(self.name, UNSET)
-        if isinstance(self.owner, type):
-            return vars(self.owner).get(self.name, UNSET)
-        try:
-            return getattr(self.owner, self.name, UNSET)
-        except ValueError:  # A cell that has not been assigned yet.
-            return UNSET
-
-    def set(self, value: Any) -> None:
-        plain: Any = type if isinstance(self.owner, type) else object
-        if type(self.owner) is dict and value is UNSET:
-            del self.owner[self.name]
-        elif type(self.owner) is dict:
-            self.owner[self.name] = value
-        elif value is UNSET:
-            plain.__delattr__(self.owner, self.name)
-        else:
-            plain.__setattr__(self.owner, self.name, value)
+is_leaf = operator.attrgetter("is_leaf")
 
 
 class Reach:
     """What one walk has found.
 
-    A walk that comes ``after`` another is for what a call has made: it passes over what that
-    one found, and over code and modules. Walks that share ``seen`` find each thing once.
+    It passes over what has its id in ``known``, and adds the ids of the rest to ``seen``. One for
+    what a call ``has_made`` also passes over code and modules.
     """
 
+    # If it continues the walk of some modules: what that one's containers hold, the ids of those
+    # that a replay puts back, their buffers in groups, and `Snapshot.version`.
+    readings: Sequence[Reading] = ()
+    restored: Collection[int] = ()
+    grouping: Grouping | None = None
+    version = 0
+
     def __init__(
-        self, roots: Iterable[Any], after: Reach | None = None, seen: set[int] | None = None
+        self,
+        roots: Iterable[Any],
+        known: Container[int] = (),
+        seen: set[int] | None = None,
+        *,
+        has_made: bool = False,
     ) -> None:
-        self.modules: list[nn.Module] = []
+        # What a replay puts back.
+        self.modules: list[dict[str, Any]] = []  # The `__dict__` of each.
+        self.containers: list[Any] = []
+        self.long: list[Any] = []  # Containers whose items the walk has passed over.
+        self.assigned: dict[tuple[int, str], Variable] = {}
         self.buffers: list[Slot] = []
-        self.containers: list[Any] = []  # Without the modules' own dicts.
         self.stateful: list[Any] = []  # Generators and arrays.
-        self.held: list[tuple[Any, Iterable[Any]]] = []  # Containers that may hold tensors.
-        self.leaves: list[Tensor] = []  # The tensors that are part of no graph.
-        self.tensors: list[Tensor] = []  # All of them, with the parameters and buffers.
-        self.parameters: list[Tensor] = []
-        self.version = 0
-        self.has_graphs = False  # Whether it has met another.
-        # All that it has read: live views of values, variables, and containers that were too long.
-        self.views: list[Iterable[Any]] = []
-        self.variables: list[Variable] = []
-        self.long: list[Any] = []
-        self._seen = set(map(id, after.containers if after else ())) if seen is None else seen
-        self._longest = _LONGEST_MADE if after else LONGEST
-        self._walk(roots, after=after is not None)
+        # What the walk has only read.
+        self.read_only: list[Any] = []
+        self.variables: dict[tuple[int, str], Variable] = {}  # With the assigned ones.
+        self.tensors: list[Tensor] = []  # Parameters and buffers too.
+        self.holders: list[Any] = []  # The containers in which one with a graph may be.
+        self.lazy: list[nn.Module] = []
+        self.is_complete = True  # False if TorchScript keeps some state out of sight.
+        self.seen, self._known = set() if seen is None else seen, known
+        self._longest = _LONGEST_MADE if has_made else LONGEST
+        ignored = (None, *_CODE) if has_made else (None,)
+        with modes.without_torch_function():
+            self._walk(list(roots), ignored, _LONGEST_MADE if has_made else _MOST_OBJECTS)
+            self.leaves = list(filter(is_leaf, self.tensors))  # Those that are part of no graph.
 
-    def extended(self, roots: Iterable[Any]) -> Reach:
-        """Another, which also has what these roots lead to."""
-        more = copy.copy(self)
-        for name in ("modules", "buffers", "containers", "stateful", "held", "leaves", "_seen"):
-            vars(more)[name] = vars(self)[name].copy()
-        more.tensors, more.parameters = self.tensors.copy(), []
-        more.views, more.variables, more.long = [], [], []
-        more._walk([*roots, *private.parametrization_caches()], after=False)
-        more.parameters = self.parameters
-        return more
+    @property
+    def has_graphs(self) -> bool:
+        return len(self.leaves) < len(self.tensors)
 
-    def _walk(self, roots: Iterable[Any], *, after: bool) -> None:
-        ignored = (None, *_CODE) if after else (None,)
-        level, depth, limit = list(roots), 0, sys.maxsize
+    def own_ids(self) -> set[int]:
+        """Of the containers that a replay puts back, without those in ``restored``."""
+        return set(map(id, (*self.modules, *self.containers, *self.long, *self.assigned.values())))
+
+    def listing(self, *, with_read_only: bool = False) -> Listing:
+        if with_read_only:
+            containers = self.containers + self.read_only
+            return Listing(containers, list(self.variables.values()), self.modules)
+        return Listing(self.containers, list(self.assigned.values()), self.modules)
+
+    def read_again(self) -> None:
+        """After tensors in its containers have been replaced by leaves."""
+        self.readings = [each.listing.read() for each in self.readings]
+        self.buffers = [(owner, name, owner[name]) for owner, name, _ in self.buffers]
+        self.leaves += [each for _, _, each in self.buffers if each is not None and each.is_leaf]
+        self.grouping = None
+
+    def _walk(self, level: list[Any], ignored: Collection[Any], most: int) -> None:
+        depth, limit, seen, known = 0, sys.maxsize, self.seen, self._known
         while level:
             if depth == 3:  # The roots and their own attributes are never cut short.
-                limit = len(self._seen) + (_LONGEST_MADE if after else _MOST_OBJECTS)
+                limit = len(seen) + most
             following: list[Any] = []
             for value in level:
                 kind: type = type(value)
-                visit = _visitor(kind)
-                if visit not in ignored and id(value) not in self._seen and len(self._seen) < limit:
-                    self._seen.add(id(value))
+                visit, key = _visitor(kind), id(value)
+                if not (visit in ignored or key in seen or key in known or len(seen) >= limit):
+                    seen.add(key)
                     following += visit(self, value)  # type: ignore[misc]
             level, depth = following, depth + 1
 
     def _module(self, root: nn.Module) -> list[Any]:
         found: list[Any] = []
-        subtree, seen = [root], self._seen
+        subtree, seen = [root], self.seen
         for module in subtree:
             attributes = private.attributes(module)
-            children, parameters, buffers = private.members(attributes)
-            self.views.append(attributes.values())
+            members = children, parameters, buffers = private.members(attributes)
             for child in children.values():
-                if child is not None and id(child) not in seen:
+                if not (child is None or id(child) in seen or id(child) in self._known):
                     seen.add(id(child))
                     subtree.append(child)
-            if isinstance(children, dict):
-                self.views += children.values(), parameters.values(), buffers.values()
-            self.parameters += [each for each in parameters.values() if each is not None]
-            self.tensors += [x for x in (*parameters.values(), *buffers.values()) if x is not None]
             if isinstance(module, DistributedDataParallel) or private.is_compiled_wrapper(module):
+                self.read_only.append(children)
                 continue
-            if buffers:
+            if parameters or buffers:
+                tensors = *parameters.values(), *buffers.values()
+                self.tensors += [each for each in tensors if each is not None]
                 self.buffers += [(buffers, name, value) for name, value in buffers.items()]
-            if not isinstance(buffers, dict):  # TorchScript keeps its state out of sight.
+            if not isinstance(buffers, dict):
+                self.is_complete = False
+                self.read_only.append([module.training])
                 continue
-            self.modules.append(module)
+            self.modules.append(attributes)
+            self.containers += *members, *private.hook_settings(attributes)
+            # `functional_call` puts tensors with graphs among the parameters.
+            self.holders += filter(None, (parameters, buffers))
+            self.lazy += [module] if private.is_lazy(attributes) else []
             own = [v for k, v in attributes.items() if k not in _SKIPPED and type(v) not in ATOMS]
-            if own:
-                self.held.append((attributes, own))
-                found += own
-            for hooks in private.forward_hooks(attributes):
-                found += hooks.values()
-                self.views.append(hooks.values())
+            found += self._held_by(attributes, own) if own else ()
             if any(private.all_hooks(attributes)):  # They may keep their notes on the parameters.
                 found += [vars(each) for each in parameters.values() if each is not None]
+                found += [x for each in private.forward_hooks(attributes) for x in each.values()]
             kind: type = type(module)
             if _is_users(kind):
                 found.append(kind)
         return found
 
+    def _held_by(self, container: Any, values: list[Any]) -> list[Any]:
+        if any(map(isinstance, values, itertools.repeat((Tensor, tuple)))):
+            self.holders.append(container)
+        return values
+
     def _container(self, container: Any) -> Iterable[Any]:
-        self.containers.append(container)
         if len(container) > self._longest:
             self.long.append(container)
             return ()
+        self.containers.append(container)
         values = dict.values(container) if isinstance(container, dict) else container
-        self.views.append(values)
         own = [value for value in list(values) if type(value) not in ATOMS]
-        if own and not isinstance(container, set):
-            self.held.append((container, own))
+        own = self._held_by(container, own) if own and not isinstance(container, set) else own
         attributes = getattr(container, "__dict__", None)
         return [*own, attributes] if attributes else own
 
     def _tuple(self, values: tuple[Any, ...]) -> Iterable[Any]:
-        return tuple.__iter__(values) if tuple.__len__(values) <= self._longest else ()
+        if tuple.__len__(values) > self._longest:
+            return ()
+        self.read_only.append(plain := tuple.__getitem__(values, slice(None)))
+        return plain
 
     def _tensor(self, tensor: Tensor) -> Iterable[Any]:
         self.tensors.append(tensor)
-        if tensor.is_leaf:
-            self.leaves.append(tensor)
-        else:
-            self.has_graphs = True
         return (vars(tensor),) if type(tensor) is Tensor and vars(tensor) else ()
 
     def _object(self, value: Any) -> Iterable[Any]:
         attributes = getattr(value, "__dict__", {})
         if any(isinstance(each, _SIGNS_OF_THREADS) for each in list(attributes.values())):
-            self.views.append(attributes.values())
+            self.read_only.append(attributes)
             return [each for each in list(attributes.values()) if isinstance(each, nn.Module)]
         kind: type = type(value)
-        slots = [self._variable(Variable(value, name), True) for name in _slots(kind)]
+        slots = [self._variable(value, name, True) for name in _slots(kind)]
         return [attributes, *slots, kind]
 
     def _class(self, kind: type) -> Iterable[Any]:
         found = []
         for base in filter(_is_users, kind.__mro__):
-            self.views.append(vars(base).values())
+            self.read_only.append(vars(base))
             for name, value in list(vars(base).items()):
                 if type(value) in _FUNCTIONS:
                     found.append(getattr(value, _FUNCTIONS[type(value)], value))
                 elif not (
                     name.startswith(("__", "_abc_", "_field")) or hasattr(type(value), "__get__")
                 ):
-                    found.append(self._variable(Variable(base, name), True))
+                    found.append(self._variable(base, name, True))
         return found
 
     def _function(self, function: types.FunctionType) -> Iterable[Any]:
@@ -227,21 +221,23 @@ class Reach:
         found = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         found.append(vars(function) or None)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            found.append(self._variable(Variable(cell, "cell_contents"), name in assigned))
+            found.append(self._variable(cell, "cell_contents", name in assigned))
         for name in names:
-            found.append(self._variable(Variable(function.__globals__, name), name in assigned))
+            found.append(self._variable(function.__globals__, name, name in assigned))
         # Of a module of the user's own, such as `config`, only what the code names.
-        for each in [each for each in found if type(each) is types.ModuleType and _is_own(each)]:
+        for each in [each for each in found if type(each) is types.ModuleType and _is_users(each)]:
             named = vars(each).keys() & code.co_names
-            found += [self._variable(Variable(vars(each), name), True) for name in sorted(named)]
+            found += [self._variable(vars(each), name, True) for name in sorted(named)]
         return found
 
-    def _variable(self, variable: Variable, assigned: bool) -> Any:
-        value = variable.get()
-        self.variables.append(variable)
-        if assigned or (isinstance(value, Tensor) and value.grad_fn is not None):
-            self.containers.append(variable)
-            self.held.append((variable, [value]))
+    def _variable(self, owner: Any, name: str, is_assigned: bool) -> Any:
+        if (key := (id(owner), name)) not in self.variables:
+            self.variables[key] = Variable(owner, name)
+        value = (variable := self.variables[key]).get()
+        has_graph = isinstance(value, Tensor) and value.grad_fn is not None
+        if (is_assigned or has_graph) and key not in self.assigned:
+            self.assigned[key] = variable
+            self._held_by(variable, [value])
         return value
 
     def _method(self, method: types.MethodType) -> Iterable[Any]:
@@ -302,20 +298,15 @@ def _slots(kind: type) -> list[str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_users(kind: type) -> bool:
-    return _is_own(sys.modules.get(kind.__module__) or types.ModuleType(kind.__module__))
-
-
-def _is_own(module: types.ModuleType) -> bool:
-    file, package = vars(module).get("__file__") or "", module.__name__.partition(".")[0]
-    return package not in _PACKAGES and not file.startswith(_LIBRARIES)
+def _is_users(value: type | types.ModuleType) -> bool:
+    return sources.is_users(sources.file_of(value))
 
 
 @functools.lru_cache(maxsize=4096)
 def _variables(code: types.CodeType) -> tuple[list[str], set[str]]:
     """The globals that the user's code uses, and the globals and cells that any code assigns."""
     instructions = list(_instructions(code))
-    followed = not code.co_filename.startswith(_LIBRARIES)
+    followed = sources.is_users(code.co_filename)
     used = (each.argval for each in instructions if each.opname.endswith("_GLOBAL") and followed)
     stores = "STORE_GLOBAL", "STORE_DEREF"
     return list(dict.fromkeys(used)), {e.argval for e in instructions if e.opname in stores}

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from safetrain.compat import autograd
-from safetrain.compat import modules as private
 from safetrain.guard.state.buffers import Buffers
-from safetrain.guard.state.contents import Contents
+from safetrain.guard.state.contents import Contents, refill
 from safetrain.guard.state.reach import Reach
 from safetrain.guard.state.writes import Writes
 from safetrain.precision.mode import Observer
 from safetrain.runtime import random_streams
-from safetrain.runtime.tensors import HALF
-
-_kind = operator.attrgetter("dtype", "requires_grad")
+from safetrain.runtime.listing import Attributes, Variable
+from safetrain.runtime.tensors import map_tuples, widen
 
 
 class Snapshot(Observer):
@@ -32,24 +31,40 @@ class Snapshot(Observer):
         if device.type == "cuda" and torch.cuda.device_count() > 1:  # A model may span several.
             reach.stateful += torch.cuda.default_generators
         self.random = random_streams.capture(device)
-        self.contents, self.buffers = Contents(reach), Buffers(reach.buffers)
+        self.contents, self.buffers = Contents(reach), Buffers(reach.buffers, reach.grouping)
         self._writes = Writes()
         self._counters = autograd.versions(reach.tensors)
+        self._aliases: Sequence[Tensor] = ()
+        self._changed: list[tuple[Any, Any]] | None = None  # Once a pass has been accepted.
         # Equal for two calls if the modules' Python state is, whatever their tensors' values.
-        self.version = reach.version, hash(tuple(map(_kind, reach.parameters)))
+        self.version = reach.version
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
         # What a lazy module is about to allocate has no values to go back to.
-        lazy = [module for module in reach.modules if private.is_lazy(vars(module))]
-        self._unborn = {id(each) for m in lazy for each in (*m.parameters(), *m.buffers())}
+        self._unborn: set[int] = set()
+        for module in reach.lazy:
+            self._unborn.update(map(id, (*module.parameters(), *module.buffers())))
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether it has been copied already, as a small buffer is before the call."""
+        return self.buffers.has_copy(tensor)
+
+    def follow(self, aliases: Sequence[Tensor]) -> None:
+        """A pass gets these in the place of older tensors. They count its writes by themselves."""
+        self._aliases = aliases
 
     def has_unsaved_writes(self) -> bool:
         """Whether a tensor has been edited in place, by its version counter, and has no copy."""
-        tensors = self.reach.tensors
-        edited = compress(tensors, map(operator.ne, autograd.versions(tensors), self._counters))
+        tensors, aliases = self.reach.tensors, self._aliases
+        edited = [*compress(tensors, map(operator.ne, autograd.versions(tensors), self._counters))]
+        edited += compress(aliases, autograd.versions(aliases))
         return not all(
-            self.buffers.has_copy(each) or self._writes.has_copy(each) or id(each) in self._unborn
+            self.holds(each) or self._writes.has_copy(each) or id(each) in self._unborn
             for each in edited
         )
+
+    def changed(self) -> list[tuple[Any, Any]]:
+        """Each container in which the pass has left something else, with the items that it had."""
+        return self.contents.changed() if self._changed is None else self._changed
 
     def on_start(self) -> None:
         self._writes.begin()
@@ -67,8 +82,7 @@ class Snapshot(Observer):
 
     def on_hook(self, handle: RemovableHandle) -> None:
         hooks = handle.hooks_dict_ref()
-        if hooks is not None and not any(each is hooks for each in self.reach.containers):
-            self.reach.containers.append(hooks)
+        if hooks is not None and id(hooks) not in self.contents:
             self.contents.add(hooks, {key: hooks[key] for key in hooks if key != handle.id})
 
     def save_gradients(self, leaves: Iterable[Tensor]) -> None:
@@ -79,13 +93,14 @@ class Snapshot(Observer):
     def present(self) -> Snapshot:
         """The same things as they are now. To return to it, restore this snapshot first."""
         now = copy.copy(self)
-        now.random, now.contents = random_streams.capture(self._device), Contents(self.reach)
+        now.random, now.contents = random_streams.capture(self._device), self.contents.present()
         now.buffers, now._writes = self.buffers.present(), self._writes.present()
         now._gradients = {}
         now.save_gradients(leaf for leaf, _ in self._gradients.values())
         return now
 
     def restore(self) -> None:
+        self._changed, self._aliases = None, ()
         self.contents.restore()
         self._writes.restore()
         self.buffers.restore()
@@ -95,10 +110,16 @@ class Snapshot(Observer):
 
     def widen(self, quantised: Collection[int]) -> None:
         """Keep buffers and attributes in fp32, also one that is now a 16-bit activation."""
-        self.contents.widen_new_attributes()
-        for owner, name, _ in (x for x in self.buffers.slots if id(x[0]) not in quantised):
-            if name in owner and (buffer := owner[name]) is not None and buffer.dtype in HALF:
-                owner[name] = buffer.float()
+        self._changed = self.contents.changed()
+        for container, items in self._changed:
+            if isinstance(container, Variable):
+                refill(container, [map_tuples(widen, container.get())])
+            elif isinstance(items, Attributes):  # As a stateful RNN's state.
+                for name in [name for name in container if container[name] is not items.get(name)]:
+                    container[name] = map_tuples(widen, container[name])
+        for owner, name, _ in self.buffers.rebound():
+            if id(owner) not in quantised and name in owner and owner[name] is not None:
+                owner[name] = widen(owner[name])
 
 
 def _clone(tensor: Tensor | None) -> Tensor | None:

@@ -1,78 +1,140 @@
-"""Keeps the walk of a model from call to call, since checking it costs far less than making it."""
+"""Keeps the walk of a module from call to call, since checking it costs far less than making it."""
 
 from __future__ import annotations
 
-import copy
-import functools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from itertools import compress, count, repeat
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from safetrain.guard.state.reach import ATOMS, LONGEST, Reach, Variable
+from safetrain.compat import cpython, modes
+from safetrain.compat import modules as private
+from safetrain.guard.state.buffers import Grouping
+from safetrain.guard.state.reach import ATOMS, LONGEST, Reach, is_leaf
 from safetrain.precision.tree import ModelTree
+from safetrain.runtime.listing import Reading
 
-_is_leaf = operator.attrgetter("is_leaf")
+_NUMBERS = frozenset({bool, int, float})
+_dtype, _requires_grad = operator.attrgetter("dtype"), operator.attrgetter("requires_grad")
 
 
 def reach_of(tree: ModelTree, modules: Sequence[nn.Module], others: Iterable[Any]) -> Reach:
     """What a call of some of a tree's modules can reach, with its arguments or its function."""
     key = tuple(map(id, modules))
-    kept = tree.walks.get(key)
-    if isinstance(kept, _Walk) and kept.is_current():
-        reach = kept.reach.extended(others)
-        reach.modules += [each for each in modules if id(each) in kept.called]
-        return reach
-    reach = Reach(modules)
-    reach.version = _version_of(reach)
-    # State that each call replaces is not worth keeping, and would hold on to memory.
-    tensors = list(map(id, reach.leaves))
-    lasts = kept == tensors and not reach.has_graphs
-    tree.walks[key] = _Walk(reach, key) if lasts else tensors
-    return reach.extended(others)
+    walk, owned = tree.walks.get(key, (None, None))
+    with modes.without_torch_function():
+        if walk is None or (state := walk.present_state()) is None:
+            reach = Reach(modules)
+            reading = reach.listing(with_read_only=True).read()
+            walk = _Walk(reach, reading)
+            state = walk.state_in(reading)
+            # Containers and buffers that each call replaces would be kept alive by their walk.
+            lasts = walk.owned == owned and walk.can_be_kept()
+            tree.walks[key] = walk if lasts else None, walk.owned
+    return _CallReach([*others, *private.parametrization_caches()], walk, state)
 
 
-def _version_of(reach: Reach) -> int:
-    forwards = {id(vars(each).get("forward", reach)) for each in reach.modules}
-    values = [each for view in reach.views for each in view if id(each) not in forwards]
-    values += map(Variable.get, reach.variables)
-    return hash(tuple(map(_described, values)))
+class _State(NamedTuple):
+    reading: Reading
+    tensors: list[Tensor]
+    leaves: list[Tensor]
+    version: int
 
 
-def _described(value: Any) -> Any:
-    if type(value) in ATOMS:
-        return repr(value)
-    if isinstance(value, nn.Parameter):
-        return id(value), value.dtype, value.requires_grad
-    if isinstance(value, Tensor):
-        return value.dtype
-    if type(value) is tuple:
-        return tuple(map(_described, value))
-    return id(value) if callable(value) else type(value)
+class _CallReach(Reach):
+    """Adds to the walk of the called modules what the arguments lead to."""
+
+    def __init__(self, roots: list[Any], walk: _Walk, state: _State) -> None:
+        super().__init__(roots, walk.reach.seen)
+        own = walk.reach
+        self.readings, self.version, self.restored = [state.reading], state.version, walk.restored
+        self.grouping = None if self.buffers else walk.grouping
+        self.buffers[:0] = own.buffers
+        self.tensors += state.tensors
+        self.leaves += state.leaves
+        self.long += own.long
+        self.stateful += own.stateful
+        self.holders += own.holders
+        self.lazy += own.lazy
 
 
 class _Walk:
-    def __init__(self, reach: Reach, key: tuple[int, ...]) -> None:
-        # Without the modules that are called: one of them may own the tree, and so this walk.
-        self.reach, self.called = copy.copy(reach), {*key} & {*map(id, reach.modules)}
-        self.reach.modules = [each for each in reach.modules if id(each) not in self.called]
-        named = [each for each in reach.variables if type(each.owner) is dict]
-        distinct = {(id(each.owner), each.name): each for each in named}.values()
-        self._globals = [each.owner for each in distinct], [each.name for each in distinct]
-        # A class's attributes are among the views.
-        self._others = [v for v in reach.variables if not isinstance(v.owner, dict | type)]
-        self._values = self._read()
+    """It stays true while numbers change, and while attributes are bound to other tensors.
 
-    def is_current(self) -> bool:
-        reach, values = self.reach, self._read()
-        return (
-            len(values) == len(self._values)
-            and all(map(operator.is_, values, self._values))
-            and all(map(_is_leaf, reach.leaves))
-            and all(len(each) > LONGEST for each in reach.long)
-        )
+    It holds no such tensor, so as to keep none alive, and no called module, which may own it.
+    """
 
-    def _read(self) -> list[Any]:
-        variables = map(dict.get, *self._globals), map(Variable.get, self._others)
-        return functools.reduce(operator.iadd, (*self.reach.views, *variables), [])
+    def __init__(self, reach: Reach, reading: Reading) -> None:
+        self.reach, self._listing, items = reach, reading.listing, reading.items
+        self.restored, self.grouping = reach.own_ids(), Grouping(reach.buffers)
+        kinds = list(map(type, items))
+        members = (each for module in reach.modules for each in private.members(module)[1:])
+        pinned = {id(each) for own in filter(None, members) for each in own.values()}
+        pinned.update(map(id, reading.parts[-1]))  # Variables'.
+        loose = {id(x) for x in reach.tensors if type(x) is Tensor and not vars(x)} - pinned
+        is_tensor = list(map(loose.__contains__, map(id, items)))
+        loose = set(map(id, compress(items, is_tensor)))  # Not a function's default value.
+        is_number = list(map(_NUMBERS.__contains__, kinds))
+        self._tensor_places = list(compress(count(), is_tensor))
+        self._number_places = list(compress(count(), is_number))
+        self._is_fixed = list(map(operator.not_, map(operator.or_, is_tensor, is_number)))
+        self._fixed = tuple(compress(items, self._is_fixed))
+        self._number_kinds = list(compress(kinds, is_number))
+        reach.seen -= loose
+        reach.tensors, reach.leaves = [x for x in reach.tensors if id(x) not in loose], []
+        self._parameters = [each for each in reach.tensors if isinstance(each, nn.Parameter)]
+        tuples = compress(items, map(issubclass, kinds, repeat(tuple)))
+        self.owned = cpython.ids((*reach.tensors, *reach.containers, *tuples))
+        self._structure = self._hash_structure()
+        self._note(reading)
+
+    def can_be_kept(self) -> bool:
+        reach = self.reach
+        return reach.is_complete and not reach.lazy and all(map(is_leaf, reach.tensors))
+
+    def present_state(self) -> _State | None:
+        """None if the walk has to be made again."""
+        reading = self._listing.read_as_arranged()
+        if reading is None or min(map(len, self.reach.long), default=LONGEST + 1) <= LONGEST:
+            return None
+        if reading.key[0] != self._key[0]:
+            return None
+        # Even at the same address, as one that has been freed may have made room for another.
+        tensors = list(map(reading.items.__getitem__, self._tensor_places))
+        if not set(map(type, tensors)) <= {Tensor}:
+            return None
+        if reading.key != self._key:
+            if not self._has_same_structure(reading) or any(map(vars, tensors)):
+                return None
+            self._note(reading)
+        state = self.state_in(reading)
+        has_graphs = len(state.leaves) < len(state.tensors)
+        return state if not has_graphs or self.can_be_kept() else None
+
+    def _has_same_structure(self, reading: Reading) -> bool:
+        numbers = map(reading.items.__getitem__, self._number_places)
+        fixed = tuple(compress(reading.items, self._is_fixed))
+        is_same = cpython.ids(fixed) == cpython.ids(self._fixed)
+        return is_same and list(map(type, numbers)) == self._number_kinds
+
+    def _note(self, reading: Reading) -> None:
+        self._key = reading.key
+        self._numbers = list(map(reading.items.__getitem__, self._number_places))  # For their ids.
+        self._values = hash((self._structure, repr(self._numbers)))  # -1 and -2 have one hash.
+
+    def state_in(self, reading: Reading) -> _State:
+        tensors = [*self.reach.tensors, *map(reading.items.__getitem__, self._tensor_places)]
+        facts = self._values, *map(_dtype, tensors), *map(_requires_grad, self._parameters)
+        return _State(reading, tensors, list(filter(is_leaf, tensors)), hash(facts))
+
+    def _hash_structure(self) -> int:
+        """What the walk has entered counts by its items, and code and parameters by identity."""
+        listing, entered = self._listing, self.reach.seen | set(map(id, self.reach.tensors))
+        entered.difference_update(map(id, (*self._parameters, *filter(callable, self._fixed))))
+        described = [
+            each if type(each) in ATOMS else type(each) if id(each) in entered else id(each)
+            for each in self._fixed
+        ]
+        return hash((*described, *listing.names, *map(bool, map(len, listing.containers))))

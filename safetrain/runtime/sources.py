@@ -20,6 +20,7 @@ _OURS = _PACKAGE, f"{Path(torch.__file__).parent}{os.sep}"
 _TABLE = tuple(os.path.join(_PACKAGE, "precision", name) for name in ("mode.py", "rules"))
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
 _STANDARD = sysconfig.get_path("stdlib"), "<frozen", "built-in"
+_PACKAGES = sys.stdlib_module_names | {"torch"}
 
 
 @functools.cache
@@ -31,18 +32,20 @@ def is_machinery(file: str) -> bool:
 
 
 def is_safetrains(file: str) -> bool:
-    return file.startswith(_PACKAGE)
+    return file.startswith(_PACKAGE) and is_machinery(file)
 
 
 def is_users(file: str) -> bool:
     return not (is_machinery(file) or file.startswith(_INSTALLED))
 
 
-def file_of(value: type | types.ModuleType) -> str:
-    module = sys.modules.get(value.__module__) if isinstance(value, type) else value
-    attributes = vars(module) if module else {}
-    is_built_in = attributes.get("__name__", "").partition(".")[0] in sys.stdlib_module_names
-    return attributes.get("__file__") or ("built-in" if is_built_in else "")
+def file_of(value: type | types.ModuleType | types.FrameType) -> str:
+    """That of the module that it belongs to. Some of Python's and torch's modules have none."""
+    if isinstance(value, type):
+        value = sys.modules.get(value.__module__) or types.ModuleType(value.__module__)
+    names = value.f_globals if isinstance(value, types.FrameType) else vars(value)
+    is_built_in = str(names.get("__name__")).partition(".")[0] in _PACKAGES
+    return names.get("__file__") or ("built-in" if is_built_in else "")
 
 
 def line_in(stack: Sequence[traceback.FrameSummary]) -> str | None:
