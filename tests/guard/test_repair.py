@@ -113,6 +113,26 @@ def test_a_mask_is_not_blamed_for_a_nan_made_later():
     assert rig.events("dropped")[0].operator == "log"
 
 
+def test_a_bug_is_not_taken_for_bad_data_beside_a_nan_that_is_masked_out():
+    rig = Rig()
+    rig.y[0] = math.nan
+
+    def loss():
+        errors = (rig.model(rig.x) - rig.y.nan_to_num())[~rig.y.isnan()]
+        assert bool(rig.x.min() > 0), "the inputs are not normalised"
+        return errors.square().mean()
+
+    with pytest.raises(AssertionError, match="not normalised"):
+        rig.precision.backward(loss)
+
+
+def test_an_inf_is_blamed_where_it_was_made_and_not_where_it_turned_nan():
+    rig = Rig()
+    mask = torch.zeros(16, 1).masked_fill(rig.y > 0, -math.inf)
+    rig.precision.backward(lambda: (((rig.model(rig.x) + mask).softmax(0) + 1e3).exp() * 0).sum())
+    assert "exp produced inf" in rig.events("dropped")[0].message
+
+
 def test_a_nan_gradient_under_a_finite_loss_names_its_operator():
     rig = Rig()
     loss = rig.precision.backward(lambda: (0 * rig.model(rig.x)).sqrt().mean())

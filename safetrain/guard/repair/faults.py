@@ -151,7 +151,7 @@ def _blame_batch(batch: Batch, reference: PassResult, tracer: Tracer) -> Finding
             output = batch.trial(batch.all_fp32(), backward=False).output
         reference = dataclasses.replace(reference, output=output)
     # A rank with a clean batch sees only the NaN gradients that the reduction brought it.
-    own = [] if origin is None else [dataclasses.replace(origin.site, error=origin.description)]
+    own = [] if origin is None else [origin]
     sites, cause = shared(batch, own)[:1], "the loss, a buffer or a gradient's norm is not finite"
     if sites:
         cause = f"in {messages.name(Site(sites[0].place))}, {sites[0].error}"

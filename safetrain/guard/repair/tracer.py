@@ -1,8 +1,9 @@
-"""Follows an fp32 pass: each place's largest value, and where non-finite values begin and lead."""
+"""Follows an fp32 pass: each place's largest value, and the first result that is not finite."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -30,28 +31,21 @@ _READS = {"bool", "item", "float", "int", "index", "tolist", "numpy", "array", "
 _DIFFERENTIATION = {"backward", "grad"}
 
 
-@dataclass(frozen=True)
-class Origin:
-    """Where a non-finite value came from."""
-
-    site: Site
-    description: str
-    is_nan: bool
-
-
 class Tracer(Observer):
-    """An index or a flag that is computed from a non-finite value inherits that value's origin."""
+    """An origin is the site at which a NaN or an inf appears. Its ``error`` says how."""
 
     inspects = True
 
     def __init__(self, tree: ModelTree) -> None:
         self._tree = tree
         self.peaks: dict[str, Site] = {}
-        self.forward_origin: Origin | None = None  # Of the latest non-finite value, NaN first.
-        self.backward_origin: Origin | None = None
-        # Whether such a value explains an error: it made an operator fail, or was read last.
-        self.explains_error = False
-        self._origins = WeakIdKeyDictionary()
+        # The latest up to the first NaN, as an earlier inf may have been a mask.
+        self.forward_origin: Site | None = None
+        self.backward_origin: Site | None = None
+        # Whether a bad value explains an error: it made an operator fail, or was read last.
+        self.explains_error = self._has_met_nan = False
+        # Tensors that are not finite, and the indices and flags that are computed from those.
+        self._bad = WeakIdKeyDictionary()
 
     def call(
         self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
@@ -61,63 +55,50 @@ class Tracer(Observer):
         if unseen or modes.function_transforms_active() or called_by_fsdp():
             return proceed(func, args, kwargs)
         site = Site(running_place(self._tree), name)
-        found = [self._origin_of(each, site) for each in tensors_in((args, kwargs))]
-        inherited = _worst([origin for origin in found if origin is not None])
+        operands = [(each, _non_finite(each)) for each in tensors_in((args, kwargs))]
+        is_given_bad = any(kind if floats_in(x) else x in self._bad for x, kind in operands)
+        inputs = [(each, kind) for each, kind in operands if kind and each not in self._bad]
         try:
             result = proceed(func, args, kwargs)
         except Exception:
-            self._note(inherited)
-            self.explains_error = inherited is not None and not _fails_by_shape(func, args, kwargs)
+            self._note_inputs(site, inputs)
+            self.explains_error = is_given_bad and not _fails_by_shape(func, args, kwargs)
             raise
-        results = list(tensors_in(args[0] if name == "setitem" else result))
+        results = [] if "empty" in name else [*tensors_in(args[0] if name == "setitem" else result)]
         if name in _READS and not results:
-            self.explains_error = inherited is not None
+            self.explains_error = is_given_bad
         if results or name in _READS:  # Not a question such as dim().
-            self._note(inherited)
-        if "empty" not in name:
-            for tensor in results:
-                self._follow(tensor, site, inherited)
+            self._note_inputs(site, inputs)
+        for tensor in results:
+            if kind := _non_finite(tensor):
+                self._note(tensor, kind, None if is_given_bad else site, f"{name} produced")
+            if floats_in(tensor):
+                self._peak(tensor, site, in_backward=False)
+            elif is_given_bad:
+                self._bad[tensor] = True
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_hook(functools.partial(self._differentiated, site))
         return result
 
-    def _follow(self, tensor: Tensor, site: Site, inherited: Origin | None) -> None:
-        if not floats_in(tensor):
-            if inherited is not None:
-                self._origins[tensor] = inherited
-            return
-        self._peak(tensor, site, in_backward=False)
-        if kind := _non_finite(tensor):
-            made = Origin(site, f"{site.operator} produced {kind}", kind == "NaN")
-            self._origins[tensor] = inherited or made
-            self._note(inherited or made, is_nan=kind == "NaN")
-        if tensor.grad_fn is not None:
-            tensor.grad_fn.register_hook(lambda given, got: self._differentiated(site, given, got))
+    def _note_inputs(self, site: Site, inputs: list[tuple[Tensor, str]]) -> None:
+        for tensor, kind in inputs:
+            named = self._tree.named_parameters().items()
+            name = next((f"parameter {key}" for key, each in named if each is tensor), None)
+            source = name or f"an input of shape {tuple(tensor.shape)}"
+            self._note(tensor, kind, site, f"{source} to {site.operator} contains")
+
+    def _note(self, tensor: Tensor, kind: str, origin: Site | None, how: str) -> None:
+        self._bad[tensor] = True
+        if origin is not None and not self._has_met_nan:
+            self.forward_origin = dataclasses.replace(origin, error=f"{how} {kind}")
+        self._has_met_nan |= kind == "NaN"
 
     def _differentiated(self, site: Site, given: Any, received: Any) -> None:
-        gradients = floats_in((given, received))
-        for gradient in gradients:
+        for gradient in floats_in((given, received)):
             self._peak(gradient, site, in_backward=True)
-        kind = next(filter(None, map(_non_finite, gradients)), None)
-        if kind and self.backward_origin is None:
-            description = f"the gradient of {site.operator} is {kind}"
-            self.backward_origin = Origin(site, description, kind == "NaN")
-
-    def _origin_of(self, tensor: Tensor, site: Site) -> Origin | None:
-        if not floats_in(tensor):
-            return self._origins.get(tensor)
-        if not (kind := _non_finite(tensor)):
-            return None
-        if tensor in self._origins:
-            return self._origins[tensor]
-        named = self._tree.named_parameters().items()
-        name = next((f"parameter {key}" for key, each in named if each is tensor), None)
-        source = name or f"an input of shape {tuple(tensor.shape)}"
-        return Origin(site, f"{source} to {site.operator} contains {kind}", kind == "NaN")
-
-    def _note(self, origin: Origin | None, *, is_nan: bool = False) -> None:
-        if origin is not None:
-            origin = Origin(origin.site, origin.description, origin.is_nan or is_nan)
-            known = [self.forward_origin] if self.forward_origin else []
-            self.forward_origin = _worst([*known, origin])
+            if self.backward_origin is None and (kind := _non_finite(gradient)):
+                how = f"the gradient of {site.operator} is {kind}"
+                self.backward_origin = dataclasses.replace(site, error=how)
 
     def _peak(self, tensor: Tensor, site: Site, *, in_backward: bool) -> None:
         magnitude, known = largest_finite(tensor), self.peaks.get(site.place)
@@ -138,13 +119,8 @@ def _fails_by_shape(func: Function, args: Args, kwargs: Kwargs) -> bool:
     return False
 
 
-def _worst(origins: list[Origin]) -> Origin | None:
-    """The first NaN, else the last inf: an earlier inf may have been a mask."""
-    return next((each for each in origins if each.is_nan), origins[-1] if origins else None)
-
-
 def _non_finite(tensor: Tensor) -> str | None:
     with torch.no_grad():
-        if tensor.isfinite().all():
+        if not floats_in(tensor) or tensor.isfinite().all():
             return None
         return "NaN" if tensor.isnan().any() else "inf"
