@@ -13,7 +13,6 @@ from safetrain.guard import gradients
 from safetrain.guard.history import History
 from safetrain.guard.parallel import Parallel
 from safetrain.guard.passes import Batch, PassResult, PassSpec
-from safetrain.runtime.collectives import average_gradients
 
 
 class AnotherPass(BaseException):
@@ -64,6 +63,5 @@ class Replayed(Batch):
         gradients.commit(result.gradients, 1.0, include_earlier=False)
         for replica in self._graph.replicas:
             replica.require_forward_param_sync = replica.require_backward_grad_sync
-            if replica.require_backward_grad_sync:
-                trained = [each for each in replica.parameters() if each.requires_grad]
-                average_gradients(trained, self.ranks, replica.process_group)
+        reducing = [each for each in self._graph.replicas if each.require_backward_grad_sync]
+        self.parallel.average_gradients(reducing)

@@ -65,9 +65,9 @@ class Parallel:
         for shard, gradient in accumulated:
             shard.grad = gradient
 
-    def reduce_held_back(self) -> None:
-        """Average the gradients that ``no_sync`` has left for a backward pass that was dropped."""
-        for module in self.replicated:
+    def average_gradients(self, modules: Sequence[DistributedDataParallel]) -> None:
+        """Do the work of DDP modules whose own backward pass was dropped, or ran in a graph."""
+        for module in modules:
             trained = [each for each in module.parameters() if each.requires_grad]
             average_gradients(trained, self.ranks, module.process_group)
 

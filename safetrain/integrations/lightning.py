@@ -61,7 +61,7 @@ class _Accumulating(MixedPrecision):
         """Whether there is an update to apply."""
         if self._dropped and self._has_accepted:
             self._dropped = False
-            self._parallel.reduce_held_back()
+            self._parallel.average_gradients(self._parallel.replicated)
         self._has_accepted = False
         return not self._dropped
 
