@@ -16,8 +16,8 @@ MAX_KEPT_CLASSES = 2048
 class ModelSettings:
     """``model.``: the sizes of the networks, and the design of their layers."""
 
-    recurrent: int = 512
-    blocks: int = 8
+    recurrent: int = 512  # The GRU's width.
+    blocks: int = 8  # Of the GRU's block-diagonal weights.
     latents: int = 32
     classes: int = 4
     units: int = 64
@@ -46,13 +46,13 @@ class ModelSettings:
 class LossSettings:
     """``loss.``: the weights of the world model's losses."""
 
-    image: float = 1.0
+    image: float = 1.0  # These four weigh the predictions.
     vector: float = 1.0
     reward: float = 1.0
     continuation: float = 1.0
-    dynamics: float = 0.5
+    dynamics: float = 0.5  # These two weigh the KL terms.
     representation: float = 0.1
-    free_nats: float = 1.0
+    free_nats: float = 1.0  # The floor of each KL term.
 
     def __post_init__(self) -> None:
         _at_least(0, self, "loss", *vars(self))
@@ -62,18 +62,19 @@ class LossSettings:
 class AgentSettings:
     """``agent.``: how the actor and the critic learn in imagination."""
 
-    actor_lr: float = 3e-5
+    actor_lr: float = 3e-5  # `optimizer.lr` is the world model's. These two Adams have eps 1e-5.
     critic_lr: float = 3e-5
-    horizon: int = 15
-    imagine_last: int = 64
+    horizon: int = 15  # Imagined steps.
+    imagine_last: int = 64  # From how many final steps of each sequence they start.
     discount: float = 0.997
     return_lambda: float = 0.95
-    entropy: float = 3e-4
-    slow_critic_rate: float = 0.02
-    predict_discount: bool = False
+    entropy: float = 3e-4  # The weight of the actor's entropy.
+    slow_critic_rate: float = 0.02  # How fast the critic's regulariser follows it.
+    predict_discount: bool = False  # Whether the continuation head learns the discount too.
+    # The weight of the critic's loss on replayed steps, which also trains the world model.
     replay_critic: float = 0.0
-    laprop: bool = False
-    laprop_clip: float = 0.3
+    laprop: bool = False  # Whether the optimizer is LaProp.
+    laprop_clip: float = 0.3  # A gradient's bound, as a share of its tensor's norm; 0 is off.
 
     def __post_init__(self) -> None:
         _at_least(1, self, "agent", "horizon", "imagine_last")
@@ -90,10 +91,10 @@ class AgentSettings:
 class ReplaySettings:
     """``replay.``: the steps that the buffer holds, and how sequences are drawn from it."""
 
-    capacity: int = 1_000_000
-    length: int = 64
-    keep_states: bool = False
-    newest_first: bool = False
+    capacity: int = 1_000_000  # Steps in the buffer.
+    length: int = 64  # Steps in each sequence of a batch.
+    keep_states: bool = False  # Start a sequence from the model's stored state, and not from zero.
+    newest_first: bool = False  # Train on each new stretch of steps ahead of the uniform draws.
 
     def __post_init__(self) -> None:
         _at_least(2, self, "replay", "length")
@@ -110,18 +111,18 @@ class EnvSettings:
     """``env.``: the gymnasium environment, and how much of it the agent plays."""
 
     id: str = "CartPole-v1"
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    pixels: bool = False
-    action_repeat: int = 1
-    time_limit: int | None = None
-    copies: int = 16
-    steps_per_update: int = 16
-    prefill: int = 1024
-    eval_episodes: int = 10
-    eval_explores: bool = False
+    kwargs: dict[str, Any] = field(default_factory=dict)  # For `gymnasium.make`.
+    pixels: bool = False  # Observe rendered frames instead.
+    action_repeat: int = 1  # Frames for each action, outside all wrappers.
+    time_limit: int | None = None  # Frames in an episode; null is the registered limit, or 1,000.
+    copies: int = 16  # Environments that step together.
+    steps_per_update: int = 16  # A rank's actions before each batch.
+    prefill: int = 1024  # Further actions before the first batch.
+    eval_episodes: int = 10  # For each rank.
+    eval_explores: bool = False  # Whether evaluation samples its actions.
     wrappers: list[Any] = field(default_factory=list)
     max_frames: int | None = None
-    float_images: bool = False
+    float_images: bool = False  # Take floats within a picture's bounds as a picture.
 
     def __post_init__(self) -> None:
         _at_least(1, self, "env", "action_repeat", "copies", "steps_per_update", "eval_episodes")

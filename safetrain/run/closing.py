@@ -112,6 +112,8 @@ def _why_plain(model: dict[str, Any]) -> str:
     if usual == script_model.SMALL and size < line:
         figures = f"{size:.2g} multiply-adds in a call, under {line:.0e}".replace("e+0", "e")
         return f"too small to gain from 16 bits ({figures}); --dtype fp16 overrides that"
+    if reasons.get(script_model.MEASURED, 0) > 1 and not model["trained_in_fp32"]:
+        return "no backward pass came through its matmuls; --dtype fp16 overrides that"
     text = ", ".join(f"{_calls(count)} {why}" for why, count in reasons.items())
     return text + "; with --dtype fp16 nothing is measured" * (script_model.MEASURED in reasons)
 

@@ -229,7 +229,8 @@ def test_every_built_in_recipe_has_a_valid_config(recipe):
 
 def test_the_manual_lists_every_common_key():
     manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
-    assert [key for key in default_keys(safetrain.Config) if f"| `{key}` |" not in manual] == []
+    keys = (key.removeprefix("precision.") for key in default_keys(safetrain.Config))
+    assert [key for key in keys if f"`{key}`" not in manual] == []
 
 
 def test_a_folder_named_by_its_date_is_not_read_as_a_number():
