@@ -85,7 +85,7 @@ def hand_back(optimizer: Any) -> None:
 
 def is_dense(weight: Tensor) -> bool:
     """Whether its elements fill a stretch of memory, in any order, and its gradient is dense."""
-    if weight.grad is not None and weight.grad.is_sparse:
+    if weight.dtype is not torch.bfloat16 or (weight.grad is not None and weight.grad.is_sparse):
         return False
     order = sorted(range(weight.dim()), key=weight.stride, reverse=True)
     return weight.is_contiguous() or weight.permute(order).is_contiguous()

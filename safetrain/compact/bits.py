@@ -1,13 +1,16 @@
 """An fp32 number as a bf16 one, its high half, and the 16 low bits that rounding took off.
 
 The low bits hang on the high half's storage and are laid out like it, so every view and alias of
-a weight finds its own. The functions here expect subclasses to be switched off.
+a weight finds its own. An fp16 copy of a weight has them too: all but those that lie below 3e-8.
+The functions here expect subclasses to be switched off.
 """
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
+
+from safetrain.runtime.tensors import HALF
 
 LOW = "low_bits"
 _NAN = 0x7FC00000  # CUDA's own NaN has every bit set, and would be rounded up to a zero.
@@ -29,9 +32,19 @@ def split(wide: Tensor) -> tuple[Tensor, Tensor]:
     return bits.add_(0x8000).bitwise_right_shift_(16).short(), low
 
 
+def halves(wide: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """What ``join`` takes."""
+    if dtype is torch.bfloat16:
+        rounded, low = split(wide)
+        return rounded.view(dtype), low
+    high = wide.to(dtype)
+    low = (wide.view(torch.int32) - high.float().view(torch.int32)).clamp_(-0x8000, 0x7FFF)
+    return high, low.mul_(high.isfinite()).short()
+
+
 def low_of(high: Tensor) -> Tensor | None:
     """A view of a tensor's low bits. None stands for zeros."""
-    is_dense = high.dtype is torch.bfloat16 and high.layout is torch.strided
+    is_dense = high.dtype in HALF and high.layout is torch.strided
     low: Tensor | None = vars(high.untyped_storage()).get(LOW) if is_dense else None
     return None if low is None else low.as_strided(high.shape, high.stride(), high.storage_offset())
 
@@ -59,24 +72,24 @@ def master(high: Tensor) -> Tensor:
 
 def store(high: Tensor, wide: Tensor) -> None:
     """Give a tensor these fp32 values. One that has no low bits gets them only if it needs them."""
-    rounded, low = split(wide.detach())
-    high.detach().copy_(rounded.view(torch.bfloat16))
+    rounded, low = halves(wide.detach(), high.dtype)
+    high.detach().copy_(rounded)
     if low_of(high) is not None or (not low.is_meta and low.any()):
         make_room(high).copy_(low)
 
 
-def narrowed(wide: Tensor) -> Tensor:
-    """A new bf16 tensor that holds all of these fp32 values."""
-    high = torch.empty_like(wide, dtype=torch.bfloat16, requires_grad=False)
+def narrowed(wide: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """A new 16-bit tensor that holds all of these fp32 values."""
+    high = torch.empty_like(wide, dtype=dtype, requires_grad=False)
     store(high, wide)
     return high
 
 
 def restored(rounded: Tensor, present: Tensor) -> Tensor:
-    """Plain bf16 values in fp32. Those that are only ``present``'s, rounded, get their bits back.
+    """Plain 16-bit values in fp32. Those that are only ``present``'s, rounded, get their bits back.
 
     Code that reads a weight, casts it to the weight's dtype and writes it back then loses nothing.
     """
     wide = master(present.detach())
-    is_same = (rounded == present) | (rounded == wide.bfloat16())  # They differ in a tie.
+    is_same = (rounded == present) | (rounded == wide.to(rounded.dtype))  # They differ in a tie.
     return torch.where(is_same, wide, rounded.float())

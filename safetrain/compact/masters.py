@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from safetrain.compact import bits, saving
+from safetrain.compact import bits, callers, pending, saving
 from safetrain.compat import autograd
 from safetrain.compat.subclasses import without_subclasses
-from safetrain.errors import ConfigError
 from safetrain.runtime.tensors import HALF, map_tensors, tensors_in
 
-logger = logging.getLogger("safetrain")
 _BF16, _PLAIN = torch.bfloat16, (Tensor, nn.Parameter)
+
+
+hidden: set[int] = set()  # The ids of the parameters that a pass has made plain.
 
 
 class Compact(Tensor):
@@ -24,7 +24,15 @@ class Compact(Tensor):
 
 def is_compact(tensor: Any) -> bool:
     with without_subclasses():
-        return isinstance(tensor, Compact) and tensor.dtype is _BF16
+        return isinstance(tensor, Compact) and tensor.dtype in HALF
+
+
+def is_rounded(parameter: Tensor) -> bool:
+    return id(parameter) in hidden
+
+
+def is_plain_half(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN and tensor.dtype in HALF and tensor.layout is torch.strided
 
 
 def has_master(tensor: Tensor) -> bool:
@@ -92,32 +100,16 @@ class Masters:
         return map_tensors(original, result)
 
 
-def is_near(copy: Tensor, weight: Tensor) -> Tensor:
-    """Along the last dimension. A copy is 0 norms from its weight, and unrelated values over 1."""
-    near: Tensor = (copy - weight).norm(dim=-1) <= weight.norm(dim=-1) / 2
-    return near
-
-
-_warned: set[torch.dtype] = set()
-
-
 def _report_if_lost(target: Tensor, wide: Tensor, weights: list[Tensor]) -> None:
-    """Compact weights have been added into a plain 16-bit tensor, which is not ours to widen.
-
-    One that is near them is an average. Any other may be a gradient, which can bear the rounding.
-    """
+    """Compact weights have gone into a plain 16-bit tensor, which is not ours to widen."""
     alike = [each for each in weights if (each.shape, each.device) == (wide.shape, wide.device)]
-    if wide.requires_grad or wide.is_meta or any(map(wide.equal, alike)):  # A copy is no update.
+    if wide.requires_grad or wide.is_meta or not is_plain_half(target):
         return
-    if not (wide - wide.to(target.dtype)).norm() > (wide - target).norm() / 2:
-        return
-    text = (
-        f"a plain {target.dtype} tensor was updated from compact weights, and rounding lost "
-        "most of the change. Keep an average of the weights in fp32, or make it with "
-        "copy.deepcopy(model)"
-    )
-    if any(is_near(wide.flatten(), each.flatten()) for each in alike):
-        raise ConfigError(text)
-    if target.dtype not in _warned:
-        _warned.add(target.dtype)
-        logger.warning(text)
+    if any(map(wide.equal, alike)):  # A copy is no update.
+        pending.note_loss(target)
+    elif (wide - wide.to(target.dtype)).norm() > (wide - target).norm() / 2:
+        callers.warn(
+            f"a plain {target.dtype} tensor was updated from compact weights, and rounding lost "
+            "most of the change. Keep an average of the weights in fp32, or make it with "
+            "copy.deepcopy(model)"
+        )

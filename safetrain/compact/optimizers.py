@@ -17,11 +17,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from safetrain.compact import adam, bits, pending, rounding
-from safetrain.compact.masters import is_compact
-from safetrain.compact.tensors import CompactParameter, own_kernels, posing_as_fp32
+from safetrain.compact.masters import is_compact, is_plain_half, is_rounded
+from safetrain.compact.tensors import ORDINARY, CompactParameter, own_kernels, posing_as_fp32
 from safetrain.compat import autograd, compiler, modes, subclasses
 from safetrain.errors import ConfigError
 from safetrain.runtime.tensors import HALF, Function
@@ -35,6 +38,9 @@ _CHUNK_SHARE = 1 / 32
 _running: ContextVar[Optimizer | None] = ContextVar("running", default=None)
 _served: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 _proven: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # To write through torch's operators.
+# Until its next step: the fp32 state that an optimizer has loaded for plain 16-bit weights.
+_unrounded: weakref.WeakKeyDictionary[Optimizer, dict[tuple[int, str], Tensor]]
+_unrounded = weakref.WeakKeyDictionary()
 # What makes parameters compact ahead of their model's first call, if every model is going to be.
 adopters: list[Callable[[Iterable[Tensor]], None]] = []
 
@@ -42,9 +48,13 @@ adopters: list[Callable[[Iterable[Tensor]], None]] = []
 @functools.cache
 def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
-    arounds: dict[str, Function] = {"state_dict": _state_dict, "load_state_dict": _load_state_dict}
-    for name, around in arounds.items():
-        setattr(Optimizer, name, _surrounded(getattr(Optimizer, name), around))
+    method = Optimizer.state_dict
+
+    @functools.wraps(method)
+    def state_dict(optimizer: Optimizer) -> dict[str, Any]:
+        return _with_low_bits(optimizer, method(optimizer))
+
+    setattr(Optimizer, "state_dict", state_dict)  # noqa: B010
 
 
 def require_servable(optimizer: Optimizer) -> None:
@@ -61,11 +71,12 @@ def require_servable(optimizer: Optimizer) -> None:
 
 def widen_state(parameters: Iterable[Tensor], optimizer: Optimizer) -> None:
     """State that was made or loaded for 16-bit weights."""
+    unrounded = _unrounded.get(optimizer, {})
     for parameter in parameters:
         state = optimizer.state.get(parameter, {})
         for name, value in state.items():
             if isinstance(value, Tensor) and value.dtype in HALF:
-                state[name] = value.float()
+                state[name] = unrounded.pop((id(parameter), name), value).to(value.device).float()
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -113,7 +124,7 @@ compiler.never_compile_alone(_step, callees=False)
 def _has_compact(optimizer: Optimizer) -> bool:
     """It may be used inside a pass, as in an autocast block."""
     parameters = _parameters(optimizer)
-    for each in filter(rounding.is_rounded, parameters):
+    for each in filter(is_rounded, parameters):
         rounding.expose(each)
     return CompactParameter in map(type, parameters)
 
@@ -230,22 +241,13 @@ def _fingerprint(weight: Tensor) -> tuple[int, int]:
 # ---- State dicts
 
 
-def _surrounded(method: Function, around: Function) -> Function:
-    @functools.wraps(method)
-    def surrounded(*args: Any, **kwargs: Any) -> Any:
-        return around(method, *args, **kwargs)
-
-    return surrounded
-
-
 def _by_key(optimizer: Optimizer, state_dict: dict[str, Any]) -> Iterator[tuple[Any, Tensor]]:
     keys = (key for group in state_dict["param_groups"] for key in group["params"])
     return zip(keys, _parameters(optimizer), strict=False)
 
 
-def _state_dict(method: Function, optimizer: Optimizer) -> dict[str, Any]:
+def _with_low_bits(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
     """The low bits are an entry beside ``state``, which an optimizer of plain weights ignores."""
-    state_dict: dict[str, Any] = method(optimizer)
     if _has_compact(optimizer):
         with modes.without_torch_function():
             weights = ((key, p) for key, p in _by_key(optimizer, state_dict) if is_compact(p))
@@ -254,20 +256,40 @@ def _state_dict(method: Function, optimizer: Optimizer) -> dict[str, Any]:
     return state_dict
 
 
-def _load_state_dict(method: Function, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+def load_state_dict(method: Function, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     """torch casts the state to each weight's dtype, which is right only for Adam's kernel."""
-    saved = state_dict.get(bits.LOW, {})
-    if not (_has_compact(optimizer) or saved):
-        method(optimizer, state_dict)
-        return
-    listed = [(p, saved[key]) for key, p in _by_key(optimizer, state_dict) if key in saved]
-    for adopt in adopters:
-        adopt(weight for weight, _ in listed)
     is_adam = _name(inspect.unwrap(type(optimizer).step)) in _ADAMS
-    is_adam = is_adam and all(map(adam.can_update, optimizer.param_groups))
-    with posing_as_fp32(None if is_adam else type(optimizer).__name__):
+    poses = _has_compact(optimizer)
+    poses = poses and not (is_adam and all(map(adam.can_update, optimizer.param_groups)))
+    with posing_as_fp32(type(optimizer).__name__ if poses else None):
         method(optimizer, state_dict)
+    saved, unrounded = state_dict.get(bits.LOW, {}), {}
     with modes.without_torch_function():
-        for weight, low in listed:
-            if is_compact(weight):
-                pending.load(weight, low)
+        for key, weight in _by_key(optimizer, state_dict):
+            if key in saved and type(weight) in ORDINARY:
+                _load_low_bits(weight, saved[key])
+            state = state_dict["state"].get(key, {}) if is_plain_half(weight) else {}
+            for name, value in state.items():
+                if type(value) is Tensor and value.dtype is torch.float32 and name != "step":
+                    unrounded[id(weight), name] = value.cpu()
+    _unrounded[optimizer] = unrounded
+    if unrounded:
+        _forget_after_steps()
+
+
+def _load_low_bits(weight: Tensor, saved: dict[str, Tensor]) -> None:
+    if is_plain_half(weight):  # It may never be wrapped.
+        pending.leave(weight, {name: each.cpu() for name, each in saved.items()})
+    else:
+        pending.leave(weight, saved)
+        pending.claim(weight)
+
+
+@functools.cache
+def _forget_after_steps() -> None:
+    register_optimizer_step_post_hook(_forget_unrounded)
+
+
+@compiler.never_compile_alone
+def _forget_unrounded(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    _unrounded.pop(optimizer, None)

@@ -15,14 +15,13 @@ from torch.nn.modules.module import (
 )
 from torch.nn.parallel import DistributedDataParallel
 
-from safetrain.compact import bits, gradients, optimizers, traced
-from safetrain.compact.masters import is_compact
-from safetrain.compact.rounding import is_rounded
+from safetrain.compact import bits, gradients, optimizers, pending, traced
+from safetrain.compact.masters import is_compact, is_rounded
 from safetrain.compact.tensors import COMPACT, ORDINARY, CompactParameter, CopiedTensor
 from safetrain.compat import modes
 from safetrain.compat.replicas import rebuild_reducers
 from safetrain.errors import ConfigError
-from safetrain.runtime.tensors import CASTABLE
+from safetrain.runtime.tensors import CASTABLE, HALF
 
 _BF16 = torch.bfloat16
 _plain_copy = nn.Parameter.__deepcopy__
@@ -107,20 +106,20 @@ def _adopt(parameter: Tensor, converted: dict[tuple[Any, ...], Tensor]) -> None:
         return
     if not isinstance(parameter, nn.Parameter):  # As `functional_call` puts in a parameter's place.
         return
+    _claim_bits(parameter)
     if parameter.requires_grad and parameter.dtype in CASTABLE and parameter.dtype is not _BF16:
         place = parameter.device, parameter.data_ptr(), parameter.shape, parameter.stride()
         if place not in converted or not parameter.numel():
             with torch.inference_mode(False):
-                converted[place] = bits.narrowed(parameter.detach().float())
+                converted[place] = bits.narrowed(bits.master(parameter.detach()))
         _replace_data(parameter, converted[place])
     parameter.__class__ = CompactParameter if parameter.dtype is _BF16 else nn.Parameter
-    _take_pickled_bits(parameter)
 
 
-def _take_pickled_bits(parameter: Tensor) -> None:
-    low = vars(parameter).pop(bits.LOW, None)
-    if low is not None and parameter.dtype is _BF16 and low.shape == parameter.shape:
-        bits.make_room(parameter).copy_(low)
+def _claim_bits(parameter: Tensor) -> None:
+    pending.claim(parameter)
+    if parameter.requires_grad:
+        pending.report_loss(parameter)
 
 
 def make_plain(parameters: Iterable[Tensor]) -> None:
@@ -130,7 +129,7 @@ def make_plain(parameters: Iterable[Tensor]) -> None:
     for each in compact:
         each.__class__ = nn.Parameter
         gradients.sum_plainly(each)
-    narrow = (each for each in compact if each.dtype is _BF16)
+    narrow = (each for each in compact if each.dtype in HALF)
     widen([each for each in narrow if id(each) in trained or bits.low_of(each) is not None])
 
 
@@ -140,8 +139,9 @@ def widen(parameters: Collection[Tensor]) -> None:
         if type(each) in COMPACT:
             each.__class__ = nn.Parameter
         with torch.inference_mode(False):
-            _take_pickled_bits(each)
-            low = bits.low_of(each) if type(each) is nn.Parameter else None
+            if is_ordinary := type(each) is nn.Parameter and each.layout is torch.strided:
+                _claim_bits(each)
+            low = bits.low_of(each) if is_ordinary else None
             _replace_data(each, bits.join(each.data, low))
     rebuild_reducers(parameters)
 

@@ -1,12 +1,14 @@
-"""16-bit weights become fp32 when they first train, but a run loads its checkpoint before that.
+"""Loading a state dict, which torch rounds to the dtype that the weights have at that time.
 
-torch would round the saved masters, and the optimizer's state, to the dtype that the weights have.
+That may be before they get their masters, and before the model is wrapped. So these hooks are in
+place from the import on. They leave a plain 16-bit tensor as it is, and put the rest aside.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -16,25 +18,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from safetrain.compact import bits
-from safetrain.compact.tensors import ORDINARY
-from safetrain.compat import subclasses
-from safetrain.runtime.tensors import HALF
+from safetrain.compact import bits, optimizers, pending
+from safetrain.compact.masters import is_compact
+from safetrain.compat import modes, subclasses
+from safetrain.runtime.tensors import CASTABLE, HALF
 
 _awaiting = WeakIdKeyDictionary()
+# Set if every model will be guarded. Otherwise one that loads fp32 weights may never need the rest.
+expects_models = threading.Event()
 
 
 def widen_before_loading(weights: Iterable[Tensor], widen: Callable[[], None]) -> None:
     """Have a method called before fp32 values are loaded for any of these weights."""
-    install()
     _awaiting.update(dict.fromkeys(weights, weakref.WeakMethod(widen)))
-
-
-@functools.cache
-def expect_models() -> None:
-    """A model that is guarded only from its first call keeps its dtype, and gets low bits."""
-    install()
-    subclasses.around_module_loading(_keeping_bits)
 
 
 def forget(weights: Iterable[Tensor]) -> None:
@@ -42,49 +38,55 @@ def forget(weights: Iterable[Tensor]) -> None:
         _awaiting.pop(each, None)
 
 
-@functools.cache
-def install() -> None:
-    subclasses.around_module_loading(_widening)
+def _install() -> None:
+    subclasses.around_module_loading(_loading)
     load = Optimizer.load_state_dict
 
     @functools.wraps(load)
     def load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         _widen(each for group in optimizer.param_groups for each in group["params"])
-        load(optimizer, state_dict)
+        optimizers.load_state_dict(load, optimizer, state_dict)
 
     setattr(Optimizer, "load_state_dict", load_state_dict)  # noqa: B010
 
 
 @contextlib.contextmanager
-def _widening(module: nn.Module, state_dict: dict[str, Any], prefix: str) -> Iterator[None]:
-    for name, weight in module.named_parameters(recurse=False):
-        if getattr(state_dict.get(prefix + name), "dtype", None) is torch.float32:
-            _widen([weight])
+def _loading(module: nn.Module, state_dict: dict[str, Any], prefix: str) -> Iterator[None]:
+    def pairs() -> Iterator[tuple[Tensor, Any]]:
+        named = module.named_parameters(recurse=False)
+        return ((x, state_dict[prefix + name]) for name, x in named if prefix + name in state_dict)
+
+    _widen(weight for weight, saved in pairs() if getattr(saved, "dtype", None) is torch.float32)
     yield
-    with subclasses.without_subclasses():
-        for name, weight in module.named_parameters(recurse=False):
-            saved = state_dict.get(prefix + name)
-            if _can_take(weight, saved) and (low := vars(saved).get(bits.LOW)) is not None:
-                bits.make_room(weight).copy_(low)  # For an average, whose copy is still plain.
+    with modes.without_torch_function():
+        for weight, saved in pairs():
+            if type(weight) is nn.Parameter and _are_alike(weight, saved):
+                _keep_the_rest(weight, saved)
 
 
-@contextlib.contextmanager
-def _keeping_bits(module: nn.Module, state_dict: dict[str, Any], prefix: str) -> Iterator[None]:
-    yield
-    for name, weight in module.named_parameters(recurse=False):
-        saved: Any = state_dict.get(prefix + name)
-        if type(weight) is nn.Parameter and _can_take(weight, saved):
-            if saved.dtype is torch.float32:
-                bits.store(weight, saved.to(weight.device))
-            elif bits.LOW not in vars(saved):
-                bits.forget_low(weight)
+def _are_alike(weight: Tensor, saved: Any) -> bool:
+    if not (type(saved) in (Tensor, nn.Parameter) or is_compact(saved)):
+        return False
+    are_dense = all(x.layout is torch.strided and not x.is_meta for x in (weight, saved))
+    return are_dense and weight.dtype in CASTABLE and saved.shape == weight.shape
 
 
-def _can_take(weight: Tensor, saved: Any) -> bool:
-    """Whether a weight that has loaded this may keep low bits. A frozen one never grows."""
-    is_dense = type(weight) in ORDINARY and weight.layout is torch.strided
-    is_trainable = is_dense and weight.dtype is torch.bfloat16 and weight.requires_grad
-    return is_trainable and isinstance(saved, Tensor) and saved.shape == weight.shape
+def _keep_the_rest(weight: Tensor, saved: Tensor) -> None:
+    """It waits on the host. A frozen weight only takes what a file has brought, for an average."""
+    pending.forget_loss(weight)
+    high, low = saved.detach(), vars(saved).get(bits.LOW)
+    if low is None and weight.requires_grad:
+        low = bits.low_of(high)
+    if weight.dtype is torch.float32:
+        if low is not None:
+            weight.detach().copy_(bits.join(high, low.to(high.device)))
+    elif low is not None and high.dtype is weight.dtype:
+        pending.leave(weight, pending.saved(high, low.to("cpu", copy=True)))
+    elif high.dtype is torch.float32 and weight.requires_grad and expects_models.is_set():
+        high, low = bits.halves(high, weight.dtype)
+        pending.leave(weight, pending.saved(weight.detach().copy_(high), low.cpu()))
+    elif high.dtype is torch.float32 or bits.low_of(high) is not None:
+        pending.note_loss(weight)
 
 
 def _widen(weights: Iterable[Tensor]) -> None:
@@ -92,3 +94,6 @@ def _widen(weights: Iterable[Tensor]) -> None:
         reference = _awaiting.get(each)
         if reference and each.requires_grad and each.dtype in HALF and (widen := reference()):
             widen()
+
+
+_install()

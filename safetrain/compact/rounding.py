@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from torch import Tensor, nn
 
 from safetrain.compact import gradients
+from safetrain.compact.masters import hidden, is_rounded
 from safetrain.compact.tensors import CompactParameter, with_low_bits
 from safetrain.compat import modes
 
-_rounded: set[int] = set()  # The ids of the parameters that a pass has made plain.
-
-
-def is_rounded(parameter: Tensor) -> bool:
-    return id(parameter) in _rounded
-
 
 @contextlib.contextmanager
-def rounded(parameters: Iterable[Tensor], exact: Collection[int]) -> Iterator[None]:
-    """Those whose ids are in ``exact`` show their masters, also if an outer pass hides them."""
-    parameters = list(parameters)
-    inner = [each for each in parameters if id(each) in exact and id(each) in _rounded]
-    plain = [
-        each for each in parameters if type(each) is CompactParameter and id(each) not in exact
-    ]
+def rounded(parameters: Mapping[int, Tensor], exact: Collection[int]) -> Iterator[None]:
+    """By id. Those in ``exact`` show their masters, also if an outer pass hides them."""
+    inner = {key: parameters[key] for key in hidden.intersection(exact) if key in parameters}
+    plain = {key: each for key, each in parameters.items() if type(each) is CompactParameter}
+    for key in exact:
+        plain.pop(key, None)
     try:
         _switch(inner, plain)
         yield
@@ -33,26 +27,25 @@ def rounded(parameters: Iterable[Tensor], exact: Collection[int]) -> Iterator[No
         _switch(plain, inner)
 
 
-def _switch(exposed: Iterable[Tensor], hidden: Iterable[Tensor]) -> None:
-    for each in exposed:
-        expose(each)
-    for each in hidden:
-        _rounded.add(id(each))
+def _switch(to_expose: Mapping[int, Tensor], to_hide: Mapping[int, Tensor]) -> None:
+    for key in hidden.intersection(to_expose):
+        to_expose[key].__class__ = CompactParameter
+    hidden.difference_update(to_expose)
+    hidden.update(to_hide)
+    for each in to_hide.values():
         each.__class__ = nn.Parameter
 
 
 def expose(parameter: Tensor) -> None:
     """Let a parameter that is ``rounded`` show its master again, as for an edit."""
-    if id(parameter) in _rounded:
-        parameter.__class__ = CompactParameter
-        _rounded.discard(id(parameter))
+    _switch({id(parameter): parameter}, {})
 
 
 def before_write(target: Tensor) -> None:
     """An edit inside a pass, of a weight or of a view of it, is one of the master."""
     if is_rounded(target):
         expose(target)
-    elif _rounded and type(target) is Tensor and not modes.function_transforms_active():
+    elif hidden and type(target) is Tensor and not modes.function_transforms_active():
         with modes.without_torch_function():
             if not (target.is_nested or gradients.is_sum(target)):
                 with_low_bits(target)

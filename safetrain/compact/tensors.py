@@ -2,26 +2,37 @@
 
 Views and copies are compact again. Any other operator is given the masters, and what it writes to
 them is stored. So an average of the weights, or an edit to them, keeps what fp32 would keep.
+A result of a weight's size is in fp32 and still of this class, so a cast back keeps its bits too.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from safetrain import emulation
-from safetrain.compact import bits, pending, traced
-from safetrain.compact.masters import Compact, Masters, has_master, is_compact
-from safetrain.compat import autograd, compiler, subclasses
+from safetrain.compact import bits, callers, copies, pending, traced
+from safetrain.compact.masters import (
+    Compact,
+    Masters,
+    has_master,
+    is_compact,
+    is_plain_half,
+    is_rounded,
+)
+from safetrain.compat import autograd, compiler, modes, subclasses
 from safetrain.compat.subclasses import without_subclasses
 from safetrain.errors import ConfigError
 from safetrain.runtime.tensors import (
+    CASTABLE,
+    HALF,
     Args,
     Function,
     Kwargs,
@@ -35,6 +46,9 @@ Rule = Callable[[Function, Args, Kwargs], Any]
 _BF16 = torch.bfloat16
 # The name of the optimizer to which compact weights and their gradients claim to be fp32.
 _stepping: ContextVar[str | None] = ContextVar("stepping", default=None)
+_trained = WeakIdKeyDictionary()  # The 16-bit weights that have trained, and may be fp32 by now.
+_searched: set[str] = set()  # The user's lines on which a search for copies has found none.
+_CASTS = ("to", "type", "bfloat16", "half")
 
 
 class CompactTensor(Compact):
@@ -68,7 +82,7 @@ class CompactParameter(CompactTensor, nn.Parameter):
 
 
 class CopiedTensor(CompactTensor):
-    """A copy of a weight. It may belong to an unguarded model, whose forward reads plain bf16."""
+    """A copy of a weight. It may belong to an unguarded model, whose forward reads 16 bits."""
 
     @classmethod
     @compiler.never_compile_alone
@@ -104,6 +118,36 @@ COMPACT = (CompactTensor, CompactParameter, CopiedTensor, CopiedParameter)
 ORDINARY = (Tensor, nn.Parameter, *COMPACT)
 
 
+def adopt_copies(weights: Collection[Tensor]) -> None:
+    """These weights are about to train, so their plain 16-bit copies keep low bits from now on.
+
+    A copy takes no more memory until it is edited, and its own model computes as before.
+    """
+    _trained.update(dict.fromkeys(weights))
+    _searched.clear()
+    _adopt_copies(weights)
+
+
+def _adopt_copies(weights: Collection[Tensor]) -> set[int]:
+    """Returns their storages. What a pass has made plain is no copy."""
+    with modes.without_torch_function(), torch.no_grad():
+        found = [each for each in copies.find(weights) if not is_rounded(each)]
+        for each in found:
+            traced.install()
+            each.__class__ = CopiedTensor if type(each) is Tensor else CopiedParameter
+            pending.claim(each)
+        return set(map(autograd.storage_id, found))
+
+
+def _adopt_later_copies(operands: list[Tensor]) -> None:
+    """A line that blends weights with plain 16-bit values, or casts a blend, may be an average."""
+    if _trained and (line := callers.line()) not in _searched:
+        found = _adopt_copies(list(_trained))
+        with without_subclasses():
+            if found <= set(map(autograd.storage_id, operands)):
+                _searched.add(line)
+
+
 @contextlib.contextmanager
 def posing_as_fp32(optimizer: str | None) -> Iterator[None]:
     """For an optimizer's code, which takes its state's dtype and its eps from the weight's."""
@@ -127,7 +171,7 @@ def with_low_bits(tensor: Tensor) -> Tensor:
 
 
 def _as_compact(tensor: Tensor) -> Tensor:
-    if type(tensor) is Tensor and tensor.dtype is _BF16 and tensor.layout is torch.strided:
+    if type(tensor) is Tensor and tensor.dtype in CASTABLE and tensor.layout is torch.strided:
         tensor.__class__ = CompactTensor
     return tensor
 
@@ -144,6 +188,7 @@ def _viewed(func: Function, args: Args, kwargs: Kwargs) -> Any:
     with without_subclasses():
         result = func(*args, **kwargs)
         is_others = bool(args) and not isinstance(args[0], CompactTensor)  # `x.view_as(weight)`
+        is_others = is_others or not ((args and is_compact(args[0])) or _is_the_users())
         return result if is_others else map_tensors(_as_compact, result)
 
 
@@ -159,13 +204,13 @@ def _rearranged(func: Function, args: Args, kwargs: Kwargs) -> Any:
     with without_subclasses():
         if (
             not (args and is_compact(source := args[0]))
-            or (result := func(*args, **kwargs)).dtype is not _BF16
+            or (result := func(*args, **kwargs)).dtype is not source.dtype
         ):
             result = None
         elif autograd.storage_id(result) == autograd.storage_id(source):
             return _as_compact(result)
         elif (low := bits.low_of(source)) is not None:
-            moved = func(low.view(_BF16), *args[1:], **kwargs)
+            moved = func(low.view(source.dtype), *args[1:], **kwargs)
             bits.make_room(result).copy_(moved.view(torch.int16))
     return _on_masters(func, args, kwargs) if result is None else _as_compact(result)
 
@@ -184,6 +229,13 @@ def _reinterpreted(func: Function, args: Args, kwargs: Kwargs) -> Any:
 def _raw(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if name := _stepping.get():
         raise own_kernels(name)
+    with without_subclasses():
+        has_bits = func is Tensor.data_ptr and bits.low_of(args[0]) is not None
+    if has_bits and callers.package() == "safetensors":
+        callers.warn(
+            "safetensors saves compact weights rounded to 16 bits, and only the optimizer's state "
+            "has the rest; to save whole fp32 weights, call safetrain.unwrap(model) first"
+        )
     return _untouched(func, args, kwargs)
 
 
@@ -196,7 +248,7 @@ def own_kernels(optimizer: str) -> ConfigError:
 
 def _dtype(func: Function, args: Args, kwargs: Kwargs) -> Any:
     dtype = _untouched(func, args, kwargs)
-    return torch.float32 if dtype is _BF16 and _stepping.get() else dtype
+    return torch.float32 if dtype in HALF and _stepping.get() else dtype
 
 
 def _gradient(func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -204,7 +256,8 @@ def _gradient(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if gradient is None or not _stepping.get():
         return gradient
     with without_subclasses():
-        return gradient.float() if gradient.is_sparse else _as_compact(gradient.detach())
+        is_narrow = gradient.dtype in HALF and not gradient.is_sparse
+        return _as_compact(gradient.detach()) if is_narrow else widen(gradient)
 
 
 def _set_gradient(func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -212,20 +265,22 @@ def _set_gradient(func: Function, args: Args, kwargs: Kwargs) -> Any:
     tensor, gradient = args
     with without_subclasses():
         if isinstance(gradient, Tensor) and gradient.is_floating_point() and is_compact(tensor):
-            gradient = gradient.detach() if is_compact(gradient) else gradient.to(_BF16)
+            gradient = gradient.detach() if isinstance(gradient, Compact) else gradient
+            gradient = gradient.to(tensor.dtype)
         return func(tensor, gradient)
 
 
 def _set_data(func: Function, args: Args, kwargs: Kwargs) -> Any:
     tensor, data = args
     with without_subclasses():
-        if not (is_compact(tensor) and type(data) in (Tensor, nn.Parameter)):
+        if not (is_compact(tensor) and type(data) in ORDINARY) or is_compact(data):
             return func(tensor, data)
+        dtype = tensor.dtype
         if data.dtype is torch.float32 and not subclasses.is_converting_a_module():
-            data = bits.narrowed(data)
-        elif data.dtype is _BF16 and (data.dim(), data.device) == (tensor.dim(), tensor.device):
+            data = bits.narrowed(data, dtype)
+        elif (data.dtype, data.dim(), data.device) == (dtype, tensor.dim(), tensor.device):
             keeps_bits = bits.low_of(data) is None and bits.low_of(tensor) is not None
-            data = bits.narrowed(_replacement(data, tensor)) if keeps_bits else data
+            data = bits.narrowed(_replacement(data, tensor), dtype) if keeps_bits else data
         return func(tensor, data)
 
 
@@ -241,21 +296,26 @@ def _replacement(data: Tensor, present: Tensor) -> Tensor:
 def _copy_into(func: Function, args: Args, kwargs: Kwargs) -> Any:
     target, source = (*args, *(kwargs[key] for key in ("other", "src") if key in kwargs))[:2]
     with without_subclasses():
-        is_plain = type(source) in (Tensor, nn.Parameter) and source.dtype is _BF16
-        if not has_master(target) and target.dtype is _BF16:
-            return func(*args, **kwargs)
+        if is_compact(source) and is_plain_half(target) and not has_master(target):
+            if bits.low_of(source) is not None:
+                pending.note_loss(target)
+            if source.dtype is target.dtype:
+                return func(*args, **kwargs)
+        is_plain = is_plain_half(source) and source.dtype is target.dtype
         if is_plain and not (source.requires_grad and torch.is_grad_enabled()):
             args, kwargs = (target, _incoming(source, target)), {}
     return _on_masters(func, args, kwargs)
 
 
 def _incoming(source: Tensor, target: Tensor) -> Tensor:
-    """The fp32 values for which plain bf16 ones stand, as those of a checkpoint do."""
+    """The fp32 values for which plain 16-bit ones stand, as those of a checkpoint do."""
     rounded, low = source.detach().to(target.device).expand_as(target), vars(source).get(bits.LOW)
     low = pending.take(target, rounded) if low is None else low
-    return (
-        bits.restored(rounded, target) if low is None else bits.join(rounded, low.to(target.device))
-    )
+    if low is not None:
+        return bits.join(rounded, low.to(target.device))
+    if pending.has_lost(source) and not rounded.equal(target):
+        pending.report_loss(source)
+    return bits.restored(rounded, target)
 
 
 def _shared(func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -273,14 +333,15 @@ def _to_numpy(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _like_other_operands(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """A product or a comparison with a plain bf16 tensor is one in bf16."""
-    return (_untouched if _has_plain_bf16(args, kwargs) else _on_masters)(func, args, kwargs)
+    """A product or a comparison with a plain tensor of the weight's dtype is one in that."""
+    return (_untouched if _has_plain_half(args, kwargs) else _on_masters)(func, args, kwargs)
 
 
-def _has_plain_bf16(args: Args, kwargs: Kwargs) -> bool:
+def _has_plain_half(args: Args, kwargs: Kwargs) -> bool:
     with without_subclasses():
-        tensors = tensors_in((args, kwargs))
-        return any(x.dtype is _BF16 and not isinstance(x, CompactTensor) for x in tensors)
+        tensors = list(tensors_in((args, kwargs)))
+        ours = [each.dtype for each in tensors if isinstance(each, Compact) and each.dtype in HALF]
+        return any(each.dtype in ours and not isinstance(each, Compact) for each in tensors)
 
 
 def _one_by_one(func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -296,7 +357,11 @@ def _one_by_one(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def _on_masters(func: Function, args: Args, kwargs: Kwargs) -> Any:
     masters = Masters(has_sparse_gradient=kwargs.get("sparse") is True)
+    operands = list(tensors_in((args, kwargs))) if _is_the_users() else []
     with without_subclasses():
+        sizes = [each.numel() for each in operands if isinstance(each, Compact)]
+        if plain := [x for x in operands if is_plain_half(x) and x.numel() in sizes]:
+            _adopt_later_copies(plain)
         wide_args, wide_kwargs = map_call(masters.widen, args, kwargs)
     if not masters.pairs:
         return _untouched(func, args, kwargs)
@@ -309,7 +374,30 @@ def _on_masters(func: Function, args: Args, kwargs: Kwargs) -> Any:
         masters.store(wide_args if is_collective else wide_args[:1] if edits else ())
         if masters.are_viewed_by(result):
             return _viewed(func, args, kwargs)
-        return masters.originals_of(result)
+        result = masters.originals_of(result)
+        is_new = type(result) is Tensor and all(result is not each for each in operands)
+        if not (sizes and is_new and result.dim() and result.numel() in (*sizes, sum(sizes))):
+            return result
+        if result.dtype is torch.float32:
+            return _as_compact(result)
+        is_cast = getattr(func, "__name__", "") in _CASTS and is_plain_half(result)
+        return _cast_back(result, args[0], wide_args[0]) if is_cast else result
+
+
+def _cast_back(result: Tensor, source: Tensor, wide: Tensor) -> Tensor:
+    """A cast of a weight itself to fp16, as for an export, is meant to round."""
+    if result.dtype is not _BF16 and (is_compact(source) or isinstance(source, nn.Parameter)):
+        return result
+    bits.store(result, wide.to(result.device))
+    _as_compact(result)
+    _adopt_later_copies([])
+    return result
+
+
+def _is_the_users() -> bool:
+    """Whether this is code that works on the weights, and no module, optimizer or code of ours."""
+    is_inside = _stepping.get() or callers.package() == "safetrain"
+    return not (is_inside or subclasses.is_calling_a_module() or modes.function_transforms_active())
 
 
 def _traced(func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -319,7 +407,7 @@ def _traced(func: Function, args: Args, kwargs: Kwargs) -> Any:
         return _untouched(func, args, kwargs)
     if kind == "other" or "out" in kwargs or kwargs.get("max_norm") or kwargs.get("inplace"):
         compiler.break_graph()
-    if kind == "like others" and _has_plain_bf16(args, kwargs):
+    if kind == "like others" and _has_plain_half(args, kwargs):
         return _untouched(func, args, kwargs)
     with without_subclasses():
         args, kwargs = map_call(_traced_master, args, kwargs)
@@ -338,7 +426,7 @@ def _kind_when_traced(func: Function) -> str:
 
 
 def _traced_master(tensor: Tensor) -> Tensor:
-    is_narrow = isinstance(tensor, CompactTensor) and tensor.dtype is _BF16
+    is_narrow = isinstance(tensor, CompactTensor) and tensor.dtype in HALF
     return traced.master(tensor) if is_narrow else widen(tensor)
 
 

@@ -34,4 +34,4 @@ def _fake(high: Tensor) -> Tensor:
 
 
 def _backward(ctx: Any, gradient: Tensor) -> Tensor:
-    return gradient.bfloat16()
+    return gradient  # Autograd rounds it to the weight's dtype.

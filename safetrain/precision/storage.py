@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 from safetrain.compact import optimizers as stepping
 from safetrain.compact import parameters as compact
 from safetrain.compact import resuming, sharding
-from safetrain.compact.copies import adopt_copies
 from safetrain.compact.masters import is_compact
 from safetrain.compact.rounding import rounded
+from safetrain.compact.tensors import adopt_copies
 from safetrain.compat import distributed
 from safetrain.compat.subclasses import without_subclasses
 from safetrain.errors import ConfigError
@@ -67,7 +67,6 @@ class Storage:
         self.is_compact &= mixed
         scripted = self._scripted() if self.is_compact else set()
         if self.is_compact:
-            resuming.install()
             compact.make_compact((x for x in parameters if id(x) not in scripted), trains=trains)
         with without_subclasses():
             small = [each for each in parameters if each.dtype in HALF]
@@ -121,7 +120,7 @@ class Storage:
         # Unlike `plan.parameters`, these include a weight that is tied to a 16-bit place.
         promoted = (modules[place] for place in plan.places if place in modules)
         exact = {id(each) for module in promoted for each in module.parameters(recurse=False)}
-        return rounded(self._tree.parameters.values(), exact)
+        return rounded(self._tree.parameters, exact)
 
 
 def _of_kind(modules: Sequence[nn.Module], test: Callable[[type], bool]) -> list[nn.Module]:

@@ -51,7 +51,7 @@ class ModelFinder:
 
     def install(self) -> None:
         intercept_calls(self._runner_for)
-        resuming.expect_models()
+        resuming.expects_models.set()
         if self._settings.policy.weights == "compact" and self._settings.policy.dtype != "fp32":
             expect_compact_models()
         setattr(nn.Module, "__reduce_ex__", _reduced_without_stand_in)  # noqa: B010

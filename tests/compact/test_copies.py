@@ -1,4 +1,4 @@
-"""bf16 copies that were made before the weights had masters."""
+"""16-bit copies that share nothing with the weights."""
 
 import copy
 
@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_ema_multi_avg_fn
 
 import safetrain
+from safetrain.compact import copies
 from tests.compact.rigs import DOORS, Run, batch, error, masters, network
 
 WEIGHTS = "compact", "fp32"
@@ -27,18 +28,22 @@ UPDATES = {
     "copy_": lambda mean, new: mean.copy_(0.9 * mean + 0.1 * new),
     "out": lambda mean, new: torch.lerp(mean, new, 0.1, out=mean),
     "assigned": assigned,
+    "a cast": lambda mean, new: mean.copy_((0.9 * mean.float() + 0.1 * new).to(mean.dtype)),
 }
 COPIES = {
     "a deep copy": lambda model: list(copy.deepcopy(model).parameters()),
     "clones": lambda model: [each.detach().clone() for each in model.parameters()],
+    "zeros": lambda model: [torch.zeros_like(model[0].weight)],
+    "unset buffers": lambda model: [torch.full_like(each, 7) for each in model.parameters()],
     "a resumed one": lambda model: [(1.1 * each).detach() for each in model.parameters()],
 }
 
 
 @pytest.mark.parametrize("door", DOORS)
 @pytest.mark.parametrize("weights", WEIGHTS)
-def test_an_average_in_an_earlier_copy_is_fp32s(door, weights):
-    model = network().bfloat16()
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_average_in_an_earlier_copy_is_fp32s(door, weights, dtype):
+    model = network().to(dtype)
     averages = [(update, made(model)) for update in UPDATES.values() for made in COPIES.values()]
     expected = [[each.detach().float() for each in means] for _, means in averages]
     run = Run(door, model, slowly, weights=weights)
@@ -49,7 +54,34 @@ def test_an_average_in_an_earlier_copy_is_fp32s(door, weights):
                 list(map(update, means, model.parameters()))
                 list(map(update, wide, (each.float() for each in model.parameters())))
     for (_, means), wide in zip(averages, expected, strict=True):
-        assert all(map(torch.equal, (each.float() for each in means), wide))
+        slack = 0 if dtype is torch.bfloat16 else 1e-7  # fp16 has no numbers below 6e-8.
+        torch.testing.assert_close([each.float() for each in means], wide, rtol=0, atol=slack)
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_an_average_in_a_model_that_is_built_later_moves_as_fp32s(update, caplog):
+    run = Run("wrap", network(), slowly).train(range(1))
+    average = network(1).bfloat16().requires_grad_(False)
+    average.load_state_dict(run.model.state_dict())
+    wide = copy.deepcopy(average).float()
+    for index in range(1, 4):
+        weights = [each.detach() for each in run.train([index]).model.parameters()]
+        for model in (average, wide):
+            list(map(UPDATES[update], model.parameters(), weights))
+    # The first tensor's first `0.9 * mean` is made before any operator has shown it a weight.
+    assert torch.equal(masters(average)[512:], masters(wide)[512:]) and not caplog.text
+    assert error(masters(average), masters(wide)) < 2e-3
+
+
+def test_a_copy_that_is_only_refreshed_stays_plain_and_a_line_searches_once(monkeypatch, caplog):
+    run, searches = Run("wrap", network()).train(range(1)), []
+    rollouts = network().bfloat16().requires_grad_(False)
+    monkeypatch.setattr(copies, "find", lambda w, real=copies.find: searches.append(1) or real(w))
+    rollouts.load_state_dict(run.model.state_dict())
+    assert not searches and type(rollouts[0].weight) is nn.Parameter
+    for each in run.model.parameters():
+        each.grad.add_(each.detach(), alpha=0.1)
+    assert len(searches) <= 2 and type(each.grad) is torch.Tensor and not caplog.text
 
 
 @pytest.mark.parametrize("weights", WEIGHTS)

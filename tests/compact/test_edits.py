@@ -2,7 +2,6 @@
 
 import copy
 import io
-import logging
 
 import pytest
 import torch
@@ -51,6 +50,9 @@ EDITS = {
     "orthogonal": lambda p: nn.init.orthogonal_(p),
     "noise": lambda p: p.add_(torch.randn_like(p), alpha=1e-5),
     "a product": lambda p: p.data.addmm_(p[:, :2], p[:2], alpha=1e-4),
+    "a cast": lambda p: p.copy_((p + 1e-5).to(p.dtype)),
+    "casts": lambda p: setattr(p, "data", (p.float().t() * 1.0001).t().type(p.dtype)),
+    "a cast of parts": lambda p: p.copy_(torch.cat([p[:2] + 1e-5, p[2:]]).to(p.device, p.dtype)),
     "normalised": lambda p: p.copy_(F.normalize(p)),
     **{each.__name__: each for each in (assigned, swapped, parked, item_assigned)},
 }
@@ -117,18 +119,41 @@ def test_torchs_averaged_model_is_fp32s():
     assert torch.equal(*found)
 
 
-def test_an_average_in_a_plain_bf16_tensor_that_is_made_later_is_an_error(caplog, monkeypatch):
-    monkeypatch.setattr("safetrain.compact.masters._warned", set())
+def test_an_update_that_is_lost_in_an_unrelated_tensor_is_reported_at_its_line(caplog):
     weight = Run("wrap", network()).train(range(1)).model[0].weight
-    average, unrelated = (network(seed).bfloat16()[0].weight for seed in (0, 1))
-    with caplog.at_level(logging.WARNING, "safetrain"), torch.no_grad():
-        with pytest.raises(ConfigError, match="Keep an average of the weights in fp32"):
-            average.lerp_(weight, 0.001)
-        average[:] = weight
-        unrelated.add_(weight)
-        assert not caplog.text
-        unrelated.add_(weight, alpha=1e-4)
-    assert "rounding lost most of the change" in caplog.text
+    unrelated = network(1).bfloat16()[0].weight
+    with torch.no_grad():
+        for _ in range(2):
+            unrelated.copy_(unrelated + 1e-4 * weight)
+        unrelated.add_(weight, alpha=-1)
+    (message,) = caplog.messages
+    assert message.startswith(__file__) and "rounding lost most of the change" in message
+
+
+def test_a_plain_bf16_backup_is_reported_when_training_goes_on_from_it(caplog):
+    weight = Run("wrap", network()).train(range(1)).model[0].weight.data
+    backup, before = torch.empty(weight.shape, dtype=weight.dtype), weight.clone()
+    weight.copy_(backup.copy_(weight))
+    assert torch.equal(weight, before) and not caplog.text and type(backup) is torch.Tensor
+    weight.zero_().copy_(backup)
+    assert "keep a backup with weight.detach().clone()" in caplog.text
+
+
+def test_safetensors_says_that_it_rounds_until_the_model_is_unwrapped(caplog):
+    save = pytest.importorskip("safetensors.torch").save
+    save(safetrain.wrap(network().bfloat16(), weights="compact").state_dict())
+    save(safetrain.unwrap(pair()[0]).state_dict())
+    assert not caplog.text
+    save(pair()[0].state_dict())
+    (message,) = caplog.messages
+    assert message.startswith(__file__) and "safetrain.unwrap(model)" in message
+
+
+def test_what_is_not_a_weight_stays_plain():
+    model = pair()[0]
+    weight, x = model[0].weight, batch(0, size=5)[0]
+    for each in (weight.norm(), weight.half(), F.linear(x, weight), model(x), (2 * weight).sum(0)):
+        assert type(each) is torch.Tensor
 
 
 @pytest.mark.parametrize("rows", [20, 40])
@@ -151,23 +176,26 @@ def test_an_optimizer_resumes_the_bits_of_weights_that_were_assigned():
 
 
 @pytest.mark.parametrize("safely", [False, True])
-def test_merging_an_adapter_and_taking_it_out_changes_no_weight(safely):
+@pytest.mark.parametrize("dora", [False, True])
+def test_merging_an_adapter_and_taking_it_out_changes_no_weight(safely, dora):
     peft = pytest.importorskip("peft")
-    settings = peft.LoraConfig(r=2, target_modules=["0", "3"], init_lora_weights=False)
+    settings = peft.LoraConfig(
+        r=2, target_modules=["0", "3"], init_lora_weights=False, use_dora=dora
+    )
     model = peft.get_peft_model(network().bfloat16(), settings)
     before = masters(model)
     safetrain.wrap(model, weights="compact")
-    with torch.no_grad():
-        expected = model(batch(0)[0])
-        for _ in range(10):
-            model.merge_adapter(safe_merge=safely)
-            assert error(model(batch(0)[0]), expected) < 0.03
-            model.unmerge_adapter()
+    expected = model(batch(0)[0]).detach()
+    for _ in range(10):
+        model.merge_adapter(safe_merge=safely)
+        assert error(model(batch(0)[0]).detach(), expected) < 0.03
+        model.unmerge_adapter()
     assert (masters(model) - before).abs().max() < 1e-6
 
 
 @pytest.mark.parametrize("door", DOORS)
-def test_an_average_inside_forward_moves_once_for_each_batch(door):
+@pytest.mark.parametrize("assigns", [False, True])
+def test_an_average_inside_forward_moves_once_for_each_batch(door, assigns):
     class Momentum(nn.Module):
         def __init__(self):
             super().__init__()
@@ -175,7 +203,10 @@ def test_an_average_inside_forward_moves_once_for_each_batch(door):
 
         def forward(self, x):
             for key, query in zip(self.key.parameters(), self.query.parameters(), strict=True):
-                key.data.mul_(0.999).add_(query.data, alpha=0.001)
+                if assigns:
+                    key.data = key.data * 0.999 + query.data * 0.001
+                else:
+                    key.data.mul_(0.999).add_(query.data, alpha=0.001)
             return self.query(x) + self.key(x)
 
     def averaged(door, model):

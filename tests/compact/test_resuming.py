@@ -1,4 +1,4 @@
-"""A 16-bit model with no option loads the fp32 checkpoint of an earlier run."""
+"""A model loads a checkpoint before its weights have masters, or before it is wrapped."""
 
 import copy
 import io
@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import safetrain
-from safetrain.compact import resuming
-from tests.compact.rigs import Run, masters, network
+from safetrain.compact import optimizers, resuming
+from tests.compact.rigs import Run, batch, masters, network
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -33,25 +33,90 @@ def test_nothing_else_grows():
         assert {each.dtype for each in model.parameters()} == {torch.bfloat16}
 
 
+def from_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def resumed_before_wrap(first, dtype, weights, make=None, order=1, saved=from_a_file):
+    second = Run(None, network(1).to(dtype), make)
+    for name in ["model", "optimizer"][::order]:
+        keep = saved if name == "model" else from_a_file
+        getattr(second, name).load_state_dict(keep(getattr(first, name).state_dict()))
+    assert second.model[0].weight.dtype is dtype and type(second.model[0].weight) is nn.Parameter
+    for each in second.model.parameters():
+        each.data = each.data.clone()  # As a move to another device does.
+    safetrain.wrap(second.model, weights=weights, audit_every=0)
+    return second
+
+
+def as_safetensors(state):
+    return {key: x.view(torch.int16).clone().view(x.dtype) for key, x in state.items()}
+
+
+@pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.RMSprop])
+@pytest.mark.parametrize(
+    ("dtype", "order", "saved"),
+    [
+        (torch.bfloat16, 1, from_a_file),
+        (torch.bfloat16, -1, as_safetensors),
+        (torch.float32, -1, from_a_file),
+        (torch.float32, 1, as_safetensors),
+        (torch.bfloat16, 1, copy.deepcopy),
+    ],
+)
+def test_a_compact_run_that_is_loaded_before_wrap_resumes(make, dtype, order, saved, caplog):
+    first = Run("wrap", network(), make).train(range(2))
+    second = resumed_before_wrap(first, dtype, "compact", make, order, saved)
+    assert torch.equal(*(masters(run.train(range(2, 4)).model) for run in (first, second)))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_fp32_weights_that_are_rounded_before_wrap_are_reported_at_that_line(dtype, caplog):
+    first = Run(None, network()).train(range(2))
+    second = resumed_before_wrap(first, dtype, "fp32")
+    assert not caplog.text
+    second.train(range(1))
+    (message,) = (each for each in caplog.messages if "wrap a model before you load" in each)
+    assert message.startswith(__file__)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_script_resumes_before_its_first_call(dtype, monkeypatch, caplog):
+    monkeypatch.setattr(resuming.expects_models, "is_set", lambda: True)
+    first = Run("wrap", network().to(dtype), weights="fp32").train(range(2))
+    second = resumed_before_wrap(first, dtype, "fp32")
+    found = [masters(run.train([2]).model) for run in (first, second)]
+    torch.testing.assert_close(*found, rtol=0, atol=0 if dtype is torch.bfloat16 else 1e-7)
+    assert "rounded" not in caplog.text
+
+
 @pytest.mark.parametrize("weights", ["fp32", "compact"])
 @pytest.mark.parametrize("last", [torch.float32, torch.bfloat16])
-def test_a_scripts_model_keeps_what_it_loads_before_its_first_call(weights, last, monkeypatch):
-    resuming.install()  # Or the end of this test would undo it.
-    monkeypatch.setattr(nn.Module, "_load_from_state_dict", nn.Module._load_from_state_dict)
-    resuming.expect_models.__wrapped__()
+def test_a_scripts_model_keeps_what_it_loads_last(weights, last, monkeypatch):
+    monkeypatch.setattr(resuming.expects_models, "is_set", lambda: True)
     model, saved = network().bfloat16(), network(2).to(last)
     model.load_state_dict(network(1).state_dict())
     model.load_state_dict(saved.state_dict())
-    assert model[0].weight.dtype is torch.bfloat16
     Run("wrap", model, lambda each: torch.optim.SGD(each, 0.0), weights=weights).train(range(1))
     assert torch.equal(masters(model), masters(saved))
+
+
+def test_a_model_that_is_never_wrapped_trains_as_in_plain_pytorch():
+    first, second = Run(None, network()).train(range(1)), Run(None, network().bfloat16())
+    second.optimizer.load_state_dict(from_a_file(first.optimizer.state_dict()))
+    second.backward(*(each.bfloat16() for each in batch(0)))
+    second.optimizer.step()
+    assert {x["exp_avg"].dtype for x in second.optimizer.state.values()} == {torch.bfloat16}
+    assert second.optimizer not in optimizers._unrounded
 
 
 @pytest.mark.parametrize("assign", [False, True])
 def test_an_average_that_is_still_plain_loads_its_low_bits(assign):
     saved, file = Run("wrap", network()).train(range(2)).model, io.BytesIO()
     torch.save(saved.state_dict(), file)
-    average = network(1).bfloat16()
+    average = network(1).bfloat16().requires_grad_(False)
     average.load_state_dict(torch.load(io.BytesIO(file.getvalue())), assign=assign)
     Run("wrap", network().bfloat16(), weights="fp32").train(range(1))
     assert torch.equal(masters(average), masters(saved))
