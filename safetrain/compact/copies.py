@@ -57,7 +57,7 @@ def _candidates(weights: Collection[Tensor]) -> Iterator[Tensor]:
     return (x for x in leaves if x.grad is None and autograd.storage_id(x) not in storages)
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: type[Optimizer]) -> Iterator[type]:
     for each in kind.__subclasses__():
         yield from (each, *_subclasses(each))
 
