@@ -36,7 +36,7 @@ class _Unread(LossBatch):
     """A pass of this rank alone that never waits: its scale and its checks stay on the device."""
 
     checks: Checks
-    _carries = False
+    _carries = learns = False
 
     def __init__(
         self, history: History, snapshot: Snapshot, function: Callable[[], Any], scale: Tensor

@@ -12,8 +12,8 @@ Function = Callable[..., Any]
 _FEATURE = "activation checkpointing"
 
 
-def intercept(carry: Callable[[Function], Function], avoids_reentry: Callable[[], bool]) -> None:
-    """Have every checkpoint recompute ``carry(function)``, which is asked for in forward.
+def intercept(carry: Callable[..., Function], avoids_reentry: Callable[[], bool]) -> None:
+    """Have every checkpoint recompute ``carry(function, is_reentrant=)``, asked for in forward.
 
     While ``avoids_reentry()``, a reentrant checkpoint is made as a non-reentrant one.
     """
@@ -23,14 +23,14 @@ def intercept(carry: Callable[[Function], Function], avoids_reentry: Callable[[]
 
     @functools.wraps(begin)
     def begin_carried(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        return begin(carry(function), *args, **kwargs)
+        return begin(carry(function, is_reentrant=False), *args, **kwargs)
 
     def apply(function: Function, preserve_rng_state: bool, *args: Any) -> Any:
         linked = any(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
         if linked and avoids_reentry():
             options = {"use_reentrant": False, "preserve_rng_state": preserve_rng_state}
             return module.checkpoint(function, *args, **options)
-        return reentrant(carry(function), preserve_rng_state, *args)
+        return reentrant(carry(function, is_reentrant=True), preserve_rng_state, *args)
 
     module._checkpoint_without_reentrant_generator = begin_carried
     module.CheckpointFunction.apply = staticmethod(apply)

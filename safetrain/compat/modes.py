@@ -1,8 +1,7 @@
 """The stack of function modes, and what switches torch's own interception off."""
 
-import contextlib
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,7 +28,7 @@ def function_transforms_active() -> bool:
 
 def stack() -> list[TorchFunctionMode]:
     """This thread's function modes, outermost first."""
-    return [_mode_at(index) for index in range(_count())]
+    return list(map(_mode_at, range(_count())))
 
 
 def innermost() -> TorchFunctionMode | None:
@@ -37,24 +36,8 @@ def innermost() -> TorchFunctionMode | None:
     return _mode_at(count - 1) if count else None
 
 
-@contextlib.contextmanager
-def without(mode: TorchFunctionMode) -> Iterator[None]:
-    """Take ``mode`` off the stack for a block, and leave any other modes on it."""
-    modes = stack()
-    above = modes[modes.index(mode) :]
-    _replace_top(len(above), above[1:])
-    try:
-        yield
-    finally:
-        _replace_top(len(above) - 1, above)
-
-
 def set_stack(modes: list[TorchFunctionMode]) -> None:
-    _replace_top(_count(), modes)
-
-
-def _replace_top(count: int, modes: list[TorchFunctionMode]) -> None:
-    for _ in range(count):
+    for _ in range(_count()):
         pop()
     for mode in modes:
         push(mode)

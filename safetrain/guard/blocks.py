@@ -130,9 +130,7 @@ class _Block(Observer):
     def _evaluate(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
         guard = self._blocks.guard
         try:
-            batch = Evaluation(
-                self._engine, module, (forward, args, kwargs), counts=bool(self._counting)
-            )
+            batch = Evaluation(self._engine, module, (forward, args, kwargs))
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -171,7 +169,7 @@ class _Checks(Observer):
 class _Differentiation(LossBatch):
     """A loss that a block has computed. Only its backward pass can be repeated."""
 
-    replays = False
+    replays = learns = False
     why_no_replay = (
         "backward(loss) cannot replay it, so the next batches are checked for an overflow; "
         "backward(lambda: ...) finds the cause and loses no batch"

@@ -16,6 +16,7 @@ from safetrain.guard.state.walks import reach_of
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode
 from safetrain.precision.scope import call_place
+from safetrain.precision.trust import PERIOD
 from safetrain.runtime.tensors import Args, Function, Kwargs, reals_in
 
 
@@ -26,7 +27,7 @@ class Evaluation(Batch):
     """
 
     differentiates = is_whole = False
-    is_evaluation = True
+    is_evaluation = learns = True
 
     def __init__(
         self,
@@ -34,13 +35,11 @@ class Evaluation(Batch):
         module: nn.Module,
         call: tuple[Function, Args, Kwargs],
         observers: Sequence[Observer] = (),
-        *,
-        counts: bool = False,
     ) -> None:
         reach = reach_of(engine.tree, [module], list(call[1:]))
         super().__init__(engine, ALONE, Snapshot(reach, engine.device))
         self.place = self.loss = engine.tree.names.get(id(module), "")
-        self._call, self._counts = call, counts
+        self._call = call
         self._replay_observers = [*self.observers, *observers]
         self.observers = [*self._replay_observers, Watch()]
 
@@ -56,11 +55,16 @@ class Evaluation(Batch):
         return call_place(mode, self.place, *self._call)
 
     def objective(self, computed: Any, spec: PassSpec) -> Objective:
-        # -inf is how logits are masked.
-        return Objective(computed, [each.amax() for each in reals_in(computed)])
+        # -inf is how logits are masked. It may be an overflow where no operator was watched.
+        ranges = [each.aminmax() for each in reals_in(computed)]
+        doubts = [lowest for lowest, _ in ranges] if self.router and self.router.trusted else []
+        return Objective(computed, [highest for _, highest in ranges], doubts)
 
-    def counts(self, is_due: bool) -> bool:
-        return self._counts
+    def counts(self, history: Any) -> bool:
+        """Once a model trains, that is what counts."""
+        if history.batches:
+            return False
+        return not history.tally.total or history.record_of(self).batches % PERIOD == 0
 
     def discard(self) -> bool:
         """The call has taken place, but its NaN must not stay in a buffer."""

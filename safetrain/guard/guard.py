@@ -94,7 +94,7 @@ class Guard:
             engine.plan,
             scale if batch.differentiates else None,
             backward=batch.differentiates,
-            observers=[batch.tally] if batch.counts(history.tallies) else (),
+            observers=[batch.tally] if batch.counts(history) else (),
             watched=history.watched_places() if watches else frozenset(),
         )
         return batch.run(spec)

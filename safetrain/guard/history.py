@@ -12,6 +12,7 @@ from safetrain.guard.passes import Batch, Tally
 from safetrain.guard.repair.locate import Site
 from safetrain.precision import plan
 from safetrain.precision.engine import Engine
+from safetrain.precision.trust import PERIOD
 from safetrain.scaling.loss_scale import LossScale
 
 # In steps. A relapse costs about 5 passes, so even the first adds under 2%. Each doubles the wait.
@@ -86,7 +87,7 @@ class History:
     def tallies(self) -> bool:
         """Whether to count this batch's arithmetic. A prime period meets each of the losses."""
         batches = self.batches
-        return batches < 17 or batches % 17 == 0 or not self.tally.total
+        return batches < 4 or batches % PERIOD == 0 or not self.tally.total
 
     def loss(self, name: str) -> Loss:
         """A name is ``what it feeds@its code``. New code starts from the scale of its kin."""

@@ -31,6 +31,8 @@ class LossBatch(Batch):
     ``retain_graph=None`` retains only a graph from outside the function, which a replay needs.
     """
 
+    learns = True
+
     def __init__(
         self,
         history: History,

@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,12 +24,14 @@ from safetrain.guard import gradients
 from safetrain.guard.backward_code import BackwardCode
 from safetrain.guard.gradients import Gradients, Graph, Peak
 from safetrain.guard.parallel import Parallel
+from safetrain.guard.repair.locate import Watch
 from safetrain.guard.state.buffers import BufferCheck, Buffers, joined_norms
 from safetrain.guard.state.snapshot import Snapshot
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode, Signals
 from safetrain.precision.plan import Plan
 from safetrain.precision.scope import NOTHING
+from safetrain.precision.trust import Router
 from safetrain.runtime import frames, spare_memory
 from safetrain.runtime.ranks import Ranks
 from safetrain.runtime.tensors import Args, Function, Kwargs, tensors_in, to_host
@@ -44,6 +46,10 @@ _FROM_A_REPLAY = (
     "Only safetrain's replay of this batch raised this; its first run did not. A function that "
     "may be replayed must not use up iterators, files or other state that cannot be put back: "
     "do that before the call."
+)
+_UNSAVED = (
+    "It cannot be replayed, as a module has edited a tensor in place for the first time; that "
+    "module is watched from now on"
 )
 
 
@@ -99,7 +105,7 @@ class Objective(NamedTuple):
 
     output: Any
     checks: list[Tensor]  # Scalars, none of which may be NaN or +inf.
-    doubts: Sequence[Tensor] = ()  # Likewise, or an overflow is suspected.
+    doubts: Sequence[Tensor] = ()  # If one is not finite, an overflow is suspected.
     roots: Sequence[Any] = ()  # Tensors or gradient edges.
     seeds: Callable[[float], list[Tensor]] = lambda scale: []  # Their gradients at a loss scale.
     graph: Graph | None = None  # What lies behind them, if that is known.
@@ -161,7 +167,7 @@ class Checks:
             [
                 not (self._buffers.passes(buffer_norms) and all(c < math.inf for c in checks)),
                 not all(map(math.isfinite, norms)),
-                not all(each < math.inf for each in doubts),
+                not all(map(math.isfinite, doubts)),
                 self.unchecked.untested,
                 sum(map(operator.mul, norms, norms)),
                 *(place in crowded for place in self._watched),
@@ -187,6 +193,7 @@ class Batch:
     audits = True  # Whether it is ever compared with fp32.
     runs_hooks = True  # If not, it only stands in for a batch, and each of its passes is a trial.
     is_evaluation = False  # No backward follows, so its caller gets even what is not finite.
+    learns = False  # Whether its passes call modules that may come to be trusted.
     why_no_replay = ""
     is_whole = True  # Whether it stands for all of a step's arithmetic.
     loss: str | None = None  # The name of the loss that it computes, once that is known.
@@ -197,6 +204,8 @@ class Batch:
         self.observers: list[Observer] = [snapshot]
         self.passes, self.tally, self.backward_code = 0, Tally(), BackwardCode(engine)
         self._dirty = self._has_returned = False
+        self._trusts = True  # Only its first pass may.
+        self.router: Router | None = None  # The latest pass's.
         self._errors: list[Exception] = []  # Its passes'.
         # A rank that ran out of memory could not tell the others, so they take no chance.
         self._offloads = parallel.many and engine.device.type != "cpu"
@@ -238,9 +247,9 @@ class Batch:
     def can_test_functions(self) -> bool:
         return self.retries
 
-    def counts(self, is_due: bool) -> bool:
+    def counts(self, history: Any) -> bool:
         """Whether to count the next pass's arithmetic. A replay may be in another plan."""
-        return is_due or self.passes > 0
+        return history.tallies or self.passes > 0
 
     def buffers(self) -> Buffers:
         """Those that the latest pass may have changed."""
@@ -255,6 +264,26 @@ class Batch:
         return result
 
     def run(self, spec: PassSpec) -> PassResult:
+        """Any surprise in a pass that has trusted some modules is left to a watched one."""
+        result = self._run_with_spare_memory(spec)
+        if result.forward_ok and not result.doubtful:
+            return result
+        trusted = self.router.trusted.values() if self.router else ()
+        if not (self.ranks.any(bool(trusted)) and self.replays):
+            return result
+        for record in trusted:
+            record.surprised()
+        if result.error is not None:
+            spare_memory.free_failed_pass(result.error, self.engine.device)
+        del result
+        self.passes -= 1
+        return self._run_with_spare_memory(spec)
+
+    def state(self) -> Hashable:
+        """What its calls depend on, besides their arguments."""
+        return self.snapshot.version
+
+    def _run_with_spare_memory(self, spec: PassSpec) -> PassResult:
         try:
             return self._attempt(spec)
         except torch.OutOfMemoryError as error:
@@ -272,6 +301,16 @@ class Batch:
         signals = Signals(awaited=functools.partial(bool, spec.shielded), watched=spec.watched)
         observers = [*self.observers, *spec.observers]
         mode = PrecisionMode(self.engine.setup, spec.plan, observers, signals=signals)
+        self.router, trusts, self._trusts = None, self._trusts and not spec.observers, False
+        if self.learns and not spec.trial and self.engine.can_trust():
+            self.router = Router(
+                self.engine.trust,
+                self.state(),
+                self.snapshot.buffers.has_copy,
+                trusts=trusts,
+                checks_outputs=any(isinstance(each, Watch) for each in observers),
+            )
+            mode.route = self.router.route
         eagerly = compiler.eagerly() if spec.trial else NOTHING
         with eagerly, self.engine.passing(mode), self.parallel.in_lockstep():
             return self._run(mode, spec)
@@ -369,8 +408,21 @@ class Batch:
             mode.setup.weights.invalidate()  # Backward frees each copy as it passes.
         except Exception as raised:
             error = self._symptom(raised)
-        # Agreed before backward: a rank that raised would miss the others' reduction.
-        if self.ranks.any(error is not None):
+        router, mode.route = self.router, None
+        if not spec.trial:
+            mode.setup.is_compiled = bool(mode.setup.is_compiled)
+        is_surprised = router is not None and router.is_surprised
+        is_unsaved = bool(router and router.trusted) and self.snapshot.has_unsaved_writes()
+        # Agreed before backward: a rank that left now would miss the others' reduction.
+        has_raised, is_surprised, is_unsaved = map(
+            bool, self.ranks.largest(error is not None, is_surprised, is_unsaved)
+        )
+        if is_unsaved:
+            self.replays = self.retries = False
+            self.why_no_replay = _UNSAVED
+            for record in router.trusted.values() if router else ():
+                record.surprised()
+        if has_raised or (is_surprised and not is_unsaved):
             return PassResult(Failure.ERROR, spec.scale or 1.0, error=error)
         found: Gradients = {}
         scale, peak = spec.scale, Peak()

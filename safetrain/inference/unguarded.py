@@ -72,7 +72,7 @@ class _Caster:
     """What one model's modules share. It knows no tensor by its id, as tracers swap them."""
 
     def __init__(self, fp32_places: frozenset[str]) -> None:
-        self.plan, self.setup = Plan(fp32_places, frozenset(), ()), _setup()
+        self.plan, self.setup = Plan(fp32_places, frozenset(), frozenset()), _setup()
         # The compiler cannot follow the making of a mode, and leaves no state in one.
         self.compiled_modes = {device: self.mode_on(device) for device in _DEVICES}
 

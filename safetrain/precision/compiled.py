@@ -20,6 +20,8 @@ from safetrain.runtime.tensors import Function
 
 
 class _Mode(Protocol):
+    setup: Any
+
     def note_write(self, target: Tensor) -> None: ...
 
 
@@ -41,7 +43,7 @@ def _compile(backend: Callable[..., Function], graph: Any, inputs: Any) -> Funct
     def run(*inputs: Any) -> Any:
         if (mode := running.get()) is None:
             return compiled(*inputs)
-        leaves = modes.innermost() is mode
+        mode.setup.is_compiled, leaves = True, modes.innermost() is mode
         if leaves:
             modes.pop()
         try:

@@ -17,7 +17,7 @@ from torch.distributions import Distribution, TransformedDistribution
 from torch.distributions.utils import lazy_property
 
 from safetrain.compat import compiler, distributions, modes
-from safetrain.precision.mode import PrecisionMode, active_mode
+from safetrain.precision.mode import PrecisionMode, active_mode, without
 from safetrain.precision.scope import call_in_scope
 from safetrain.runtime.tensors import Function, widen_call
 
@@ -67,13 +67,9 @@ def _in_fp32(method: Function, *, self_contained: bool) -> Function:
         if mode is None or not mode.setup.fp32_distributions:
             return method(*args, **kwargs)
         if self_contained and _may_leave(mode, args[0]):
-            modes.pop()
-            try:
-                with modes.without_autocast():
-                    args, kwargs = widen_call(args, kwargs)
-                    return method(*args, **kwargs)
-            finally:
-                modes.push(mode)
+            with without(mode), modes.without_autocast():
+                args, kwargs = widen_call(args, kwargs)
+                return method(*args, **kwargs)
         return call_in_scope(mode, True, method, *widen_call(args, kwargs))
 
     return wrapper
@@ -86,4 +82,4 @@ def _may_leave(mode: PrecisionMode, distribution: Distribution) -> bool:
     """
     if torch.compiler.is_dynamo_compiling() or mode.inspects:
         return False
-    return distributions.validates(distribution) and modes.innermost() is mode
+    return distributions.validates(distribution)

@@ -9,14 +9,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from safetrain.compat import modes, tf32
+from safetrain.compat import tf32
 from safetrain.precision import compiled, distributions, hooks, plan, rules
-from safetrain.precision.mode import PrecisionMode, Setup, active_mode
+from safetrain.precision.mode import PrecisionMode, Setup, active_mode, thread, without
+from safetrain.precision.native import DEVICES
 from safetrain.precision.plan import Plan
 from safetrain.precision.policy import DTYPES, Policy
 from safetrain.precision.scope import NOTHING, Scopes, table
 from safetrain.precision.storage import Storage
 from safetrain.precision.tree import ModelTree, Modules
+from safetrain.precision.trust import Trust
 from safetrain.precision.weights import WeightCopy
 from safetrain.runtime.wording import KEYWORDS, Wording
 
@@ -52,6 +54,7 @@ class Engine:
         self.linear_functions: dict[str, bool] = {}
         self._stored: dict[tuple[bool, bool], int] = {}  # The revision that storage has last seen.
         self._setups: dict[str, Setup] = {}
+        self.trust = Trust()
         self.use(policy.dtype)
         self.promote(())
         self.refresh(trains=trains)
@@ -118,17 +121,24 @@ class Engine:
         """The present plan and more places, to try out."""
         return Plan.of(self.tree, self.plan.places.union(more))
 
+    def can_trust(self) -> bool:
+        """Whether anything could run without the mode. The compiler traces the table itself."""
+        storage, setup = self.storage, self.setup
+        is_plain = setup.dtype is torch.bfloat16 or not (storage.is_compact or storage.gathered)
+        return self.mixed and is_plain and setup.is_compiled is False and setup.device in DEVICES
+
     def half_places(self) -> list[str]:
         return [each for each in plan.all_places(self.tree) if each not in self.plan.places]
 
     @contextlib.contextmanager
     def passing(self, mode: PrecisionMode) -> Iterator[None]:
         """The extent of a pass, forward and backward, since checkpointing repeats forward code."""
-        names = tuple(self.tree.modules) if mode.door else mode.plan.boundaries
+        is_everywhere = mode.door or (mode.route and not self.scopes.are_routed)
+        names = self.scopes.everywhere() if is_everywhere else mode.plan.boundaries
         mode.setup.weights.invalidate()
         try:
             weights = self.storage.in_pass(mode.plan, mode.dtype)
-            with self.scopes.at(names if self.mixed else ()), weights:
+            with self.scopes.at(names) if self.mixed else NOTHING, weights:
                 yield
         finally:
             mode.setup.weights.invalidate()
@@ -141,7 +151,11 @@ class Engine:
         outer = compiled.running.get()
         compiled.running.set(mode)
         try:
-            with NOTHING if self.policy.dtype == "fp32" else table(mode, on=self.mixed), mode:
+            with (
+                NOTHING if thread.resting is None else without(thread.resting),
+                NOTHING if self.policy.dtype == "fp32" else table(mode, on=self.mixed),
+                mode,
+            ):
                 yield
         finally:
             compiled.running.set(outer)
@@ -157,7 +171,7 @@ class Engine:
 
     @contextlib.contextmanager
     def _without(self, mode: PrecisionMode) -> Iterator[None]:
-        with modes.without(mode), table(mode, on=False):
+        with without(mode), table(mode, on=False):
             yield
         mode.setup.weights.invalidate()
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +29,8 @@ Rule = Callable[["PrecisionMode", Function, Args, Kwargs], Any]
 Proceed = Callable[[Function, Args, Kwargs], Any]
 # Takes over a module's call: the module, its forward, and the arguments.
 Door = Callable[[nn.Module, Function, Args, Kwargs], Any]
+# Likewise, by the module's name and with the pass's mode first.
+Route = Callable[["PrecisionMode", str, Function, Args, Kwargs], Any]
 
 
 @dataclass
@@ -42,6 +46,7 @@ class Setup:
     device: str = "cpu"  # The device type whose autocast flag switches the table.
     half_parameters: bool = False  # Whether some frozen ones are stored in 16 bits.
     has_backward_hooks: bool = False  # Whether a pass has met one, on an activation or a module.
+    is_compiled: bool | None = None  # Whether passes run compiled graphs, once one has run.
 
 
 @dataclass
@@ -137,6 +142,8 @@ class PrecisionMode(TorchFunctionMode):
         self.read, self.notes = setup.weights.read, Notes()
         self.fp32 = LOSS in plan.places  # The scope: whether the running place is an fp32 one.
         self.call_hook: Function | None = None  # Calls a backward hook, with its arguments.
+        self.route: Route | None = None
+        self.trusted: frozenset[str] | None = None  # In a trusted call: who runs without this.
         self.hooks: dict[str, list[Function]] = {name: [] for name in _HOOKS}
         for observer in observers:
             kind: type = type(observer)
@@ -147,6 +154,18 @@ class PrecisionMode(TorchFunctionMode):
         self._outer_backward = autograd.running_backward()
         self._around = self.hooks["call"]
         self.inspects = bool(self._around) and any(each.inspects for each in observers)
+
+    @contextlib.contextmanager
+    def observed_by(self, observer: Observer) -> Iterator[None]:
+        kind: type = type(observer)
+        added = [(self.hooks[name], getattr(observer, name)) for name in _overridden(kind)]
+        for hooks, hook in added:
+            hooks.append(hook)
+        try:
+            yield
+        finally:
+            for hooks, hook in added:
+                hooks.remove(hook)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         # Ctrl-C may strike while torch has taken the mode off, and must not become another error.
@@ -242,10 +261,59 @@ def _set_scope(mode: PrecisionMode, fp32: bool) -> None:
     mode.fp32 = fp32
 
 
+_NOBODY = frozenset[str]()
+
+
+class _Thread(threading.local):
+    resting: PrecisionMode | None = None  # The running pass's mode, while it is off the stack.
+    trusted = _NOBODY  # The modules that may then run as they are.
+
+
+thread = _Thread()
+
+
+def switched(mode: PrecisionMode, on: bool, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Call a function with the running pass's mode on the stack, or off it."""
+    if on and thread.resting is mode:
+        trusted, thread.resting, thread.trusted = thread.trusted, None, _NOBODY
+        modes.push(mode)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            if modes.innermost() is mode:  # As in `PrecisionMode.__exit__`.
+                modes.pop()
+            thread.resting, thread.trusted = mode, trusted
+    if on or modes.innermost() is not mode:
+        return function(*args, **kwargs)
+    thread.resting, thread.trusted = mode, mode.trusted or _NOBODY
+    modes.pop()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        modes.push(mode)
+        thread.resting, thread.trusted = None, _NOBODY
+
+
+class without:
+    """For a block, it is as if this mode's pass were not running. Other modes stay on."""
+
+    def __init__(self, mode: PrecisionMode | None) -> None:
+        self._mode = mode
+
+    def __enter__(self) -> None:
+        self._before = modes.stack(), thread.resting, thread.trusted
+        thread.resting, thread.trusted = None, _NOBODY
+        modes.set_stack([each for each in self._before[0] if each is not self._mode])
+
+    def __exit__(self, *exception: object) -> None:
+        stack, thread.resting, thread.trusted = self._before
+        modes.set_stack(stack)
+
+
 @compiler.never_compile_alone
 def active_mode() -> PrecisionMode | None:
-    """The innermost precision mode of this thread."""
+    """The mode of this thread's innermost pass."""
     mode = modes.innermost()
-    if mode is None or isinstance(mode, PrecisionMode):
-        return mode
-    return next((each for each in modes.stack()[::-1] if isinstance(each, PrecisionMode)), None)
+    if mode is not None and not isinstance(mode, PrecisionMode):
+        mode = next((each for each in modes.stack()[::-1] if isinstance(each, PrecisionMode)), None)
+    return mode if mode is not None or is_dynamo_compiling() else thread.resting

@@ -64,7 +64,7 @@ class Plan:
     places: frozenset[str]
     # Their parameters' ids: a layer may be promoted whose parent calls F.linear for it.
     parameters: frozenset[int]
-    boundaries: tuple[str, ...]  # The modules on whose call the scope may change.
+    boundaries: frozenset[str]  # The modules on whose call the scope may change.
 
     @classmethod
     def of(cls, tree: ModelTree, places: Iterable[str]) -> Plan:
@@ -76,7 +76,7 @@ class Plan:
             parameters -= _parameter_ids(others)
         # Whatever an fp32 place calls has to return to 16 bits.
         calls_out = LOSS in places or any(map(children, promoted.values()))
-        return cls(places, parameters, tuple(tree.modules if calls_out else promoted))
+        return cls(places, parameters, frozenset(tree.modules if calls_out else promoted))
 
 
 def _parameter_ids(modules: Iterable[nn.Module]) -> frozenset[int]:

@@ -9,12 +9,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 import math
+import operator
 import sys
 import threading
 import weakref
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -23,7 +24,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from safetrain.compat import autograd, checkpointing, compiler, modes, modules, operators
-from safetrain.precision.mode import PrecisionMode, active_mode
+from safetrain.precision.mode import PrecisionMode, active_mode, switched, thread
 from safetrain.precision.plan import LOSS
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import HALF, Args, Function, Kwargs, floats_in, map_tuples, widen
@@ -68,6 +69,8 @@ def call_in_scope(
     outer = mode.fp32
     mode.set_scope(fp32)
     try:
+        if fp32 and not is_dynamo_compiling():
+            return switched(mode, True, function, args, kwargs)
         return function(*args, **kwargs)
     finally:
         mode.set_scope(outer)
@@ -77,6 +80,25 @@ def call_place(
     mode: PrecisionMode, place: str, forward: Function, args: Args, kwargs: Kwargs
 ) -> Any:
     """Call a module's ``forward`` in the scope that the plan gives it."""
+    if is_dynamo_compiling():
+        return _call_scoped(mode, place, forward, *args, **kwargs)
+    if mode.fp32 or place in mode.plan.places:
+        forward = functools.partial(_call_scoped, mode, place, forward)
+    return routed(mode, place, forward, args, kwargs)
+
+
+def routed(mode: PrecisionMode, place: str, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Call a module's ``forward`` with the function mode on, unless the module is trusted."""
+    if mode.route is not None:
+        return mode.route(mode, place, forward, args, kwargs)
+    if mode.trusted is None:
+        return forward(*args, **kwargs)
+    return switched(mode, place not in mode.trusted, forward, args, kwargs)
+
+
+def _call_scoped(
+    mode: PrecisionMode, place: str, forward: Function, /, *args: Any, **kwargs: Any
+) -> Any:
     fp32 = place in mode.plan.places
     if not (fp32 or mode.fp32) or not torch.is_autocast_enabled(mode.device):
         return forward(*args, **kwargs)
@@ -127,48 +149,96 @@ class Scopes:
 
     def __init__(self, tree: ModelTree) -> None:
         self.tree, self.owner = tree, _Owner()
+        self.are_routed = False  # Whether every module has a stand-in of its own for that.
+        self._everywhere = frozenset[str]()
         self._listing: Any = None
-        self._users: Counter[ScopedForward] = Counter()
         # Kept from pass to pass, since the compiler drops a graph with any object that it has seen.
         self._made: dict[str, ScopedForward] = {}
-        self._lock = threading.Lock()
+        self._groups: dict[frozenset[str], _Group] = {}
+        self._installed: list[_Group] = []  # They stay until the last pass of any thread has ended.
+        self._passes, self._lock = 0, threading.Lock()
         _carry_through_checkpoints()
 
     def clear(self) -> None:
-        self._made = {}
+        self._made, self._groups = {}, {}
 
     def remove_all(self) -> None:
-        """After an interruption, which may have left any installed."""
-        self._users.clear()
-        for each in self._made.values():
-            if each.module is not None and vars(each.module).get("forward") is each:
-                each.remove()
+        """Also after an interruption, which may have left any installed."""
+        self._passes = 0
+        while self._installed:
+            self._installed[-1].remove()
+            self._installed.pop()
 
-    def at(self, names: Sequence[str]) -> contextlib.AbstractContextManager[None]:
+    def at(self, names: frozenset[str]) -> contextlib.AbstractContextManager[None]:
         return self._at(names) if names else NOTHING
 
     @contextlib.contextmanager
-    def _at(self, names: Sequence[str]) -> Iterator[None]:
-        known, users = self.tree.modules, self._users
+    def _at(self, names: frozenset[str]) -> Iterator[None]:
         with self._lock:
-            if known is not self._listing:
-                self._listing, self._made = known, {}
-            for name in set(names) - self._made.keys():
-                if name in known:
-                    self._made[name] = ScopedForward(self.owner, name, known[name])
-            found = [self._made[name] for name in names if name in self._made]
-            for each in found:
-                users[each] += 1
-                if users[each] == 1:
-                    each.install()
+            self._passes += 1
+            if self._installed:
+                names = names.difference(*(group.names for group in self._installed))
+            self._installed.append(group := self._group(names))
+            group.install()
         try:
             yield
         finally:
             with self._lock:
-                for each in found:
-                    users[each] -= 1
-                    if users[each] <= 0 and users.pop(each) == 0:
-                        each.remove()
+                self._passes -= 1
+                if self._passes <= 0:
+                    self.remove_all()
+
+    def everywhere(self) -> frozenset[str]:
+        if (known := self.tree.modules) is not self._listing:
+            self._listing, self._everywhere = known, frozenset(known)
+            self.clear()
+        return self._everywhere
+
+    def _group(self, names: frozenset[str]) -> _Group:
+        known, places = self.tree.modules, self.everywhere()
+        if (group := self._groups.get(names)) is None:
+            for name in (places & names) - self._made.keys():
+                self._made[name] = ScopedForward(self.owner, name, known[name])
+            group = _Group(names, [self._made[name] for name in names if name in self._made])
+            if len(self._groups) > 8:  # A search tries many plans, and a loop needs a few.
+                self._groups.clear()
+            self._groups[names] = group
+        return group
+
+
+class _Group:
+    """Stand-ins that are installed together, in loops that run no Python for each."""
+
+    def __init__(self, names: frozenset[str], stand_ins: list[ScopedForward]) -> None:
+        self.names, self.stand_ins = names, stand_ins
+        self._modules = [each.reference for each in stand_ins]
+        self._replaced: list[Any] = []
+        self._attributes: list[dict[str, Any]] = []
+
+    def install(self) -> None:
+        modules = list(map(operator.call, self._modules))
+        attributes = list(map(vars, modules))
+        replaced = list(map(dict.get, attributes, _FORWARD))
+        forwards = list(map(getattr, modules, _FORWARD, _NONE))
+        if forwards != list(map(_stands_for, self.stand_ins)) or replaced != self._replaced:
+            for each, own, forward in zip(self.stand_ins, replaced, forwards, strict=True):
+                each.replaced = own
+                if forward != each.__wrapped__:
+                    each.__wrapped__ = forward
+        self._attributes, self._replaced = attributes, replaced
+        list(map(dict.__setitem__, attributes, _FORWARD, self.stand_ins))
+
+    def remove(self) -> None:
+        if any(self._replaced):
+            for attributes, own in zip(self._attributes, self._replaced, strict=False):
+                attributes.pop("forward", None) if own is None else attributes.update(forward=own)
+        else:
+            list(map(dict.pop, self._attributes, _FORWARD, _NONE))
+        self._attributes = []
+
+
+_FORWARD, _NONE = itertools.repeat("forward"), itertools.repeat(None)
+_stands_for = operator.attrgetter("__wrapped__")
 
 
 def reduced_to_plain(module: nn.Module, replaced: Function | None) -> tuple[Any, ...]:
@@ -191,38 +261,34 @@ class ScopedForward:
     """Takes the place of one module's ``forward`` while it is installed."""
 
     def __init__(self, owner: _Owner, place: str, module: nn.Module) -> None:
-        self.owner, self.place, self._module = owner, place, weakref.ref(module)
+        self.owner, self.place, self.reference = owner, place, weakref.ref(module)
         self.replaced: Function | None = None
         self.__wrapped__: Any = None  # Libraries read its signature.
+        self._unshared: str | None = place  # None once a shallow copy has called it.
 
     @property
     @compiler.never_compile_alone
     def module(self) -> Any:
-        return self._module()
-
-    def install(self) -> None:
-        self.replaced = vars(self.module).get("forward")
-        if (forward := getattr(self.module, "forward", None)) != self.__wrapped__:
-            self.__wrapped__ = forward
-        vars(self.module)["forward"] = self
-
-    def remove(self) -> None:
-        if self.replaced is None:
-            vars(self.module).pop("forward", None)
-        else:
-            vars(self.module)["forward"] = self.replaced
+        return self.reference()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reduced_to_plain(self.module, self.replaced)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and (own := of_a_shallow_copy(self.module)):
-            return own(*args, **kwargs)
+        if not is_dynamo_compiling():
+            if self._unshared in thread.trusted:
+                return self.__wrapped__(*args, **kwargs)
+            if own := of_a_shallow_copy(self.module):
+                self._unshared = None
+                return own(*args, **kwargs)
         mode = active_mode()
         if mode is None or mode.setup.scopes.owner is not self.owner:  # As in another thread.
             return self.__wrapped__(*args, **kwargs)
-        if mode.door is not None and not is_dynamo_compiling():
-            return mode.door(self.module, self.__wrapped__, args, kwargs)
+        if not is_dynamo_compiling():
+            if mode.door is not None:
+                return mode.door(self.module, self.__wrapped__, args, kwargs)
+            if self.place not in mode.plan.boundaries:
+                return routed(mode, self.place, self.__wrapped__, args, kwargs)
         return call_place(mode, self.place, self.__wrapped__, args, kwargs)
 
 
@@ -231,24 +297,28 @@ def _carry_through_checkpoints() -> None:
     checkpointing.intercept(_carried, capturing.get)
 
 
-def _carried(function: Function) -> Function:
-    """``function``, in the present plan and scope whenever it runs."""
+def _carried(function: Function, *, is_reentrant: bool) -> Function:
+    """``function``, in the present plan and scope whenever it runs.
+
+    A reentrant checkpoint's first run has no gradients, and so teaches too little of its second.
+    """
     if (first := active_mode()) is None:
         return function
-    setup, state = first.setup, (first.plan, first.fp32, first.door)
+    setup, is_watched = first.setup, is_reentrant or thread.resting is not first
+    state = first.plan, first.fp32, first.door, None if is_reentrant else first.trusted, None
 
     def carried(*args: Any, **kwargs: Any) -> Any:
         running = active_mode()
         ours = running is not None and running.setup is setup
         mode = running if running and ours else PrecisionMode(setup, state[0])
-        before = mode.plan, mode.fp32, mode.door
-        mode.plan, mode.fp32, mode.door = state
-        names = () if ours and before[0] is mode.plan else mode.plan.boundaries
+        before = mode.plan, mode.fp32, mode.door, mode.trusted, mode.route
+        mode.plan, mode.fp32, mode.door, mode.trusted, mode.route = state
+        names = frozenset[str]() if ours and before[0] is mode.plan else mode.plan.boundaries
         try:
             with NOTHING if ours else mode, setup.scopes.at(names):
-                return function(*args, **kwargs)
+                return switched(mode, is_watched or not ours, function, args, kwargs)
         finally:
-            mode.plan, mode.fp32, mode.door = before
+            mode.plan, mode.fp32, mode.door, mode.trusted, mode.route = before
 
     return carried
 

@@ -50,6 +50,10 @@ class WeightCopy:
             self._current.pop(id(master), None)
             before_write(master)
 
+    def has_copy(self, master: Tensor) -> bool:
+        """Whether an earlier read's copy is still alive, in this pass or in a graph."""
+        return id(master) in self._latest and self._latest[id(master)]() is not None
+
     def read(self, master: Tensor) -> Tensor:
         """The master in 16 bits, differentiably. Not for use inside a ``torch.func`` transform."""
         key = id(master)

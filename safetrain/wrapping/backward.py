@@ -259,7 +259,7 @@ class Backward(Differentiated):
     def unit(self) -> float:
         return 1.0 if self._unit is None else float(self._unit)
 
-    def counts(self, is_due: bool) -> bool:
+    def counts(self, history: Any) -> bool:
         return False  # Forward has.
 
     def buffers(self) -> Buffers:

@@ -34,7 +34,7 @@ def refuse(gradient: Tensor | None) -> None:
     raise PrecisionError(_UNSEEN)
 
 
-def refuse_if_unguarded(gradient: Tensor | None) -> None:
+def refuse_if_unguarded(gradient: Any) -> None:
     if active_mode() is None:
         refuse(gradient)
 

@@ -17,7 +17,7 @@ from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode
 from safetrain.precision.scope import call_place, capturing
 from safetrain.runtime.tensors import Args, Function, Kwargs
-from safetrain.wrapping.boundary import Inputs, Masks, Outputs, refuse_if_unguarded
+from safetrain.wrapping.boundary import Inputs, Masks, Outputs
 
 
 class Call(Observer):
@@ -42,7 +42,7 @@ class Call(Observer):
         self.inputs = Inputs(reach, (args, tuple(kwargs.items())), leaves or {})
         self.snapshot = Snapshot(reach, engine.device)
         self.inner = InnerDifferentiation(self.snapshot)
-        self.masks, self.first_node, self._results = Masks(), 0, 0
+        self.masks, self.first_node = Masks(), 0
 
     def __enter__(self) -> Call:
         return self
@@ -56,7 +56,7 @@ class Call(Observer):
 
     def run(self, mode: PrecisionMode) -> tuple[Any, list[Tensor]]:
         """What it returns, and the aliases that it was given."""
-        self.first_node, self._results = autograd.next_node_number(), 0
+        self.first_node = autograd.next_node_number()
         outer = capturing.set(True)
         try:
             with torch.enable_grad():
@@ -78,12 +78,6 @@ class Call(Observer):
     def outputs(self, computed: tuple[Any, list[Tensor]]) -> Outputs:
         """Of what ``run`` has returned."""
         return Outputs(computed[0], self.snapshot, computed[1])
-
-    def on_result(self, result: Tensor) -> None:
-        # A hook on the first is cheap, and it lies behind nearly anything that could slip out.
-        if not self._results and result.requires_grad:
-            self._results = 1
-            result.register_hook(refuse_if_unguarded)
 
     def before_write(self, target: Tensor) -> None:
         """An alias is new in each pass, but its memory is the caller's."""

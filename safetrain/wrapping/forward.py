@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +43,10 @@ class Forward(Batch):
         self.observers = [*call.observers, Collectives(self.engine.tree)]
         self.observers += [Watch()] if record.returns_no_floats else []
         self.latest: ForwardPass | None = None
+        self.learns = call.module is not None
+
+    def state(self) -> Hashable:
+        return self.snapshot.version, self._record.calls_since_backward > 1
 
     def compute(self, mode: PrecisionMode) -> Any:
         return self._call.run(mode)
@@ -52,7 +56,7 @@ class Forward(Batch):
         ranges = ranges_of(outputs.tensors, outputs.own)
         # -inf may be a mask. And what is not differentiated, such as a metric, may be NaN.
         trained = {key: each for key, each in ranges.items() if outputs.tensors[key].requires_grad}
-        doubts = {(key, 0): -lowest for key, (lowest, _) in ranges.items()}
+        doubts = {(key, 0): lowest for key, (lowest, _) in ranges.items()}
         doubts |= {
             (key, 1): highest
             for key, (_, highest) in ranges.items()
@@ -65,7 +69,7 @@ class Forward(Batch):
             open_doubts.append(torch.tensor(math.inf))  # This once, as nothing has watched it.
         return Objective(None, record.checks(trained), open_doubts)
 
-    def counts(self, is_due: bool) -> bool:
+    def counts(self, history: Any) -> bool:
         return self._steps.counts
 
     def run(self, spec: PassSpec) -> PassResult:
@@ -105,7 +109,7 @@ class Forward(Batch):
             # A mask that was doubted in every call would make the guard deaf to real doubts.
             doubts = self.latest.doubts
             values = zip(doubts, to_host(list(doubts.values())), strict=True)
-            self._record.masked |= {key for key, value in values if not value < math.inf}
+            self._record.masked |= {key for key, value in values if not math.isfinite(value)}
 
     def discard(self) -> bool:
         self.rewind()

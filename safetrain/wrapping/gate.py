@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from safetrain.compat import autograd, compiler, dispatch, distributions, modes
+from safetrain.compat import autograd, compiler, dispatch, distributions
 from safetrain.guard import gradients
 from safetrain.guard.backward_code import custom_nodes
 from safetrain.guard.passes import PassSpec, Tally
-from safetrain.precision.mode import active_mode
+from safetrain.precision.mode import active_mode, without
 from safetrain.precision.recovery import Recovery
 from safetrain.precision.scope import NOTHING
 from safetrain.runtime.tensors import widen
@@ -179,7 +179,7 @@ class Gate:
         mode = active_mode()
         # Inside another pass's backward, as inside a GradScaler's, the cotangents are scaled.
         is_scaled = outside.is_scaling() or (mode is not None and mode.door is None)
-        with Recovery(steps.guard.engine), NOTHING if mode is None else modes.without(mode):
+        with Recovery(steps.guard.engine), NOTHING if mode is None else without(mode):
             found: list[Tensor | None] | None = None
             if self._dropped:
                 is_scaled |= steps.records[recorded.name].has_scaled_gradients()
@@ -210,13 +210,17 @@ class Gate:
         # A replay would not find the state that such a call did, and would keep it alive.
         self._is_held = bool(outputs.edited or outputs.with_graphs())
         replays = self._steps.records[name].replays and not self._is_held
+        is_shared, deepest = call.shares_its_graph(graph.nodes), graph.nodes[-1]
+        if not (is_shared or compiler.is_compiled_node(deepest)):
+            # It lies behind nearly anything that could slip out.
+            deepest.register_prehook(boundary.refuse_if_unguarded)
         return Recorded(
             name,
             roots_of(outputs.roots),
             leaves,
             custom_nodes(graph.nodes),
             Replay(call, latest.plan, Repeat.of(outputs.roots, graph)) if replays else None,
-            is_shared=call.shares_its_graph(graph.nodes),
+            is_shared=is_shared,
             is_reusable=not dispatch.has_foreign_functions(graph.nodes),
             changes_state=bool(outputs.changed),
         )
@@ -242,7 +246,7 @@ class Gate:
             return [None] * len(earlier)
         engine, mode = self._steps.guard.engine, active_mode()
         engine.use(self._dtype)
-        with Recovery(engine), NOTHING if mode is None else modes.without(mode):
+        with Recovery(engine), NOTHING if mode is None else without(mode):
             # The gate's own backward pass, if it follows, calls the hooks inside the model.
             runs_hooks = not autograd.is_for_all_leaves()
             return self._derivative({index: cotangent}, earlier, runs_hooks=runs_hooks)

@@ -23,9 +23,9 @@ from safetrain.compat import modules as private
 from safetrain.errors import ConfigError
 from safetrain.guard.controls import Controls
 from safetrain.precision import plan
-from safetrain.precision.mode import active_mode
+from safetrain.precision.mode import PrecisionMode, active_mode, thread
 from safetrain.precision.policy import Policy, chosen_policy
-from safetrain.precision.scope import of_a_shallow_copy, reduced_to_plain
+from safetrain.precision.scope import of_a_shallow_copy, reduced_to_plain, routed
 from safetrain.precision.storage import make_plain
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import Args, Function, Kwargs
@@ -131,6 +131,8 @@ def adopt(model: nn.Module, settings: Settings) -> Wrapper:
         for module in wrapper.engine.tree.all_modules():
             if stand_in_of(module) is None and not isinstance(module, DistributedDataParallel):
                 StandIn(module, settings, wrapper)
+            if (stand_in := stand_in_of(module)) is not None:
+                stand_in.place = wrapper.engine.tree.names.get(id(module))
 
     chooser, follows = settings.chooser, settings.follows_autocast
     wording = chooser.wording if chooser else Wording(type(inner_model(model)).__name__, "keyword")
@@ -155,6 +157,7 @@ class StandIn:
     """
 
     _follows_class: bool  # Whether it stands for the class's own function.
+    place: str | None = None  # Its name for the short way, unless a shallow copy has called it.
 
     def __init__(self, module: nn.Module, settings: Settings, wrapper: Wrapper) -> None:
         if is_shallow_copy(module):
@@ -223,14 +226,19 @@ class StandIn:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
+            if self.place in thread.trusted and self._follows_class:
+                return type(module := self._module()).forward(module, *args, **kwargs)
             module = self.module
             if own := of_a_shallow_copy(module):
+                self.place = None
                 return _copys_own(own)(*args, **kwargs)
             if self._follows_class:
                 self._method = type(module).forward  # It may have been patched.
         mode = active_mode()
         if mode is not None and mode.door is None:
-            return self._own(args, kwargs)
+            if is_dynamo_compiling() or (place := self._place_in(mode)) is None:
+                return self._own(args, kwargs)
+            return routed(mode, place, self.__wrapped__, args, kwargs)
         if is_dynamo_compiling():
             is_plain = self._removed or (self.wrapper is not None and self.wrapper.is_plain)
             chooser = self.settings.chooser
@@ -238,6 +246,12 @@ class StandIn:
                 return self._own(args, kwargs)
             compiler.break_graph()
         return self._door(mode, args, kwargs)(self.module, self.__wrapped__, args, kwargs)
+
+    @compiler.never_compile_alone
+    def _place_in(self, mode: PrecisionMode) -> str | None:
+        """Its name, if the pass is its own model's."""
+        is_own = self.wrapper is not None and mode.setup.scopes is self.wrapper.engine.scopes
+        return mode.setup.scopes.tree.names.get(self._id) if is_own else None
 
     def _own(self, args: Args, kwargs: Kwargs) -> Any:
         if self._follows_class:  # The compiler cannot bind a method.

@@ -19,11 +19,10 @@ from safetrain.compat import autograd
 from safetrain.guard import gradients
 from safetrain.guard.guard import Guard
 from safetrain.guard.passes import Tally
+from safetrain.precision.trust import PERIOD
 from safetrain.runtime.tensors import floats_in
 from safetrain.wrapping import outside
 from safetrain.wrapping.records import CallRecord
-
-_PERIOD = 17  # A prime, so that it meets each step of a cycle.
 
 
 class Steps:
@@ -56,7 +55,7 @@ class Steps:
                 guard.review_share()
             else:  # Only a part of the step has been counted.
                 guard.history.tally = Tally()
-            self._counts = not guard.history.tally.total or guard.history.step % _PERIOD == 0
+            self._counts = not guard.history.tally.total or guard.history.step % PERIOD == 0
             self._plan, self._has_differentiated, self.has_dropped = guard.engine.plan, False, False
             self.remove_hooks()
 

@@ -34,7 +34,7 @@ from safetrain.wrapping.gate import guarded_call
 from safetrain.wrapping.steps import Steps
 from safetrain.wrapping.units import Collectives, MetCollective, Units, WideWeights
 
-_SHELL = Plan(frozenset({LOSS}), frozenset(), ())  # In fp32, with no place of its own.
+_SHELL = Plan(frozenset({LOSS}), frozenset(), frozenset())  # In fp32, with no place of its own.
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -60,6 +60,7 @@ class Wrapper:
         )
         if not isinstance(root, DistributedDataParallel):  # That has no stand-in to own this.
             self.engine.tree.hold_roots_weakly()
+        self.engine.scopes.are_routed = True
         self._trained_in: str | None = None  # As an autocast block has chosen.
         self.is_plain = False  # Whether the model has been left to plain PyTorch, in fp32.
         self.guard = Guard(self.engine, optimizers=1)
@@ -184,9 +185,9 @@ class Wrapper:
             if autograd.running_backward() is None:
                 self._steps.expire(call.place)
             return guarded_call(self._steps, call, call.place, call.can_be_audited)
-        masks, counts = Masks(), not self.guard.history.batches  # Else training is what counts.
+        masks = Masks()
         observers = [Collectives(self.engine.tree), masks]
-        batch = Evaluation(self.engine, module, (forward, args, kwargs), observers, counts=counts)
+        batch = Evaluation(self.engine, module, (forward, args, kwargs), observers)
         value = self.guard.settle(batch).output
         try:
             outputs = Outputs(value, batch.snapshot)

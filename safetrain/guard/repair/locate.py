@@ -12,7 +12,7 @@ from torch import Tensor
 
 from safetrain import emulation
 from safetrain.compat import autograd, modes
-from safetrain.precision import operators
+from safetrain.precision import native, operators
 from safetrain.precision.mode import Observer, PrecisionMode, Proceed
 from safetrain.precision.scope import call_in_scope, running_place
 from safetrain.precision.tree import ModelTree
@@ -63,6 +63,12 @@ class Watch(Observer):
     def call(
         self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
     ) -> Any:
+        if mode.trusted is not None:  # Its outputs show any overflow that these do not hide.
+            if func in native.SATURATING or func in native.SELECTING:
+                for each in map(Tensor.detach, floats_in((args, kwargs))):
+                    size = each.amax() if func in native.SELECTING else each.norm(math.inf)
+                    mode.signals.doubts.append(size)
+            return proceed(func, args, kwargs)
         result, name = proceed(func, args, kwargs), operator_name(func)
         if _may_overflow(mode, func, name, args):
             for tensor in _written(func, name, args, result):

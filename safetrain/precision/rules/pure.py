@@ -29,7 +29,7 @@ _DTYPES_LOWEST = -1e38  # Code that masks with finfo(dtype).min minds its dtypes
 
 
 def arithmetic(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if (_needs_range(mode, args, kwargs) or mode.fp32) and is_on(mode.device):
+    if (needs_range(mode, args, kwargs) or mode.fp32) and is_on(mode.device):
         return wide(mode, func, args, kwargs)
     return func(*args, **kwargs)
 
@@ -44,13 +44,17 @@ def _note_divisor(mode: PrecisionMode, found: Args) -> None:
         mode.signals.doubts.append(torch.linalg.vector_norm(found[0].detach(), math.inf))
 
 
-def _needs_range(mode: PrecisionMode, args: Args, kwargs: Kwargs) -> bool:
+def is_ordinary(number: Any) -> bool:
+    return not number or _SMALL <= abs(number) <= _LARGE
+
+
+def needs_range(mode: PrecisionMode, args: Args, kwargs: Kwargs) -> bool:
     for value in (*args, *kwargs.values()) if kwargs else args:
         kind = type(value)
         if kind is Tensor:
             continue
         is_number = kind is float or kind is int or (not is_compiling() and isinstance(value, Real))
-        if is_number and value and not _SMALL <= abs(value) <= _LARGE:
+        if is_number and not is_ordinary(value):
             if _DTYPES_LOWEST < value <= MASK and not is_compiling():
                 mode.notes.masks = True
             return abs(value) != float("inf")
@@ -75,7 +79,7 @@ dropout = activation
 
 
 def joining(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if kwargs and is_on(mode.device) and _needs_range(mode, (), kwargs):
+    if kwargs and is_on(mode.device) and needs_range(mode, (), kwargs):
         return wide(mode, func, args, kwargs)
     return narrow(mode, func, *reconciled(args, kwargs))
 

@@ -1,0 +1,150 @@
+"""Learn, then trust: runs a module's call under plain torch.autocast once that is known to be safe.
+
+A function mode costs host time for every operator. So the first calls of a kind are watched, and
+afterwards only the modules in which the operator table has made a difference keep the mode.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from safetrain.compat.autograd import next_node_number
+from safetrain.precision.mode import PrecisionMode, switched
+from safetrain.precision.native import Learner
+from safetrain.precision.rules.pure import is_ordinary
+from safetrain.runtime.tensors import Args, Function, Kwargs
+
+QUIET_CALLS = 2  # Watched calls in a row that have to show nothing new.
+# One call in this many is watched all the same, which costs about 1%. A prime fits no cycle.
+PERIOD = 101
+_MOST_KINDS = 4096  # A model whose state never repeats makes a new kind with each call.
+_LONGEST_PAUSE = 1024
+
+
+@dataclass
+class Record:
+    """What has been learnt of one kind of call."""
+
+    trusted: frozenset[str] = frozenset()  # The modules that run with no mode.
+    watched: set[str] = field(default_factory=set)
+    # For each path through the code: how many autograd nodes and hooks it makes.
+    paths: set[tuple[int, int]] = field(default_factory=set)
+    calls: int = 0
+    lessons: int = QUIET_CALLS + 1  # Calls that are still to be learnt from.
+    pause: int = 0  # Calls that are to be watched after those, and not learnt from.
+    penalty: int = 0  # The pause after a surprise. It keeps their replays to a few percent.
+
+    def surprised(self) -> None:
+        self.lessons, self.pause = 1, self.penalty
+        self.penalty = min(4 * self.penalty + 4, _LONGEST_PAUSE)
+
+
+@dataclass
+class Trust:
+    """The records of one model."""
+
+    records: dict[Hashable, Record] = field(default_factory=dict)
+    shared: set[int] = field(default_factory=set)  # The ids of weights that several calls read.
+
+    def renew(self) -> None:
+        """Have the next call of each kind watched."""
+        for record in self.records.values():
+            record.lessons = record.lessons or 1
+
+
+class Router:
+    """Decides, for each outermost module call of one pass, whether it is watched.
+
+    ``state`` stands for all else that the calls depend on. Unless it ``trusts``, it only learns.
+    """
+
+    def __init__(
+        self,
+        trust: Trust,
+        state: Hashable,
+        is_saved: Callable[[Tensor], bool],
+        *,
+        trusts: bool,
+        checks_outputs: bool,
+    ) -> None:
+        self._trust, self._state, self._is_saved = trust, state, is_saved
+        self._trusts, self._checks_outputs = trusts, checks_outputs
+        self._called: set[str] = set()
+        self.trusted: dict[int, Record] = {}  # Those that this pass has relied on, by id.
+        self.is_surprised = False  # Whether one of those calls has taken an unknown path.
+
+    def route(
+        self, mode: PrecisionMode, place: str, forward: Function, args: Args, kwargs: Kwargs
+    ) -> Any:
+        records, outer = self._trust.records, mode.route
+        key = (
+            *(place, place in self._called, self._state, mode.plan.places, self._checks_outputs),
+            *(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), mode.fp32),
+            *(torch.is_autocast_enabled(mode.device), torch.get_autocast_dtype(mode.device)),
+            *(*kwargs, *map(_kind, args), *map(_kind, kwargs.values())),
+        )
+        self._called.add(place)
+        mode.route, before = None, _counters()
+        try:
+            if (record := records.get(key)) is None:  # It may never come again.
+                if len(records) >= _MOST_KINDS:
+                    records.clear()
+                records[key] = Record()
+                return forward(*args, **kwargs)
+            record.calls += 1
+            if record.lessons or record.calls % PERIOD == 0 or not self._trusts:
+                return self._learn(mode, record, place, functools.partial(forward, *args, **kwargs))
+            if record.pause:
+                record.pause -= 1
+                return forward(*args, **kwargs)
+            mode.trusted, self.trusted[id(record)] = record.trusted, record
+            record.penalty -= record.penalty > 0
+            result = switched(mode, place not in record.trusted, forward, args, kwargs)
+            self.is_surprised |= _path(before) not in record.paths
+            return result
+        finally:
+            mode.route, mode.trusted = outer, None
+
+    def _learn(
+        self, mode: PrecisionMode, record: Record, place: str, call: Callable[[], Any]
+    ) -> Any:
+        trust, before = self._trust, _counters()
+        shared = len(trust.shared)
+        learner = Learner(trust.shared, self._is_saved, checks_outputs=self._checks_outputs)
+        mode.route = learner.route
+        with mode.observed_by(learner):
+            result = learner.route(mode, place, call, (), {})
+        is_new = not learner.watched <= record.watched or not record.paths
+        record.watched |= learner.watched
+        record.trusted = frozenset((record.trusted | learner.seen) - record.watched)
+        record.paths.add(_path(before))
+        record.lessons = QUIET_CALLS if is_new else max(0, record.lessons - 1)
+        if len(trust.shared) > shared:
+            trust.renew()
+        return result
+
+
+def _counters() -> tuple[int, int]:
+    return next_node_number(), RemovableHandle.next_id
+
+
+def _path(before: tuple[int, int]) -> tuple[int, int]:
+    return next_node_number() - before[0], RemovableHandle.next_id - before[1]
+
+
+def _kind(value: Any) -> object:
+    """What of an argument may well choose a branch, or an operator's dtype."""
+    if isinstance(value, Tensor):
+        return value.dtype, value.requires_grad, value.is_nested or 1 in value.shape
+    if isinstance(value, float | int):
+        return type(value), not value, is_ordinary(value)
+    if isinstance(value, dict):
+        return tuple(value)
+    return value if isinstance(value, str) else type(value)
