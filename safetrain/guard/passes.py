@@ -306,7 +306,7 @@ class Batch:
             self.router = Router(
                 self.engine.trust,
                 self.state(),
-                self.snapshot.buffers.has_copy,
+                self.snapshot.holds,
                 trusts=trusts,
                 checks_outputs=any(isinstance(each, Watch) for each in observers),
             )
