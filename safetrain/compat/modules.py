@@ -18,16 +18,18 @@ forward_hooks = operator.itemgetter("_forward_pre_hooks", "_forward_hooks")
 all_hooks = operator.itemgetter(
     "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 )
-# The same, with the dicts that say how each is to be called.
+# The dicts that say how each forward hook is to be called.
 hook_settings = operator.itemgetter(
-    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
-    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
-    *("_backward_pre_hooks", "_backward_hooks"),
+    "_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"
 )
 # From a module: those that its `state_dict` and `load_state_dict` run.
 state_hooks = operator.attrgetter("_state_dict_hooks", "_load_state_dict_pre_hooks")
 # The attributes that every module has.
 BOOKKEEPING = frozenset(vars(nn.Module()))
+# Those of them that no code binds to another object in order to change what a call computes.
+CONSTANT = frozenset(
+    name for name in BOOKKEEPING if "state_dict" in name or "hooks_" in name or "_is_full" in name
+) | {"_non_persistent_buffers_set"}
 # The name of the frame in which a module is called.
 CALL = "_call_impl"
 _GLOBALS = vars(nn.modules.module)

@@ -36,7 +36,7 @@ class Evaluation(Batch):
         call: tuple[Function, Args, Kwargs],
         observers: Sequence[Observer] = (),
     ) -> None:
-        reach = reach_of(engine.tree, [module], list(call[1:]))
+        reach = reach_of(engine.tree, [module], [*call[1], *call[2].values()])
         super().__init__(engine, ALONE, Snapshot(reach, engine.device))
         self.place = self.loss = engine.tree.names.get(id(module), "")
         self._call = call

@@ -195,7 +195,7 @@ class _Members:
         return cls([module], list(module.modules())[1:])
 
     def are_unchanged(self, heads: list[nn.Module]) -> bool:
-        if self._reading is None or not self._reading.is_current():
+        if (before := self._reading) is None or before.listing.changes(before):
             return False
         return self._present_facts(heads + self._descendants) == self._facts
 

@@ -7,16 +7,20 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
 import operator
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import types
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress, count, filterfalse, repeat, starmap
 from typing import Any, NamedTuple
 
 from safetrain.compat import cpython
+from safetrain.compat import modules as private
 
 UNSET = object()
-_FORWARD = "forward"  # A pass puts its own there, so it is no part of a module's state.
+_UNREAD = private.CONSTANT | {"forward"}  # A pass puts its own there.
+_MAPS = frozenset({dict, collections.OrderedDict, types.MappingProxyType})
+_PLAIN = _MAPS | {list, tuple, set, collections.deque}
 
 
 class Variable:
@@ -57,55 +61,29 @@ class Listing:
         modules: Sequence[dict[str, Any]] = (),
     ) -> None:
         self.containers, self.variables, self.modules = containers, variables, modules
-        self.names = [tuple([name for name in each if name != _FORWARD]) for each in modules]
-        self._by_name = list(itertools.starmap(operator.itemgetter, self.names))
-        self._counts = list(map(len, self.names))
+        self.names = [tuple(filterfalse(_UNREAD.__contains__, each)) for each in modules]
+        self._by_name = list(starmap(operator.itemgetter, self.names))
+        self._counts = list(self._present_counts())
         self._getters = [each.get for each in variables]
         # Most of a module's dicts are empty, and cost less if they are only seen to stay so.
-        sizes = list(map(len, containers))
-        self._empty = list(itertools.compress(containers, map(operator.not_, sizes)))
-        self._filled = list(itertools.compress(containers, sizes))
-        views = list(map(_views, self._filled))
-        self._views = list(itertools.chain.from_iterable(views))
-        self._owners = [index for index, own in enumerate(views) for _ in own]
+        is_empty = [type(each) in _PLAIN and not each for each in containers]
+        self._empty = list(compress(containers, is_empty))
+        self._filled = list(compress(containers, map(operator.not_, is_empty)))
+        self._views: list[Iterable[Any]] = []  # Live ones: a dict's keys and values, or the items.
+        self._starts: list[int] = []  # For each container, the number of its first part.
+        for each in self._filled:
+            self._starts.append(len(modules) + len(self._views))
+            kind = dict if type(each) is dict else plain_type(each)
+            self._views += (kind.keys(each), kind.values(each)) if kind in _MAPS else (each,)
 
     def read(self) -> Reading:
         """If this arrangement no longer fits, the reading is of a new one."""
         reading = self.read_as_arranged()
         return reading or Listing(self.containers, self.variables, self.modules).read()
 
-    def changes(self, before: Reading) -> list[tuple[Any, Any]]:
-        """Each that has changed, with what it held: a dict of a dict's, a list of any other's."""
-        now = self.read_as_arranged()
-        if now is not None and now.key == before.key:
-            return []
-        found: list[tuple[Any, Any]] = [
-            (each, {} if isinstance(each, Mapping) else [])
-            for each in itertools.compress(self._empty, map(len, self._empty))
-        ]
-        old, new = before.parts, self._parts() if now is None else now.parts
-        resized = map(operator.ne, map(len, old), map(len, new))
-        replaced = map(any, map(map, itertools.repeat(operator.is_not), old, new))
-        differs = list(map(operator.or_, resized, replaced))
-        grown = map(operator.ne, self._present_counts(), self._counts)
-        for index in itertools.compress(itertools.count(), map(operator.or_, differs, grown)):
-            module = self.modules[index]
-            saved = Attributes(zip(self.names[index], old[index], strict=True))
-            saved.update({_FORWARD: module[_FORWARD]} if _FORWARD in module else {})
-            found.append((module, saved))
-        start = len(self.modules)
-        for index in dict.fromkeys(itertools.compress(self._owners, differs[start:])):
-            first, container = start + bisect_left(self._owners, index), self._filled[index]
-            if isinstance(container, Mapping):
-                found.append((container, dict(zip(old[first], old[first + 1], strict=True))))
-            else:
-                found.append((container, list(old[first])))
-        pairs = zip(self.variables, old[-1], new[-1], strict=True)
-        return found + [(each, [was]) for each, was, value in pairs if was is not value]
-
     def read_as_arranged(self) -> Reading | None:
         """None if an empty container has been filled, or a module has other attributes."""
-        if any(map(len, self._empty)) or list(self._present_counts()) != self._counts:
+        if any(self._empty) or list(self._present_counts()) != self._counts:
             return None
         try:
             parts = list(map(operator.call, self._by_name, self.modules))
@@ -116,14 +94,39 @@ class Listing:
         items: tuple[Any, ...] = tuple(functools.reduce(operator.iadd, parts, []))
         return Reading(self, parts, items, (list(map(len, parts)), cpython.ids(items)))
 
+    def changes(self, before: Reading) -> list[tuple[Any, Any]]:
+        """Each that has changed, with what it held: a dict of a dict's, a list of any other's."""
+        now = self.read_as_arranged()
+        if now is not None and now.key == before.key:
+            return []
+        old, new = before.parts, self._parts() if now is None else now.parts
+        resized = map(operator.ne, map(len, old), map(len, new))
+        replaced = map(any, map(map, repeat(operator.is_not), old, new))
+        differs = list(map(operator.or_, resized, replaced))
+        found: list[tuple[Any, Any]] = []
+        grown = map(operator.ne, self._present_counts(), self._counts)
+        for index in compress(count(), map(operator.or_, differs, grown)):
+            module, saved = self.modules[index], zip(self.names[index], old[index], strict=True)
+            unread = {name: module[name] for name in module.keys() & _UNREAD}
+            found.append((module, Attributes(saved, **unread)))
+        parts = compress(count(len(self.modules)), differs[len(self.modules) : -1])
+        for index in dict.fromkeys(bisect_right(self._starts, part) - 1 for part in parts):
+            each, start = self._filled[index], self._starts[index]
+            is_map = plain_type(each) in _MAPS
+            items = dict(zip(*old[start : start + 2], strict=True)) if is_map else list(old[start])
+            found.append((each, items))
+        found += [(x, {} if type(x) in _MAPS else []) for x in filter(None, self._empty)]
+        values = zip(self.variables, old[-1], new[-1], strict=True)
+        return found + [(each, [was]) for each, was, value in values if was is not value]
+
     def _parts(self) -> list[tuple[Any, ...]]:
         """As a reading has them, also after an attribute has been deleted."""
         pairs = zip(self.modules, self.names, strict=True)
-        parts = [tuple(map(each.get, names, itertools.repeat(UNSET))) for each, names in pairs]
+        parts = [tuple(map(each.get, names, repeat(UNSET))) for each, names in pairs]
         return [*parts, *map(tuple, self._views), tuple(map(operator.call, self._getters))]
 
     def _present_counts(self) -> Iterable[int]:
-        has_forward = map(operator.contains, self.modules, itertools.repeat(_FORWARD))
+        has_forward = map(operator.contains, self.modules, repeat("forward"))
         return map(operator.sub, map(len, self.modules), has_forward)
 
 
@@ -135,25 +138,10 @@ class Reading(NamedTuple):
     items: tuple[Any, ...]  # The same, end to end.
     key: tuple[list[int], bytes]  # Equal for the same items, as long as those are alive.
 
-    def is_current(self) -> bool:
-        now = self.listing.read_as_arranged()
-        return now is not None and now.key == self.key
-
 
 def plain_type(container: Any) -> Any:
     """A subclass's own methods may refuse an edit, or do more than make it."""
-    kinds = collections.OrderedDict, dict, list, set, collections.deque
-    return next((kind for kind in kinds if isinstance(container, kind)), type(container))
-
-
-def _views(container: Any) -> Iterable[Iterable[Any]]:
-    """Live ones."""
-    if type(container) is dict:
-        return container, container.values()
-    if isinstance(container, Mapping):
-        kind = plain_type(container)
-        return kind.keys(container), kind.values(container)
-    return (container,)
+    return next(kind for kind in type(container).__mro__ if kind in _PLAIN)
 
 
 def _attribute(owner: Any, name: str) -> Any:

@@ -1,7 +1,6 @@
 """The global random streams of torch, NumPy and Python: seeding, saving and setting aside."""
 
 import contextlib
-import ctypes
 import hashlib
 import importlib
 import random
@@ -68,7 +67,7 @@ def _numpy_state(numpy: Any) -> dict[str, Any]:
     generator = numpy.get_bit_generator()
     if type(generator) is not numpy.MT19937:
         return numpy.get_state(legacy=False)
-    raw = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+    raw = cpython.bytes_at(generator.ctypes.state_address, _TWISTER_BYTES)
     latest = _latest.get("numpy")
     # A spare normal is drawn without the generator.
     if latest is None or latest[0] != raw or latest[1]["has_gauss"]:

@@ -60,7 +60,11 @@ class Contents:
         changed = self.changed()
         born = [x for x, items in changed if type(items) is Attributes and private.is_lazy(items)]
         # A lazy module stays initialised, without its hook, but has seen no data.
-        kept = {id(each) for own in born for each in (own, *private.hook_settings(own))}
+        kept = {
+            id(each)
+            for own in born
+            for each in (own, *private.all_hooks(own), *private.hook_settings(own))
+        }
         for container, items in changed:
             if id(container) not in kept:
                 refill(container, items)

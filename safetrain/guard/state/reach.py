@@ -153,13 +153,14 @@ class Reach:
                 self.read_only.append([module.training])
                 continue
             self.modules.append(attributes)
-            self.containers += *members, *private.hook_settings(attributes)
+            self.containers += *members, *(hooks := private.all_hooks(attributes))
             # `functional_call` puts tensors with graphs among the parameters.
             self.holders += filter(None, (parameters, buffers))
             self.lazy += [module] if private.is_lazy(attributes) else []
             own = [v for k, v in attributes.items() if k not in _SKIPPED and type(v) not in ATOMS]
             found += self._held_by(attributes, own) if own else ()
-            if any(private.all_hooks(attributes)):  # They may keep their notes on the parameters.
+            if any(hooks):  # They may keep their notes on the parameters.
+                self.containers += private.hook_settings(attributes)
                 found += [vars(each) for each in parameters.values() if each is not None]
                 found += [x for each in private.forward_hooks(attributes) for x in each.values()]
             kind: type = type(module)

@@ -28,7 +28,7 @@ class Snapshot(Observer):
 
     def __init__(self, reach: Reach, device: torch.device) -> None:
         self.reach, self._device = reach, device
-        if device.type == "cuda" and torch.cuda.device_count() > 1:  # A model may span several.
+        if device.type == "cuda" and len(torch.cuda.default_generators) > 1:  # It may use several.
             reach.stateful += torch.cuda.default_generators
         self.random = random_streams.capture(device)
         self.contents, self.buffers = Contents(reach), Buffers(reach.buffers, reach.grouping)
