@@ -10,6 +10,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import operator
 import pickle
@@ -25,8 +26,9 @@ from torch.nn.parallel import DistributedDataParallel
 from safetrain.compact.tensors import ORDINARY
 from safetrain.compat import cuda_graphs
 from safetrain.compat import modules as private
-from safetrain.guard.state.reach import ATOMS, LONGEST
+from safetrain.guard.state.reach import ATOMS, LONGEST, slots_of
 from safetrain.runtime import sources
+from safetrain.runtime.listing import Listing, Variable
 
 # Methods that run with no mention.
 _IMPLICIT = {"forward", "backward", "__call__", "__getitem__", "__getattr__", "__enter__"}
@@ -64,46 +66,37 @@ class Frozen:
         # Objects and classes, each with its attributes that no code has mentioned so far.
         self._unmentioned: list[tuple[str, Any, set[str]]] = []
         self._walk(roots)
-        self._all = [each for _, each in self._containers]
-        self._filled = [pair for pair in self._containers if 0 < len(pair[1]) <= LONGEST]
-        self._views = [_values(each) for _, each in self._filled]
-        self._state = self._read()
+        self._names = {id(each): name for name, each in self._containers}
+        self._long = [each for _, each in self._containers if len(each) > LONGEST]
+        self._reading = Listing([x for _, x in self._containers if len(x) <= LONGEST]).read()
+        self._values = self._read()
 
     def change(self) -> Change | None:
         """The first value that differs. When none does, the loops are all in C."""
-        (lengths, items, got, places), before = self._read(), self._state
-        if lengths != before[0]:
-            return Change(self._containers[_first_difference(lengths, before[0])][0])
-        if places != before[3]:
-            return Change(self._tensor_names[_first_difference(places, before[3])])
-        for now, old, names in (
-            (items, before[1], self._item_names),
-            (got, before[2], self._names),
-        ):
-            if not all(map(operator.is_, now, old)) and not all(map(_is_same, now, old)):
-                index = list(map(_is_same, now, old)).index(False)
-                return Change(list(names())[index], old[index], now[index])
+        for container, before in self._reading.listing.changes(self._reading):
+            name = self._names[id(container)]
+            old, new = _named_items(name, before), _named_items(name, container)
+            if [key for key, _ in old] != [key for key, _ in new]:
+                return Change(name)
+            for (key, was), (_, value) in zip(old, new, strict=True):
+                if not _is_same(was, value):
+                    return Change(key, was, value)
+        (got, *others), (had, *earlier) = self._read(), self._values
+        if others != earlier:
+            names = [*(self._names[id(each)] for each in self._long), *self._tensor_names]
+            return Change(names[list(map(operator.eq, others, earlier)).index(False)])
+        for index in itertools.compress(itertools.count(), map(operator.is_not, got, had)):
+            if not _is_same(got[index], had[index]):
+                return Change(self._getters[index][0], had[index], got[index])
         return None
 
-    def _read(self) -> tuple[list[int], list[Any], list[Any], list[Any]]:
+    def _read(self) -> list[Any]:
+        """What the getters give, each long container's length, and each tensor's place."""
         tensors = self.tensors
         hooked = map(any, map(cuda_graphs.gradient_hooks, tensors))
-        return (
-            list(map(len, self._all)),
-            functools.reduce(operator.iadd, self._views, []),
-            [get() for _, get in self._getters],
-            [
-                *zip(
-                    map(Tensor.data_ptr, tensors), map(_requires_grad, tensors), hooked, strict=True
-                )
-            ],
-        )
-
-    def _item_names(self) -> Iterator[str]:
-        return (name for pair in self._filled for name, _ in _named_items(*pair))
-
-    def _names(self) -> Iterator[str]:
-        return (name for name, _ in self._getters)
+        places = map(Tensor.data_ptr, tensors), map(_requires_grad, tensors), hooked
+        got = [get() for _, get in self._getters]
+        return [got, *map(len, self._long), *zip(*places, strict=True)]
 
     def _walk(self, roots: Iterable[tuple[str, Any]]) -> None:
         pending = collections.deque(roots)
@@ -170,7 +163,7 @@ class Frozen:
         )
         is_machinery = sources.is_machinery(file) and not sources.is_safetrains(file)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            get = functools.partial(_contents, cell)
+            get = Variable(cell, "cell_contents").get
             if not is_machinery or isinstance(get(), _CODE):  # What a decorator has wrapped.
                 yield self._watch(name, get)
         if not is_machinery:
@@ -189,14 +182,7 @@ class Frozen:
             return ()
         if (attributes := _attributes(value)) and _is_read_whole(type(value)):
             return (name, attributes), (name, type(value))
-        slots = (
-            key
-            for base in type(value).__mro__
-            if "__slots__" in vars(base)
-            for key, each in vars(base).items()
-            if isinstance(each, types.MemberDescriptorType)
-        )
-        self._unmentioned.append((name, value, {*attributes, *slots}))
+        self._unmentioned.append((name, value, {*attributes, *slots_of(type(value))}))
         self._watch(f"the number of attributes of {name}", attributes.__len__)
         return [(name, type(value))]
 
@@ -233,19 +219,9 @@ def _attributes(value: Any) -> Any:
     return {}
 
 
-def _contents(cell: types.CellType) -> Any:
-    with contextlib.suppress(ValueError):  # It has not been assigned yet.
-        return cell.cell_contents
-
-
 def _length(container: Any) -> int:
     """A subclass of tuple may refuse to tell."""
     return tuple.__len__(container) if isinstance(container, tuple) else len(container)
-
-
-def _values(container: Any) -> Iterable[Any]:
-    """A live view."""
-    return dict.values(container) if isinstance(container, dict) else container
 
 
 def _named_items(name: str, container: Any) -> list[tuple[str, Any]]:
@@ -259,10 +235,6 @@ def _named_items(name: str, container: Any) -> list[tuple[str, Any]]:
 def _is_same(first: Any, second: Any) -> bool:
     kind = type(first)
     return first is second or (kind is type(second) and kind in ATOMS and first == second)
-
-
-def _first_difference(first: list[Any], second: list[Any]) -> int:
-    return list(map(operator.eq, first, second)).index(False)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -86,9 +86,15 @@ def map_tuples(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Convert a tensor or a tuple's tensors. Lists and dicts stay, as their owner may edit them."""
     if isinstance(value, Tensor):
         return convert(value)
-    if type(value) is tuple:
-        return tuple([map_tuples(convert, item) for item in value])
+    if isinstance(value, tuple):
+        return _rebuilt(value, [map_tuples(convert, item) for item in value])
     return value
+
+
+def _rebuilt(sequence: Any, items: list[Any]) -> Any:
+    if all(new is old for new, old in zip(items, sequence, strict=True)):
+        return sequence
+    return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)
 
 
 def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -96,10 +102,7 @@ def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return convert(value)
     if isinstance(value, tuple | list):
-        items = [map_tensors(convert, item) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return _rebuilt(value, [map_tensors(convert, item) for item in value])
     if isinstance(value, dict):
         mapping = dict(value) if type(value) is dict else copy.copy(value)  # For torch.compile.
         for key, item in value.items():

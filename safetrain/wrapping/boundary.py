@@ -5,10 +5,11 @@ A call's graph must begin and end at tensors that we know, so that it can be dif
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,9 +21,10 @@ from safetrain.guard.state.contents import items_of, refill, values_in
 from safetrain.guard.state.reach import Reach, is_leaf
 from safetrain.guard.state.snapshot import Snapshot
 from safetrain.precision.mode import Observer, active_mode
-from safetrain.runtime.tensors import is_dense_float, tensors_in, widen
+from safetrain.runtime.tensors import is_dense_float, map_tuples, tensors_in, widen
 
 Convert = Callable[[Tensor], Tensor]
+_CONVERTED = Tensor, tuple
 _UNSEEN = (
     "a tensor has left a wrapped model's call by a way that safetrain cannot follow, so its "
     "gradient cannot be checked; return it, or keep it in an attribute of the model"
@@ -67,7 +69,7 @@ class Inputs:
         self._known = known  # Leaves to use again.
         self.leaves: dict[int, Tensor] = {}  # By the id of the original.
         self.originals: dict[int, Tensor] = {}  # By the id of the leaf.
-        self.arguments = converted(self._cut, arguments)
+        self.arguments = map_tuples(self._cut, arguments)
         holders = reach.holders if reach.has_graphs else ()
         self._containers = [each for each in holders if convert_items(self._cut, each)]
         if self._containers:
@@ -88,7 +90,7 @@ class Inputs:
 
         for container in self._containers:
             convert_items(convert, container)
-        return converted(convert, self.arguments)
+        return map_tuples(convert, self.arguments)
 
     def _cut(self, tensor: Tensor) -> Tensor:
         if tensor.is_leaf:
@@ -134,7 +136,9 @@ class Outputs:
         self._places += [(each, ()) for each in (*made.containers, *made.assigned.values())]
         # Once for each place where it is, so that the order is the same in every plan.
         self.tensors = []
-        self._convert(self._note)
+        for container, old in self._places:
+            values = values_in(items_of(container))
+            self.tensors += _in_tuples([each for each in values if id(each) not in old])
         self.tensors += self.edited
         untouched = {id(alias) for alias in aliases if not autograd.version(alias)}
         # Where each first is, without the inputs that are only handed on.
@@ -176,18 +180,16 @@ class Outputs:
                 found.__dict__ = vars(tensor)
             return tensor if found is None else found
 
-        return self._convert(outside)
+        if any(known[id(each)] is not each for each in self.tensors):
+            for container, old in self._places:
+                convert_items(outside, container, old)
+        return self._box[0]
 
     def stored(self) -> dict[int, Tensor]:
         """By id, the tensors that are held by an object or an argument, and are not results."""
         returned = {id(self._wholes.get(id(each), each)) for each in tensors_in(self._box)}
         pairs = ((each, self._wholes.get(id(each), each)) for each in self.tensors)
         return {id(x): x for pair in pairs if id(pair[1]) not in returned for x in pair}
-
-    def _convert(self, convert: Convert) -> Any:
-        for container, old in self._places:
-            convert_items(convert, container, old)
-        return self._box[0]
 
     def with_graphs(self) -> list[tuple[Any, Any]]:
         """The new items of older containers that the caller may go on to differentiate."""
@@ -200,9 +202,14 @@ class Outputs:
                 found.append((container, items))
         return found
 
-    def _note(self, tensor: Tensor) -> Tensor:
-        self.tensors.append(tensor)
-        return tensor
+
+def _in_tuples(values: Iterable[Any]) -> Iterator[Tensor]:
+    """The tensors that ``map_tuples`` finds in each."""
+    for each in values:
+        if isinstance(each, Tensor):
+            yield each
+        elif isinstance(each, tuple):
+            yield from _in_tuples(each)
 
 
 def _wholes(
@@ -210,7 +217,10 @@ def _wholes(
 ) -> dict[int, Tensor]:
     """For each output that overlaps another in new memory, a tensor that covers all of it."""
     groups: dict[int, list[Tensor]] = defaultdict(list)
-    for each in filter(is_dense_float, outputs if len(outputs) > 1 else ()):
+    with contextlib.suppress(RuntimeError):  # A sparse one has no storage.
+        if len(set(map(autograd.storage_id, outputs))) == len(outputs):
+            return {}
+    for each in filter(is_dense_float, outputs):
         groups[autograd.storage_id(each)].append(each)
     shared = {key: group for key, group in groups.items() if _may_overlap(group)}
     for tensor in (*older, *aliases) if shared else ():
@@ -248,23 +258,14 @@ def put_back(found: list[tuple[Any, Any]]) -> None:
         refill(container, items_of(container) | items if isinstance(items, dict) else items)
 
 
-def converted(convert: Convert, value: Any) -> Any:
-    """A tensor, or tuples of any kind around tensors. Other containers are edited in place."""
-    if isinstance(value, Tensor):
-        return convert(value)
-    if not isinstance(value, tuple):
-        return value
-    items = [converted(convert, item) for item in value]
-    if all(map(operator.is_, items, value)):
-        return value
-    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-
-
 def convert_items(convert: Convert, container: Any, old: Collection[int] = ()) -> bool:
     """Whether that has changed the container. Items whose id is in ``old`` are passed over."""
     items = items_of(container)
     before = list(values_in(items))
-    after = [each if id(each) in old else converted(convert, each) for each in before]
+    after = [
+        map_tuples(convert, each) if isinstance(each, _CONVERTED) and id(each) not in old else each
+        for each in before
+    ]
     if changed := any(map(operator.is_not, after, before)):
         refill(
             container, dict(zip(items, after, strict=True)) if isinstance(items, dict) else after

@@ -11,11 +11,8 @@ from typing import Any
 import torch
 
 from safetrain.compat import modules as private
-from safetrain.guard.state.reach import Reach
+from safetrain.guard.state.reach import LONGEST_COPIED, Reach
 from safetrain.runtime.listing import Attributes, Listing, Variable, plain_type
-
-# Copying this many items takes about 0.2 ms. A longer list or dict only loses what was added.
-_LONGEST = 2**16
 
 
 class Contents:
@@ -76,11 +73,14 @@ class Contents:
 
 
 def _is_too_long(container: Any) -> bool:
-    return len(container) > _LONGEST and isinstance(container, list | dict)
+    """Such a list or dict only loses what was added."""
+    return len(container) > LONGEST_COPIED and isinstance(container, list | dict)
 
 
 def items_of(container: Any) -> Any:
     """A dict of a dict's items and a list of any other's; of a very long one, only the length."""
+    if type(container) in (dict, list) and len(container) <= LONGEST_COPIED:
+        return container.copy()
     if isinstance(container, Variable):
         return [container.get()]
     if _is_too_long(container):
@@ -149,4 +149,4 @@ def _set_state(value: Any, state: Any) -> None:
 
 def _is_small_array(array: Any) -> bool:
     plain = type(array).__name__ == "ndarray" and not array.dtype.hasobject
-    return plain and array.flags.writeable and array.size <= _LONGEST
+    return plain and array.flags.writeable and array.size <= LONGEST_COPIED

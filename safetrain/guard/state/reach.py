@@ -31,10 +31,11 @@ from safetrain.precision.tree import Slot
 from safetrain.runtime import sources
 from safetrain.runtime.listing import Listing, Reading, Variable
 
-# Each object costs about a microsecond in every step. A list for each of ImageNet's classes fits
-# in both limits, and a data set does not.
+# Every call reads each object again. A list for each of ImageNet's classes fits in both limits,
+# and a data set does not.
 LONGEST, _MOST_OBJECTS = 1024, 4000
-_LONGEST_MADE = 2**16  # What a call has made has cost it more than the walk will.
+# Copying this many items takes about 0.2 ms, and making them in a call takes far longer.
+LONGEST_COPIED = 2**16
 ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device})
 _SKIPPED = private.BOOKKEEPING | {"forward"}
 # What runs the training is no part of the batch, and putting it back would break it.
@@ -90,10 +91,10 @@ class Reach:
         self.lazy: list[nn.Module] = []
         self.is_complete = True  # False if TorchScript keeps some state out of sight.
         self.seen, self._known = set() if seen is None else seen, known
-        self._longest = _LONGEST_MADE if has_made else LONGEST
+        self._longest = LONGEST_COPIED if has_made else LONGEST
         ignored = (None, *_CODE) if has_made else (None,)
         with modes.without_torch_function():
-            self._walk(list(roots), ignored, _LONGEST_MADE if has_made else _MOST_OBJECTS)
+            self._walk(list(roots), ignored, LONGEST_COPIED if has_made else _MOST_OBJECTS)
             self.leaves = list(filter(is_leaf, self.tensors))  # Those that are part of no graph.
 
     @property
@@ -200,7 +201,7 @@ class Reach:
             self.read_only.append(attributes)
             return [each for each in list(attributes.values()) if isinstance(each, nn.Module)]
         kind: type = type(value)
-        slots = [self._variable(value, name, True) for name in _slots(kind)]
+        slots = [self._variable(value, name, True) for name in slots_of(kind)]
         return [attributes, *slots, kind]
 
     def _class(self, kind: type) -> Iterable[Any]:
@@ -288,11 +289,11 @@ def _visitor(kind: type) -> Callable[[Reach, Any], Iterable[Any]] | None:
             return visit
     package = f"{kind.__module__}."
     machinery = package.startswith(_MACHINERY) and not package.startswith(_NOT_MACHINERY)
-    return None if machinery or not (kind.__dictoffset__ or _slots(kind)) else Reach._object
+    return None if machinery or not (kind.__dictoffset__ or slots_of(kind)) else Reach._object
 
 
 @functools.lru_cache(maxsize=4096)
-def _slots(kind: type) -> list[str]:
+def slots_of(kind: type) -> list[str]:
     declared = (vars(base).values() for base in kind.__mro__ if "__slots__" in vars(base))
     members = (each for values in declared for each in values)
     return [each.__name__ for each in members if isinstance(each, types.MemberDescriptorType)]
