@@ -182,7 +182,8 @@ class Frozen:
             return ()
         if (attributes := _attributes(value)) and _is_read_whole(type(value)):
             return (name, attributes), (name, type(value))
-        self._unmentioned.append((name, value, {*attributes, *slots_of(type(value))}))
+        kind: type = type(value)
+        self._unmentioned.append((name, value, {*attributes, *slots_of(kind)}))
         self._watch(f"the number of attributes of {name}", attributes.__len__)
         return [(name, type(value))]
 

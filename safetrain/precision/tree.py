@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from safetrain.compat import cpython, modes
@@ -39,6 +41,7 @@ class ModelTree:
         self._descendants: list[nn.Module] | None = None
         self._members: dict[int | None, _Members] = {}  # Of the whole, and of parts by id.
         self._identity: tuple[object, ...] = ()  # The modules' ids and classes.
+        self._additions = 0
         self.revision = 0  # Goes up with every change that `refresh` notices.
         self.modules: MutableMapping[str, nn.Module] = {}  # Without DDP's and compile's wrappers.
         self.names: dict[int, str] = {}  # By the id of a module.
@@ -53,11 +56,13 @@ class ModelTree:
     def refresh(self, part: nn.Module | None = None) -> bool:
         """Follow the user's edits. True if modules were added, removed, replaced or given a class.
 
-        While a ``part`` is as it was, the rest is not looked at.
+        While a ``part`` is as it was and no module has got a child, the rest is not looked at.
         """
-        members = self._members.get(id(part))
-        if part is not None and members is not None and members.are_unchanged([part]):
-            return False
+        if part is not None:
+            members, additions = self._members.get(id(part)), _additions()[0]
+            if members and additions == self._additions and members.are_unchanged([part]):
+                return False
+            self._additions = additions
         roots, whole = list(self.roots.values()), self._members.get(None)
         changed = False
         if whole is None or not whole.are_unchanged(roots):
@@ -102,7 +107,10 @@ class ModelTree:
                     walked.append(child)
         if list(parameters) != list(self.parameters):
             self.parameters = parameters
-        before, self._identity = self._identity, (*map(id, walked), *map(type, walked))
+        before, self._identity = (
+            self._identity,
+            (*map(id, walked), *map(id, map(vars, walked)), *map(type, walked)),
+        )
         if self._descendants is not None and self._identity == before:
             return False
         self._descendants, self.walks = walked[len(self.roots) :], {}
@@ -184,7 +192,7 @@ class _Members:
         modules, self._descendants = heads + descendants, descendants
         self._reading: Reading | None = None
         if not any(isinstance(each, torch.jit.ScriptModule) for each in modules):
-            self._dicts = list(_flat(map(private.members, map(vars, modules))))
+            self._dicts = list(_flat(map(private.members, map(vars, modules))))  # For their ids.
             children, parameters, self._buffers = (self._dicts[each::3] for each in range(3))
             self._reading = Listing(children + parameters).read()
             self._parameters = [x for own in parameters for x in own.values() if x is not None]
@@ -200,18 +208,31 @@ class _Members:
         return self._present_facts(heads + self._descendants) == self._facts
 
     def _present_facts(self, modules: list[nn.Module]) -> tuple[Any, ...]:
-        filled = list(filter(None, self._buffers))
+        attributes, filled = list(map(vars, modules)), list(filter(None, self._buffers))
         buffers = list(_flat(map(dict.values, filled)))
         is_tensor = list(map(is_not, buffers, itertools.repeat(None)))
         with modes.without_torch_function():
             return (
                 list(map(type, modules)),
-                cpython.ids(tuple(_flat(map(private.members, map(vars, modules))))),
+                cpython.ids((*attributes, *_flat(map(private.members, attributes)))),
                 list(map(type, self._parameters)),
                 list(map(_parameter_facts, self._parameters)),
                 (list(map(id, filled)), list(_flat(filled)), is_tensor),
                 list(map(_buffer_facts, itertools.compress(buffers, is_tensor))),
             )
+
+
+@functools.cache
+def _additions() -> list[int]:
+    """Has the number of children that any module has been given since the first call of this."""
+    count = [0]
+
+    def note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            count[0] += 1
+
+    register_module_module_registration_hook(note)
+    return count
 
 
 def _is_quantised(tensor: torch.Tensor | None) -> bool:

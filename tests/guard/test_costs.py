@@ -155,3 +155,13 @@ def test_a_cast_after_the_model_has_settled_is_undone_each_time(door):
         step()
         assert {each.dtype for each in model.parameters()} == {torch.float32}
         model.blocks[1].half()
+
+
+def test_a_new_part_is_guarded_once_another_part_has_been_called():
+    model, x, dtypes = safetrain.wrap(Stack(2)), torch.randn(8, 4), []
+    for _ in range(3):
+        model.encode(x)
+    model.blocks[1] = nn.Sequential(nn.Linear(4, 4))
+    model.blocks[1][0].register_forward_hook(lambda *call: dtypes.append(call[2].dtype))
+    model.encode(x)
+    assert dtypes[-1] is torch.float16

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 import operator
 from collections.abc import Iterable, Sequence
 from itertools import compress, count, repeat
@@ -122,7 +123,8 @@ class _Walk:
     def _note(self, reading: Reading) -> None:
         self._key = reading.key
         self._numbers = list(map(reading.items.__getitem__, self._number_places))  # For their ids.
-        self._values = hash((self._structure, repr(self._numbers)))  # -1 and -2 have one hash.
+        # As bytes, since -1 and -2 have one hash. Later formats depend on reference counts.
+        self._values = hash((self._structure, marshal.dumps(self._numbers, 2)))
 
     def state_in(self, reading: Reading) -> _State:
         tensors = [*self.reach.tensors, *map(reading.items.__getitem__, self._tensor_places)]
