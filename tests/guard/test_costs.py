@@ -50,7 +50,7 @@ def cost(monkeypatch):
         return on_line if any(each in file for each in STATE) and not is_observer else None
 
     def measure(step):
-        for _ in range(4):
+        for _ in range(9):  # Until it is trusted.
             step()
         counts.update(lines=0, items=0)
         with monkeypatch.context() as patch:
@@ -123,7 +123,7 @@ def test_a_step_of_generation_costs_the_same_however_long_the_cache_is(cost):
     cache = [{"keys": torch.empty(0, 4)} for _ in range(3)]
     with torch.no_grad():
         costs = [cost(lambda: model(x, cache)) for _ in range(5)]
-    assert len(cache[0]["keys"]) == 25
+    assert len(cache[0]["keys"]) == 50
     assert costs[0] == costs[-1]
 
 
