@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from safetrain.capture.steps import Capturable, Graphs
 from safetrain.compat.optimizers import innermost
 from safetrain.errors import ConfigError
-from safetrain.guard.blocks import Autocast, Blocks
+from safetrain.guard.autocast import Autocast, AutocastGuard
 from safetrain.guard.controls import Controls
 from safetrain.guard.guard import Guard
 from safetrain.guard.losses import LossBatch
@@ -74,7 +74,7 @@ class MixedPrecision(Controls):
             )
         super().__init__(Guard(engine, len(self._optimizers)))
         self._parallel = Parallel([*engine.tree.all_modules(), *self._wrappers()], process_group)
-        self._blocks = Blocks(self._guard, self._parallel)
+        self._blocks = AutocastGuard(self._guard, self._parallel)
         self._dropped = False
         self.captured_batches = 0  # Those that have come from a CUDA graph.
         self._last_result: tuple[Any, Any] = (None, None)  # A function's code, and what it gave.
@@ -105,9 +105,8 @@ class MixedPrecision(Controls):
         within = engine.active_mode()
         self._dropped = True  # Until it is accepted: an error must not be followed by a step.
         self._parallel.require_reductions()
-        with Recovery(engine), engine.suspended(), blocks.plain_backward.excused():
-            blocks.plain_backward.forget_if_cleared()
-            blocks.share_promotions()
+        with Recovery(engine), engine.suspended():
+            blocks.before_backward()
             try:
                 if callable(fn_or_loss):
                     result = self._settle(fn_or_loss, retain_graph or None, inputs)
@@ -117,7 +116,7 @@ class MixedPrecision(Controls):
                     )
                 self._dropped = not result.ok
             finally:
-                blocks.after_batch(within, dropped=self._dropped)
+                blocks.after_backward(within, dropped=self._dropped)
             return self._result(fn_or_loss, result.output)
 
     def capture(self, function: Callable[..., Any]) -> Callable[..., Any]:

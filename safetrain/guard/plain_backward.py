@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -28,31 +27,24 @@ class PlainBackward:
     """To look at such gradients only brings a warning. To step with them is an error."""
 
     def __init__(self, tree: ModelTree) -> None:
-        self._tree, self._excuses = tree, 0
-        self._lift_ban: Any = None
-
-    @contextlib.contextmanager
-    def excused(self) -> Iterator[None]:
-        self._excuses += 1
-        try:
-            yield
-        finally:
-            self._excuses -= 1
+        self._tree = tree
+        self.allowed = 0  # How many backward passes are running that are known to be sound.
+        self.lift_ban: Any = None
 
     def notice(self, gradient: Tensor) -> None:
         """A hook for the block's results."""
         mode = active_mode()
-        if self._excuses or (mode is not None and mode.call_hook is not None):  # Another guard's.
+        if self.allowed or (mode is not None and mode.call_hook is not None):  # Another guard's.
             return
-        if self._lift_ban is None and autograd.is_for_all_leaves():
+        if self.lift_ban is None and autograd.is_for_all_leaves():
             ban = register_optimizer_step_pre_hook(functools.partial(_refuse, weakref.ref(self)))
-            self._lift_ban = weakref.finalize(self, ban.remove)
+            self.lift_ban = weakref.finalize(self, ban.remove)
         warnings.warn(_MESSAGE, stacklevel=1)
 
     def forget_if_cleared(self) -> None:
-        if self._lift_ban is not None and not self.spoils(self._tree.parameters.values()):
-            self._lift_ban()
-            self._lift_ban = None
+        if not self.spoils(self._tree.parameters.values()):
+            self.lift_ban()
+            self.lift_ban = None
 
     def spoils(self, parameters: Iterable[Tensor]) -> bool:
         found = (each.grad for each in parameters if id(each) in self._tree.parameters)
