@@ -156,7 +156,7 @@ class Scopes:
         self._made: dict[str, ScopedForward] = {}
         self._groups: dict[frozenset[str], _Group] = {}
         self._installed: list[_Group] = []  # They stay until the last pass of any thread has ended.
-        self._passes, self._lock = 0, threading.Lock()
+        self._passes, self._lock = 0, threading.RLock()  # An interruption may leave it held.
         _carry_through_checkpoints()
 
     def clear(self) -> None:
