@@ -14,7 +14,7 @@ from safetrain.runtime.wording import Wording
 
 _OPTIONS = Wording(style="option")
 _MOST_NAMES = 3
-_MINOR = "stayed in fp32: never trained, and small or called only once"
+_MINOR = "never trained, and small or called only once"
 
 
 def describe(model: ScriptModel) -> dict[str, Any]:
@@ -27,6 +27,7 @@ def describe(model: ScriptModel) -> dict[str, Any]:
         "dtype": found.dtype if found else "fp32",
         "multiply_adds": model.training_size or None,
         "guarded_calls": model.guarded_calls if found else 0,
+        "trained": model.has_trained,
         "trained_in_fp32": model.has_trained_in_fp32_alone,
         "fp32_calls": dict(model.plain_calls.most_common()),
         "half_fraction": found.share if found and found.dtype != "fp32" else 0.0,
@@ -44,7 +45,8 @@ def lines(models: list[dict[str, Any]]) -> list[str]:
     for model in models:
         names[_MINOR if folds and _is_minor(model) else account(model)].append(model["name"])
     found = [f"{_listed(each)}: {text}" for text, each in names.items()]
-    if promoted := list(dict.fromkeys(name for each in models for name in each["promoted"])):
+    major = [each for each in models if not _is_minor(each)] or models  # A probe gives no advice.
+    if promoted := list(dict.fromkeys(name for each in major for name in each["promoted"])):
         found.append(f"to start with those in fp32, add {_OPTIONS.fp32_modules(promoted)}")
     return found
 
@@ -62,7 +64,7 @@ def account(model: dict[str, Any]) -> str:
     counted = "arithmetic not counted" if share is None else f"{share:.1%} of its arithmetic"
     parts = [
         f"{model['dtype']}, {counted}{'' if share is None else ' in 16 bits'}",
-        f"promoted to fp32: {','.join(model['promoted']) or 'nothing'}",
+        f"promoted to fp32: {_listed(model['promoted']) or 'nothing'}",
         f"replayed {model['replayed']}, dropped {model['dropped']}",
         "not audited",
     ]
@@ -101,7 +103,7 @@ def percent(fraction: float) -> str:
 
 def _is_minor(model: dict[str, Any]) -> bool:
     """As the layers are that a library has probed one by one."""
-    is_idle = not (model["guarded_calls"] or model["trained_in_fp32"])
+    is_idle = model["guarded_calls"] <= 1 and not model["trained"]
     return is_idle and model["fp32_calls"].keys() <= {script_model.SMALL, script_model.MEASURED}
 
 

@@ -13,6 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+
 from safetrain.precision.policy import dtype_name
 from safetrain.run import closing, file_changes, python_writes, results, system_calls, table
 from safetrain.run.job import AMP, CONTROL, FP32, SAFETRAIN, SETTLED, Job
@@ -33,6 +35,7 @@ def compare(job: Job, report: Path | None) -> int:
     root = Path(tempfile.mkdtemp(prefix="safetrain-compare-"))
     job = dataclasses.replace(job, notes_own_writes=not system_calls.is_available())
     _announce(job, root)
+    torch.cuda.is_available()  # A watched run cannot start the setuid loader of the driver.
     for name in ("SIGTERM", "SIGHUP"):  # So that the files are put back.
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))

@@ -88,9 +88,9 @@ class Guarded(Contender):
     def summary(self) -> dict[str, Any]:
         models, half, total = self.models(), 0.0, 0
         for model, facts in zip(self._found(), models, strict=True):
-            total += model.training_size * model.calls_with_gradients
-            guarded = model.training_size * model.guarded_calls_with_gradients
-            half += guarded * (facts["half_fraction"] or 0)
+            size = model.training_size * model.has_trained
+            total += size * model.calls_with_gradients
+            half += size * model.guarded_calls_with_gradients * (facts["half_fraction"] or 0)
         dropped = max((each["dropped"] for each in models), default=0)
         return {
             "half_fraction": half / total if total else None,
@@ -107,7 +107,8 @@ class Plain(Contender):
 
     def __init__(self, job: Job) -> None:
         self._dtype = DTYPES[job.amp_dtype]
-        self._arithmetic, self._counts, self._calls = MultiplyAdds(), True, 0
+        self._counts, self._calls = True, 0
+        self._counted_calls: list[MultiplyAdds] = []
         self._roots: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
         self._weights_dtype: str | None = None  # If the script has cast a model to 16 bits.
         autocast_blocks.take_over(converts=self.converts)
@@ -130,10 +131,11 @@ class Plain(Contender):
             return self.call(module, function, args, kwargs)
 
     def _is_counting(self) -> bool:
-        return self._arithmetic in modes.stack()
+        return any(isinstance(each, MultiplyAdds) for each in modes.stack())
 
     def _counted(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        return self._arithmetic.run(function, args, kwargs)
+        self._counted_calls.append(count := MultiplyAdds())
+        return count.run(function, args, kwargs)
 
     def call(self, module: nn.Module, function: Function, args: Args, kwargs: Kwargs) -> Any:
         return function(*args, **kwargs)
@@ -150,7 +152,8 @@ class Plain(Contender):
         self._counts = False
 
     def summary(self) -> dict[str, Any]:
-        half, total = self._arithmetic.half, self._arithmetic.total
+        trained = [each for each in self._counted_calls if each.is_differentiated]  # No probe is.
+        half, total = sum(x.half for x in trained), sum(x.total for x in trained)
         share = half / total if total else None
         return {"half_fraction": share, "dropped": 0, "models": [], "cast_to": self._weights_dtype}
 

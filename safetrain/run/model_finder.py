@@ -128,12 +128,13 @@ class ModelFinder:
         return model
 
     def _name_of(self, root: nn.Module, outer: nn.Module) -> str:
-        """Its class, with its variable if that is a global of the script, or else a number."""
-        name = type(root).__name__
-        for variable, value in list(vars(sys.modules["__main__"]).items()):
-            if value is root or value is outer:
-                name = f"{variable} ({name})"
-                break
+        """Its class, with its variable in the script or its path in a model, or else a number."""
+        variables = list(vars(sys.modules["__main__"]).items())
+        names = [name for name, each in variables if each is root or each is outer]
+        for whole, model in list(self._by_module.items()):
+            prefix = model.name.partition(" (")[0]
+            names += (path for path, each in whole.named_modules(prefix=prefix) if each is root)
+        name = f"{names[0]} ({type(root).__name__})" if names else type(root).__name__
         self._names[name] += 1
         return name if self._names[name] == 1 else f"{name} #{self._names[name]}"
 

@@ -20,10 +20,10 @@ _opened_attention = modes.opened(F.multi_head_attention_forward)
 class MultiplyAdds(TorchFunctionMode):
     """``differentiated`` is called with the total, if a backward pass comes through the code."""
 
-    def __init__(self, differentiated: Callable[[int], None] | None = None) -> None:
+    def __init__(self, differentiated: Callable[[int], None] = lambda _: None) -> None:
         super().__init__()
         self.half = self.total = 0
-        self._differentiated = differentiated
+        self._differentiated, self.is_differentiated = differentiated, False
 
     def run(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         with compiler.eagerly(), self:
@@ -50,6 +50,9 @@ class MultiplyAdds(TorchFunctionMode):
         count = emulation.flops(func, args, kwargs, result)
         self.total += count
         self.half += count * (product.dtype in HALF)
-        if self._differentiated is not None and product.requires_grad:
-            report = self._differentiated
-            product.register_hook(lambda _: report(self.total))
+        if product.requires_grad:
+            product.register_hook(self._in_backward)
+
+    def _in_backward(self, gradient: Tensor) -> None:
+        self.is_differentiated = True
+        self._differentiated(self.total)

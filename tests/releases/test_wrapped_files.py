@@ -45,6 +45,8 @@ def test_a_guards_state_brings_its_scale_and_its_counters():
 
 def test_a_scaler_keeps_its_scale():
     assert torch.load(OLD / "scaler.pt", weights_only=False).scale(torch.ones(())) == 128
+    of_a_script = torch.load(OLD / "script-scaler.pt", weights_only=False)["scaler"]
+    assert of_a_script.scale(torch.ones(())) == 512
 
 
 def test_a_half_model_still_repairs_and_its_unguarded_copy_still_casts():

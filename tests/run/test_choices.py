@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from safetrain.run import closing
 from tests.launching import python
 
 RUN, SCRIPTS = ("-m", "safetrain.run"), Path(__file__).parent / "scripts"
@@ -73,8 +74,8 @@ def test_spawned_workers_are_wrapped_and_report(tmp_path):
     assert len(re.findall(r"Process-\d\): Sequential: fp16.*fp32: senses.0;", run.stderr)) == 2
     (found,) = json.loads((tmp_path / "run.json").read_text())["runs"]
     assert (found["rank"], found["updates"]) == (0, 8)
-    assert found["models"][0]["promoted"] == ["senses.0"]
-    assert found["models"][0]["guarded_calls"] == 16
+    assert found["models"][-1]["promoted"] == ["senses.0"]
+    assert found["models"][-1]["guarded_calls"] == 16
 
 
 @pytest.mark.slow
@@ -101,3 +102,12 @@ def test_the_line_that_spoils_a_rotary_table_is_named():
     assert [name for _, name in found] == spoilt == ["SpoiltFrequencies", "SpoiltCache"]
     assert all(".sin()" in source.splitlines()[int(line) - 1] for line, _ in found)
     assert "inv_freq is kept in bf16" in run.stderr
+
+
+def test_a_probed_copy_adds_nothing_to_the_advice():
+    facts = {"dtype": "fp16", "trained_in_fp32": False, "fp32_calls": {}, "half_fraction": 0.5}
+    facts |= {"replayed": 1, "dropped": 0, "audit": None}
+    probe = {**facts, "name": "copy", "guarded_calls": 1, "trained": False, "promoted": ["a", "b"]}
+    model = {**facts, "name": "model", "guarded_calls": 9, "trained": True, "promoted": ["b"]}
+    assert closing.lines([probe, model])[-1].endswith("--fp32-modules b")
+    assert closing.lines([probe])[-1].endswith("--fp32-modules a,b")

@@ -20,6 +20,8 @@ def train(rank=None):
         store = f"file://{Path('store').absolute()}"
         torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
         model = nn.parallel.DistributedDataParallel(model)
+    with torch.autocast("cpu", enabled=False):
+        nn.Linear(64, 64)(torch.ones(64, 64))  # A probe, which counts in no run's share.
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     gain = 1e6 if "--overflow" in sys.argv else 1
     for _ in range(8) if "--ends" in sys.argv else itertools.count():
