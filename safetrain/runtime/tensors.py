@@ -135,7 +135,7 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    return filter(_is_tensor, leaves(value))
+    return iter([value]) if isinstance(value, Tensor) else filter(_is_tensor, leaves(value))
 
 
 def _is_tensor(value: Any) -> bool:

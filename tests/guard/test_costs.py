@@ -97,14 +97,16 @@ def test_no_loop_over_modules_or_held_tensors_runs_in_python(door, cost):
 
 
 @pytest.mark.parametrize("door", DOORS)
-def test_counters_stored_tensors_and_modes_need_no_new_walk(door, cost):
+def test_counters_rebound_tensors_and_modes_need_no_new_walk(door, cost):
     class Noting(Stack):
         def forward(self, x):
             self.calls, self.latest = self.calls + 1, x.detach() + 1
+            self.average = 0.9 * self.average + 0.1 * x.detach().mean()
             return self.encode(x)
 
     def step_with(unused):
         model = Noting(2)
+        model.register_buffer("average", torch.zeros(()))
         model.calls, model.unused = 0, nn.Sequential(*(nn.Linear(1, 1) for _ in range(unused)))
         step = step_of(door, model, model)
         return lambda: (model.train(not model.training), step())

@@ -102,3 +102,52 @@ def test_state_that_is_added_to_a_settled_model_is_covered(door):
     model.boxes[0].append(late)
     precision.backward(lambda: model(math.nan * x))
     assert (late, settings.calls) == ([], 4)
+
+
+def rebind_buffer(m):
+    m.total = m.total + 1
+
+
+def rebind_tuple(m):
+    m.pair = (m.pair[0] + 1,)
+
+
+def fill_and_add(m):
+    m.calls, m.held = m.calls + 1, m.held + 1
+    m.empty.append(1)
+    setattr(m.first, f"note{m.calls}", m.calls)
+
+
+def in_place(m):
+    m.total.add_(1), m.held.add_(1)
+
+
+@pytest.mark.parametrize("door", DOORS)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_kept_walk_follows_any_mix_of_edits_by_the_call_and_its_caller(seed, door):
+    def forward(m, x, edit):
+        edit(m)
+        return m.head(m.norm(m.first(x))).square().mean()
+
+    def build():
+        layers = {"first": nn.Linear(4, 8), "norm": nn.LayerNorm(8), "head": nn.Linear(8, 1)}
+        state = {"calls": 0, "empty": [], "held": torch.zeros(()), "pair": (torch.zeros(()),)}
+        model = Net(forward, **state, **layers)
+        model.register_buffer("total", torch.zeros(()))
+        return model
+
+    def read(m):
+        notes = [name for name in vars(m.first) if name.startswith("note")]
+        return m.total.item(), m.held.item(), m.pair[0].item(), m.calls, m.empty, notes
+
+    rng, model, twin, x = random.Random(seed), build(), build(), torch.randn(8, 4)
+    precision = DOORS[door](model)
+    edits = [rebind_buffer] * 4 + [id] * 4 + [rebind_tuple, fill_and_add]
+    for step in range(40):
+        between, within = rng.choice([*edits, in_place]), rng.choice(edits)
+        between(model), between(twin)
+        gain = math.nan if step % 5 == 4 else 1
+        precision.backward(lambda: model(gain * x, within))
+        if gain == 1:
+            within(twin)
+        assert read(model) == read(twin), f"at step {step}"

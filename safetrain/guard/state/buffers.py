@@ -48,11 +48,20 @@ class Grouping:
                 self.shapes[id(tensor)] = tensor.shape
         self._plain = [*itertools.chain(*self.groups.values()), *self.large]
         self._facts = list(map(_facts, self._plain))
-        self.columns = list(zip(*self.slots, strict=True)) or [(), (), ()]
+        self._columns = list(zip(*self.slots, strict=True)) or [(), (), ()]
         self.checked = [x for x in self.slots if id(x[2]) in self.shapes and x[2].dtype in _CHECKED]
 
     def is_current(self) -> bool:
         return list(map(_facts, self._plain)) == self._facts
+
+    def rebound(self) -> list[Slot]:
+        """The slots that hold another tensor now, or none."""
+        owners, names, tensors = self._columns
+        try:
+            now: list[Any] = list(map(operator.getitem, owners, names))
+        except KeyError:
+            now = list(map(_get, owners, names))
+        return list(itertools.compress(self.slots, map(operator.is_not, now, tensors)))
 
 
 _NO_BUFFERS = Grouping(())
@@ -64,21 +73,12 @@ class Buffers:
     def __init__(self, slots: Sequence[Slot], grouping: Grouping | None = None) -> None:
         if grouping is None or not grouping.is_current():
             grouping = Grouping(slots) if slots else _NO_BUFFERS
-        self._all_slots, self._grouping, self.slots = slots, grouping, grouping.slots
+        self._all_slots, self.grouping, self.slots = slots, grouping, grouping.slots
         self._shapes, unusual, large = grouping.shapes, grouping.unusual, grouping.large
         self._singly = {id(each): each.detach().clone() for each in unusual} if unusual else {}
         self._large = dict(zip(map(autograd.storage_id, large), large, strict=True))
         with modes.without_autocast():  # The user's own may be on.
             self._flat = list(map(_end_to_end, grouping.groups.values()))
-
-    def rebound(self) -> list[Slot]:
-        """The slots that hold another tensor now, or none."""
-        owners, names, tensors = self._grouping.columns
-        try:
-            now: list[Any] = list(map(operator.getitem, owners, names))
-        except KeyError:
-            now = list(map(_get, owners, names))
-        return list(itertools.compress(self.slots, map(operator.is_not, now, tensors)))
 
     def before_write(self, target: Tensor) -> bool:
         """Whether the edit can be undone from here."""
@@ -108,8 +108,8 @@ class Buffers:
 
     def changeable(self) -> list[tuple[Slot, Tensor]]:
         """The floating buffers that a pass may have changed, each with its present tensor."""
-        if not (self._singly or self.rebound()):
-            checked = self._grouping.checked
+        if not (self._singly or self.grouping.rebound()):
+            checked = self.grouping.checked
             if not any(map(_requires_grad, tensors := list(map(_tensor, checked)))):
                 return list(zip(checked, tensors, strict=True))
         found = []
@@ -131,7 +131,7 @@ class Buffers:
     @functools.cached_property
     def _copies(self) -> dict[int, Tensor]:
         copies: dict[int, Tensor] = {}
-        for group, flat in zip(self._grouping.groups.values(), self._flat, strict=True):
+        for group, flat in zip(self.grouping.groups.values(), self._flat, strict=True):
             shapes = [self._shapes[id(tensor)] for tensor in group]
             parts = flat.split([shape.numel() for shape in shapes])
             copies.update(zip(map(id, group), map(Tensor.view, parts, shapes), strict=True))

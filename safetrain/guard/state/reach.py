@@ -51,6 +51,7 @@ _SIGNS_OF_THREADS = (
     *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event),
     *(threading.Thread, queue.Queue, queue.SimpleQueue),
 )
+_PARAMETER = nn.Parameter | None
 is_leaf = operator.attrgetter("is_leaf")
 
 
@@ -155,8 +156,9 @@ class Reach:
                 continue
             self.modules.append(attributes)
             self.containers += *members, *(hooks := private.all_hooks(attributes))
-            # `functional_call` puts tensors with graphs among the parameters.
-            self.holders += filter(None, (parameters, buffers))
+            self.holders += [buffers] if buffers else []
+            if not all(map(isinstance, parameters.values(), itertools.repeat(_PARAMETER))):
+                self.holders.append(parameters)  # `functional_call` has put its tensors there.
             self.lazy += [module] if private.is_lazy(attributes) else []
             own = [v for k, v in attributes.items() if k not in _SKIPPED and type(v) not in ATOMS]
             found += self._held_by(attributes, own) if own else ()

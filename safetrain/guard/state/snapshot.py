@@ -117,7 +117,7 @@ class Snapshot(Observer):
             elif isinstance(items, Attributes):  # As a stateful RNN's state.
                 for name in [name for name in container if container[name] is not items.get(name)]:
                     container[name] = map_tuples(widen, container[name])
-        for owner, name, _ in self.buffers.rebound():
+        for owner, name, _ in self.buffers.grouping.rebound():
             if id(owner) not in quantised and name in owner and owner[name] is not None:
                 owner[name] = widen(owner[name])
 

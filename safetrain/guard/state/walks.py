@@ -31,7 +31,7 @@ def reach_of(tree: ModelTree, modules: Sequence[nn.Module], others: Iterable[Any
             reading = reach.listing(with_read_only=True).read()
             walk = _Walk(reach, reading)
             state = walk.state_in(reading)
-            # Containers and buffers that each call replaces would be kept alive by their walk.
+            # Containers that each call replaces would be kept alive by their walk.
             lasts = walk.owned == owned and walk.can_be_kept()
             tree.walks[key] = walk if lasts else None, walk.owned
     return _CallReach([*others, *private.parametrization_caches()], walk, state)
@@ -62,18 +62,18 @@ class _CallReach(Reach):
 
 
 class _Walk:
-    """It stays true while numbers change, and while attributes are bound to other tensors.
+    """It stays true while numbers change, and attributes and buffers are bound to other tensors.
 
-    It holds no such tensor, so as to keep none alive, and no called module, which may own it.
+    It holds no attribute's tensor, which would stay alive, and no called module, which may own it.
     """
 
     def __init__(self, reach: Reach, reading: Reading) -> None:
         self.reach, self._listing, items = reach, reading.listing, reading.items
         self.restored, self.grouping = reach.own_ids(), Grouping(reach.buffers)
         kinds = list(map(type, items))
-        members = (each for module in reach.modules for each in private.members(module)[1:])
-        pinned = {id(each) for own in filter(None, members) for each in own.values()}
-        pinned.update(map(id, reading.parts[-1]))  # Variables'.
+        # A variable's tensor decides whether a replay puts the variable back.
+        pinned = set(map(id, reading.parts[-1]))
+        pinned.update(id(x) for each in reach.modules for x in private.members(each)[1].values())
         loose = {id(x) for x in reach.tensors if type(x) is Tensor and not vars(x)} - pinned
         is_tensor = list(map(loose.__contains__, map(id, items)))
         loose = set(map(id, compress(items, is_tensor)))  # Not a function's default value.
@@ -110,6 +110,9 @@ class _Walk:
             if not self._has_same_structure(reading) or any(map(vars, tensors)):
                 return None
             self._note(reading)
+            if self.grouping.rebound():
+                self.reach.buffers = [(own, name, own[name]) for own, name, _ in self.reach.buffers]
+                self.grouping = Grouping(self.reach.buffers)
         state = self.state_in(reading)
         has_graphs = len(state.leaves) < len(state.tensors)
         return state if not has_graphs or self.can_be_kept() else None
