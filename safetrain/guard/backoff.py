@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-_LONGEST_PAUSE = 256
+_LONGEST_PAUSE = 256  # A search takes up to three passes, so it then adds about 1%.
 
 
 @dataclass

@@ -38,7 +38,16 @@ class Controls:
 
     def summary(self) -> dict[str, Any]:
         """The ``precision`` part of a run's ``summary.json``."""
-        return self._guard.summary()
+        history = self._history
+        uncured = max((loss.error for loss in history.losses.values()), default=0.0)
+        return {
+            "dtype": self._engine.dtype,
+            "half_fraction": round(history.tally.half_fraction, 4),
+            "replayed_steps": history.counters.replayed,
+            "dropped_steps": history.counters.dropped,
+            "promoted": self.promoted,
+            "uncured_error": round(uncured, 4) or None,
+        }
 
     def record_ranges(self) -> contextlib.AbstractContextManager[ranges.Ranges]:
         """Within the block, record each module's largest output; ``.largest()`` gives them."""

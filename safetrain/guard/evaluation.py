@@ -70,4 +70,4 @@ class Evaluation(Batch):
         """The call has taken place, but its NaN must not stay in a buffer."""
         self.accept(PassResult(None))
         self.snapshot.buffers.restore()
-        return False
+        return not self.replays  # Else the caller gets what fp32, or on_overflow=skip, gives.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -22,10 +21,9 @@ from safetrain.precision import plan
 from safetrain.precision.engine import Engine
 from safetrain.runtime import frames
 
-_ROUNDS = 128  # Two are usual. In place, or on several ranks, one overflow hides the next.
-AUDITED_FALL = 16  # A scale that falls further may have pushed other gradients out of range.
-
-
+# A gradient that was normal in fp16 keeps 6 of its 10 bits after such a fall of the scale, which is
+# an error of under 2%. A larger fall may pass the audit's 5%, and so is audited.
+AUDITED_FALL = 16
 _REPORTS = {
     Verdict.INCURABLE: "inaccurate",
     Verdict.BOUNDED: "audit",
@@ -117,15 +115,19 @@ class Guard:
         return result
 
     def _repair(self, batch: Batch, result: PassResult) -> PassResult:
-        """The one repair loop: find the fault, respond to it, and look at the new result."""
+        """The one repair loop: find the fault and respond to it, until none is left."""
         tried: set[Verdict] = set()
-        for _ in range(_ROUNDS):
+        seen = []
+        while True:
             finding = faults.examine(batch, self.history, result, tried)
             if finding.verdict is Verdict.GOOD:
                 return result
+            places = [site.place for site in finding.sites]
+            if (key := (finding.verdict, finding.scale, places, finding.functions)) in seen:
+                finding = Finding(Verdict.UNEXPLAINED)  # Its response has not helped.
+            seen.append(key)
             tried.add(finding.verdict)
             result = RESPONSES[finding.verdict](self, batch, finding, result)
-        return self._run_in_fp32(batch, Finding(Verdict.UNEXPLAINED), result)
 
     def audit_ahead(self, batch: Batch) -> bool:
         """Repair and audit a stand-in for a batch, and undo it. False if it is not finite."""
@@ -337,18 +339,6 @@ class Guard:
             return None
         self.step_aside(error)
         return dataclasses.replace(result, in_fp32=True)
-
-    def summary(self) -> dict[str, Any]:
-        history = self.history
-        uncured = max((loss.error for loss in history.losses.values()), default=0.0)
-        return {
-            "dtype": self.engine.dtype,
-            "half_fraction": round(history.tally.half_fraction, 4),
-            "replayed_steps": history.counters.replayed,
-            "dropped_steps": history.counters.dropped,
-            "promoted": list(self.engine.promoted),
-            "uncured_error": round(uncured, 4) or None,
-        }
 
     def _repairs(self) -> int:
         counts = self.history.log.counts

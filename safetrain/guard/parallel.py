@@ -33,6 +33,7 @@ class Parallel:
             group = dist.group.WORLD
         self.ranks, self.has_group = Ranks(group), group is not None
         self.many = self.ranks.size > 1
+        self.reuses_gradients = any(each.gradient_as_bucket_view for each in self.replicated)
 
     @property
     def reduces_in_place(self) -> bool:
@@ -44,10 +45,6 @@ class Parallel:
         """Whether there are other ranks, and it has been told of none."""
         is_told = self.has_group or not (dist.is_available() and dist.is_initialized())
         return not is_told and dist.get_world_size() > 1
-
-    @property
-    def reuses_gradients(self) -> bool:
-        return any(module.gradient_as_bucket_view for module in self.replicated)
 
     def require_reductions(self) -> None:
         """FSDP2 would keep a pass's gradients to itself: scaled, and those of replays too."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from safetrain.compat import compiler
 from safetrain.guard import guard
@@ -21,8 +22,9 @@ from safetrain.guard.passes import Batch, PassResult
 from safetrain.guard.repair.locate import Checker, Site
 from safetrain.inference.stand_ins import StandIn
 from safetrain.precision.engine import Engine
-from safetrain.precision.mode import PrecisionMode
+from safetrain.precision.mode import PrecisionMode, thread
 from safetrain.precision.policy import Policy
+from safetrain.precision.scope import Scopes, routed
 from safetrain.runtime.tensors import Function, map_tensors, map_tuples, widen
 
 
@@ -43,12 +45,15 @@ class Guard:
         self.model, self.fp32_modules = state
         self._lock = threading.RLock()  # A replay puts back state that the modules share.
         self._method: PrecisionMode | None = None  # The mode of a running method.
+        self.scopes: Scopes | None = None  # The engine's, once there is one.
 
     @functools.cached_property
     def _guard(self) -> _ForgetfulGuard:
         # There are no fp32 weights for an audit to compare with.
         policy = Policy(fp32_modules=self.fp32_modules, audit_every=0)
-        return _ForgetfulGuard(Engine(self.model, policy))
+        engine = Engine(self.model, policy)
+        self.scopes, engine.scopes.are_routed = engine.scopes, True
+        return _ForgetfulGuard(engine)
 
     @property
     def engine(self) -> Engine:
@@ -56,23 +61,23 @@ class Guard:
 
     def call(self, module: nn.Module, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         """A module's result in fp32, which holds whatever a repair has produced."""
-        if torch.compiler.is_dynamo_compiling():  # The checks need to see each operator run.
+        if is_dynamo_compiling():  # The checks need to see each operator run.
             return torch.compiler.disable(self.call)(module, function, *args, **kwargs)
         with self._lock:
-            mode = self.engine.active_mode()
-            if mode is None:
-                self.engine.refresh(part=module)
+            engine = self._guard.engine
+            if (mode := engine.active_mode()) is None:
+                engine.refresh(part=module)
             elif mode is not self._method or not torch.is_autocast_enabled(mode.device):
-                return function(*args, **kwargs)
-            with self.engine.suspended():
+                return routed(mode, engine.tree.names.get(id(module), ""), function, args, kwargs)
+            with engine.suspended():
                 args = map_tuples(widen, args)
                 kwargs = {name: map_tuples(widen, value) for name, value in kwargs.items()}
-                batch = Evaluation(self.engine, module, (function, args, kwargs))
+                batch = Evaluation(engine, module, (function, args, kwargs))
                 return map_tensors(widen, self._guard.settle(batch).output)
 
     def call_method(self, method: Function, /, *args: Any, **kwargs: Any) -> Any:
         """A method such as ``generate`` runs once. Only the modules that it calls are replayed."""
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return torch.compiler.disable(self.call_method)(method, *args, **kwargs)
         engine = self.engine
         with self._lock:
@@ -102,6 +107,7 @@ class _ForgetfulGuard(guard.Guard):
             self.engine.plan = plan
         if result.in_fp32 or not result.ok:
             outcome = "so the whole call was redone in fp32" if result.ok else "nor in fp32"
+            outcome = outcome if batch.replays else f"and is returned so. {batch.why_no_replay}"
             self._log_once(outcome, f"an output was not finite in fp16, {outcome}")
         return result
 
@@ -140,4 +146,8 @@ class _GuardedForward(StandIn):
         self.guard = guard
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.guard.call(self.module, self.__wrapped__, *args, **kwargs)
+        module, mode = self.module, None if is_dynamo_compiling() else thread.resting
+        scopes = mode.setup.scopes if mode and mode.setup.scopes is self.guard.scopes else None
+        if scopes and not self.replaced and scopes.tree.names.get(id(module)) in thread.trusted:
+            return type(module).forward(module, *args, **kwargs)
+        return self.guard.call(module, self.__wrapped__, *args, **kwargs)

@@ -133,7 +133,8 @@ def _culprits(batch: Batch, history: History, failed: PassResult, tracer: Tracer
 
     if (backward and cures([])) or not (backward or in_forward) or not cures(engine.half_places()):
         return []
-    places = search.smallest_cure(cures, search.cheapest_first(engine), budget=96).places
+    budget = 3 * search.MOST_TRIALS  # An overflow may recur in every block, and is searched once.
+    places = search.smallest_cure(cures, search.cheapest_first(engine), budget).places
     error = None if failed.error is None else quoted(failed.error)
     sites = [tracer.peaks.get(place, Site(place)) for place in places]
     if error is not None:
