@@ -82,6 +82,7 @@ class Learner(Observer):
         self._place = ""
         self._new: set[int | None] = set()  # The storages that the call has allocated.
         self._products = WeakIdKeyDictionary()  # Matmuls' results, with their versions.
+        self._bounded = WeakIdKeyDictionary()  # Likewise, those of saturating functions.
         # For a tensor, a token of the one whose inf it would carry, and of the one it inverts.
         self._sources, self._inverted = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._divisors: dict[object, str] = {}  # By source: the module that may hide its inf.
@@ -147,8 +148,11 @@ class Learner(Observer):
         """True if this divides a tensor by its own norm, or may: an inf then becomes a NaN."""
         if not isinstance(result, Tensor):
             return False
-        if func in emulation.MATMULS:
-            self._products[result] = autograd.version(result)
+        if func in SATURATING:
+            self._bounded[result] = autograd.version(result)
+        elif func in emulation.MATMULS and floats:  # Any other input may have been inf already.
+            is_finite = self._bounded.get(floats[0], -1) == autograd.version(floats[0])
+            self._products[result] = autograd.version(result) if is_finite else -1
         if not (kind in ("division", "inverting") or func in _PROPAGATING):
             return False
         sources = {self._sources.setdefault(each, object()) for each in floats}

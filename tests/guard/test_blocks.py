@@ -112,6 +112,39 @@ def test_evaluation_is_right_when_an_overflow_is_in_place_or_swallowed(forward):
     assert precision.promoted == ["_root_:self"]
 
 
+@pytest.mark.parametrize("door", DOORS)
+def test_an_inf_that_fp32_has_too_does_not_make_evaluation_deaf_to_an_overflow(door):
+    def forward(m, x):
+        h = m.layer(x)
+        nearest = h.masked_fill(x > 0, math.inf).amin(1, keepdim=True).tanh()
+        return nearest + (h * 10).div(1e5).tanh()
+
+    torch.manual_seed(0)
+    model, x = Net(forward, layer=nn.Linear(4, 4)), torch.randn(16, 4)
+    expected, precision = model(3e4 * x / x.abs().max()).detach(), DOORS[door](model, audit_every=0)
+    with torch.no_grad(), precision.autocast():
+        for _ in range(20):
+            model(x)
+        assert relative_error(model(3e4 * x / x.abs().max()), expected) < 0.01
+
+
+@pytest.mark.parametrize("door", DOORS)
+def test_an_evaluation_that_cannot_be_repaired_is_right_or_reported(door):
+    def forward(m, x):
+        if x.abs().max() > 100:
+            x[0] *= 2
+        return m.layer(x)
+
+    model = Net(forward, layer=nn.Linear(4, 4))
+    expected, precision = model(torch.full((2, 4), BEYOND_HALF)).detach(), DOORS[door](model)
+    with torch.no_grad(), precision.autocast():
+        for _ in range(40):
+            model(torch.ones(2, 4))
+        found = model(x := torch.full((2, 4), BEYOND_HALF))
+    is_reported = any(event.kind == "dropped" for event in precision.events)
+    assert x[0, 0] == 2 * BEYOND_HALF and (is_reported or relative_error(found, expected) < 0.01)
+
+
 def test_a_generation_cache_is_written_once():
     model = Net(lambda m, x, cache: cache.append(m.layer(x)) or cache[-1], layer=nn.Linear(4, 4))
     precision, cache = MixedPrecision(model), []

@@ -158,11 +158,14 @@ def scale_a_view(x):
         (lambda x: x / x.norm(dim=-1, keepdim=True), 1e-10),
     ],
 )
-def test_an_input_beyond_the_examples_is_repaired(function, scale, context):
+@pytest.mark.parametrize("healthy_calls", [0, 40])
+def test_an_input_beyond_the_examples_is_repaired(function, scale, context, healthy_calls):
     model = around(function)
     half = safetrain.to_half(model, [inputs()])
     before = half(inputs())
     with context():
+        for _ in range(healthy_calls):
+            assert torch.equal(half(inputs()), before)
         found = half(inputs(scale))
     assert half.fp32_modules == []
     assert relative_error(found, model(inputs(scale))) < 3e-3
@@ -183,11 +186,18 @@ def test_random_networks_follow_fp32_at_any_input_scale(seed):
         assert relative_error(half(inputs(scale, 2)), model(inputs(scale, 2))) < 0.01
 
 
-@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.LSTMCell, nn.RNNCell])
-def test_a_gate_does_not_hide_an_input_beyond_the_range(layer):
+def linear_and_tanh(*sizes):
+    return nn.Sequential(nn.Linear(*sizes), nn.Tanh())
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.LSTMCell, nn.RNNCell, linear_and_tanh])
+@pytest.mark.parametrize("healthy_calls", [0, 40])
+def test_a_gate_does_not_hide_an_input_beyond_the_range(layer, healthy_calls):
     torch.manual_seed(0)
     model, x = layer(8, 8), inputs()
     half = safetrain.to_half(model, [x])
+    for _ in range(healthy_calls):
+        half(x)
     x[:, 0], x[:, 1] = 1e5, 6e4
     assert relative_error(half(x)[0], model(x)[0]) < 0.01
 
@@ -233,6 +243,16 @@ def test_methods_submodules_and_attributes_are_the_originals_and_guarded():
     half.temperature = 2.0
     assert relative_error(half.score(features), model.score(features) / 2) < 2e-3
     assert not hasattr(half, "absent")
+
+
+def test_a_part_stays_guarded_inside_another_model_whose_modules_have_the_same_names():
+    inner = safetrain.to_half(around(torch.relu), [inputs()])
+    outer = nn.Sequential(nn.Identity(), nn.Identity())
+    outer[1].forward = lambda x: inner[0](x)
+    outer = safetrain.to_half(outer, [inputs()])
+    for _ in range(40):
+        outer(inputs())
+    assert relative_error(outer(inputs(1e6)), around(torch.relu)[0](inputs(1e6))) < 3e-3
 
 
 def test_threads_share_a_model():

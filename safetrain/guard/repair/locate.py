@@ -33,7 +33,7 @@ _CANNOT_OVERFLOW = {
 }
 _QUESTIONS = {"get", "size", "dim", "numel", "len"}  # Frequent, and they compute nothing.
 # Their gates turn an operand that has become inf into a result that is finite and wrong.
-_SATURATING = {"lstm", "gru", "rnn_tanh", "lstm_cell", "gru_cell", "rnn_tanh_cell"}
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "lstm_cell", "gru_cell", "rnn_tanh_cell"}
 _OVERWRITING = {"setitem", "copy_", "index_copy_", "fill_", "zero_"}  # Safe to repeat.
 
 
@@ -63,13 +63,17 @@ class Watch(Observer):
     def call(
         self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
     ) -> Any:
+        name = operator_name(func)
+        if name in _RECURRENT and not mode.fp32 and _may_overflow(mode, func, name, args):
+            sizes = (each.detach().abs().amax() for each in floats_in(args[:2]))
+            mode.signals.doubts.extend(size.to(mode.dtype) for size in sizes)
         if mode.trusted is not None:  # Its outputs show any overflow that these do not hide.
             if func in native.SATURATING or func in native.SELECTING:
                 for each in map(Tensor.detach, floats_in((args, kwargs))):
                     size = each.amax() if func in native.SELECTING else each.norm(math.inf)
                     mode.signals.doubts.append(size)
             return proceed(func, args, kwargs)
-        result, name = proceed(func, args, kwargs), operator_name(func)
+        result = proceed(func, args, kwargs)
         if _may_overflow(mode, func, name, args):
             for tensor in _written(func, name, args, result):
                 # Elsewhere -inf is a mask.
@@ -77,9 +81,6 @@ class Watch(Observer):
                 values = tensor.detach()
                 size = torch.linalg.vector_norm(values, order) if order else values.amax()
                 mode.signals.doubts.append(size)
-            if name in _SATURATING and not mode.fp32:
-                sizes = (each.detach().abs().amax() for each in floats_in(args[:2]))
-                mode.signals.doubts.extend(size.to(mode.dtype) for size in sizes)
         return result
 
 
@@ -99,7 +100,7 @@ class Checker(Observer):
         name = operator_name(func)
         if not _may_overflow(mode, func, name, args):
             return proceed(func, args, kwargs)
-        if name in _SATURATING and not mode.fp32:
+        if name in _RECURRENT and not mode.fp32:
             size = largest_finite(args[:2])  # The input and the state.
             if size > torch.finfo(mode.dtype).max and self.found(name, size, (args, kwargs)):
                 return call_in_scope(mode, True, proceed, (func, args, kwargs), {})
