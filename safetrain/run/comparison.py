@@ -28,6 +28,7 @@ _FOLDERS = {
     SAFETRAIN: "safetrain",
 }
 _SHOWN_LINES = 15
+_signals: list[int] = []  # They are only noted, so that none interrupts putting the files back.
 
 
 def compare(job: Job, report: Path | None) -> int:
@@ -36,9 +37,9 @@ def compare(job: Job, report: Path | None) -> int:
     job = dataclasses.replace(job, notes_own_writes=not system_calls.is_available())
     _announce(job, root)
     torch.cuda.is_available()  # A watched run cannot start the setuid loader of the driver.
-    for name in ("SIGTERM", "SIGHUP"):  # So that the files are put back.
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
+            signal.signal(getattr(signal, name), lambda number, _: _signals.append(number))
     runs = [reference := _run(job, FP32, root)]
     if reference["error"] or reference["loss"] is None:
         print(*_output(root / _FOLDERS[FP32])[-_SHOWN_LINES:], sep="\n", file=sys.stderr)
@@ -79,6 +80,8 @@ def _run(job: Job, name: str, root: Path, reference: Run | None = None) -> Run:
         status = _wait_for(job, folder)
     finally:
         file_changes.undo(folder)
+    if _signals:
+        sys.exit(128 + _signals[0])
     run = results.gather(job)
     if run is None:  # The process has died without Python's help.
         run = {"name": name, "updates": 0, "losses": [], "loss": None, "models": []}
@@ -94,7 +97,7 @@ def _wait_for(job: Job, folder: Path) -> int:
         else system_calls.watching(start, file_changes.Journal(folder).before)
     ) as child:
         try:
-            while child.poll() is None and not results.is_finished(job):  # It may be a worker.
+            while child.poll() is None and not (_signals or results.is_finished(job)):
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     child.wait(0.1)
         finally:

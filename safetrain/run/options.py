@@ -135,7 +135,10 @@ def _fault_of_comparison(updates: int | None, policy: Policy) -> str | None:
     if policy.dtype == "fp32":
         return "--compare needs 16 bits to set against fp32; leave out --dtype fp32"
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        return "--compare starts the script by itself, several times; run it without torchrun"
+        return (
+            "--compare starts the script several times, so it must come before torchrun: "
+            "python -m safetrain.run --compare N -m torch.distributed.run ARGS"
+        )
     return None
 
 

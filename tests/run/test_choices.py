@@ -58,10 +58,11 @@ def test_the_closing_lines_give_each_models_evidence(choices):
 
 @pytest.mark.slow
 def test_mistakes_of_torch_amp_scripts_end_as_in_fp32():
-    expected, broken, found = (
-        json.loads(python(*launch, SCRIPTS / "amp.py", mode).stdout)
-        for launch, mode in (((), "fp32"), ((), "amp"), (RUN, "amp"))
-    )
+    launches = ((), "fp32"), ((), "amp"), (RUN, "amp")
+    runs = [python(*launch, SCRIPTS / "amp.py", mode) for launch, mode in launches]
+    expected, broken, found = (json.loads(each.stdout) for each in runs)
+    (line,) = re.findall(r"this clips scaled gradients.*\n(.*)", runs[-1].stderr)
+    assert line.endswith("# At fault.")
     assert found == pytest.approx(expected, rel=0.1)
     for name in ("by_norm", "by_hand", "rotary_buffer", "rotary_parameter"):
         assert broken[name] > 100 * expected[name]

@@ -102,3 +102,31 @@ def test_the_steps_that_gradscaler_skips_at_first_are_not_harm(tmp_path, kind):
     assert runs[AMP]["distance"] > 0.5 and runs[SETTLED]["distance"] < 0.01
     assert f"only because it skips {runs[AMP]['skipped_steps']} steps" in verdict
     assert "harm" not in verdict
+
+
+@pytest.mark.slow
+def test_ctrl_c_twice_still_puts_the_files_back(tmp_path):
+    (tmp_path / "best.pt").write_text("mine")
+    (tmp_path / "stop.py").write_text(
+        "import os, signal, time\n"
+        "open('best.pt', 'w').close()\n"
+        "comparison = os.getppid()\n"
+        "for _ in range(200):\n"
+        "    os.kill(comparison, signal.SIGINT), time.sleep(0.01)\n"
+    )
+    run = python(*RUN, "--compare", "5", "stop.py", cwd=tmp_path, status=130)
+    assert (tmp_path / "best.pt").read_text() == "mine" and "Traceback" not in run.stderr
+
+
+@pytest.mark.slow
+def test_without_seccomp_it_says_what_it_covers_and_puts_that_back(tmp_path):
+    (tmp_path / "best.pt").write_text("mine")
+    (tmp_path / "save.py").write_text("import torch; torch.save(1, 'best.pt')")
+    code = (
+        "from safetrain.run import __main__, system_calls\n"
+        "system_calls.is_available = lambda: False\n"
+        "__main__.main()"
+    )
+    run = python("-c", code, "--compare", "5", "save.py", cwd=tmp_path, status=1)
+    assert "that covers only" in run.stderr and "made no update" in run.stdout
+    assert (tmp_path / "best.pt").read_text() == "mine"

@@ -138,7 +138,9 @@ def test_any_series_of_changes_is_undone(way, work):
     assert len(change_and_undo(way, work, SCRIPT)) > 200
 
 
-@both_ways
+@pytest.mark.parametrize(
+    "way", [pytest.param("system calls", marks=pytest.mark.slow), "from within"]
+)
 def test_what_torch_and_an_open_database_leave_is_undone(way, work):
     python("-c", WRITERS, cwd=work)
     changed = change_and_undo(way, work, WRITERS)

@@ -51,6 +51,15 @@ def own_16_bit_code():
     return model.bias.grad.item() * 1e7
 
 
+def clipping_beside_16_bit_code():
+    """This scale is needed, so only the line that clips without regard to it is at fault."""
+    model, x = nn.Linear(4, 1), torch.randn(32, 4)
+    weights, clip = list(model.parameters()), nn.utils.clip_grad_norm_
+    loss = lambda: model(x).half().float().mean() / 100  # noqa: E731
+    train(model, loss, lambda _: clip(weights, 1.0))  # At fault.
+    train(model, loss, lambda scaler: clip(weights, scaler.get_scale()))
+
+
 class Rotary(nn.Linear):
     def __init__(self, register):
         super().__init__(8, 1)
@@ -91,6 +100,7 @@ def is_fp32_outside_blocks():
     return all(torch.equal(call(x), plain(x, each.weight, each.bias)) for each, call in calls)
 
 
+clipping_beside_16_bit_code()
 results = {}
 for case in (
     *(by_norm, by_hand, at_the_scale, own_16_bit_code),
