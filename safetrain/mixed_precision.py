@@ -66,7 +66,14 @@ class MixedPrecision(Controls):
         has_dtype = policy is not None or "dtype" in policy_fields
         policy = chosen_policy(policy, policy_fields)
         wording = self._wording(modules)
-        engine = Engine(modules, policy, self._optimizers, has_dtype=has_dtype, wording=wording)
+        engine = Engine(
+            modules,
+            policy,
+            self._optimizers,
+            has_dtype=has_dtype,
+            wording=wording,
+            wrappers=self._wrappers(),
+        )
         if any(map(is_wrapped, engine.tree.all_modules())):
             raise ConfigError(
                 "this model is wrapped, and so guarded already; use plain loss.backward(), or "

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from safetrain.compat.gathers import groups_of
+
 
 def running_ddp() -> DistributedDataParallel | None:
     """The wrapper whose forward is running."""
@@ -36,14 +38,6 @@ def computing_device(module: Any) -> torch.device:
     return device
 
 
-def shards_of(module: Any) -> list[torch.Tensor]:
-    """A ``fully_shard`` module's own, also while it is gathered."""
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None)
-    groups = filter(None, [state._fsdp_param_group]) if groups is None else groups
-    return [each.sharded_param for group in groups for each in group.fsdp_params]
-
-
 def stop_casting_activations(module: Any) -> Any:
     """Returns the policy that was in force. The dtypes of gathers and reductions stay."""
     policy = module._get_fsdp_state()._mp_policy
@@ -57,9 +51,7 @@ def set_policy(module: Any, policy: Any) -> None:
 
 def holds_gradients_back(module: Any) -> bool:
     """Whether a ``fully_shard`` module has been told not to reduce its gradients."""
-    state = module._get_fsdp_state()
-    several = hasattr(state, "_fsdp_param_groups")  # Older versions have one at most.
-    groups = state._fsdp_param_groups if several else filter(None, [state._fsdp_param_group])
+    groups = groups_of(module)
     return not all(group.reduce_grads and group.all_reduce_grads for group in groups)
 
 

@@ -35,6 +35,7 @@ class Engine:
         trains: bool = True,
         has_dtype: bool = True,
         wording: Wording = KEYWORDS,
+        wrappers: Sequence[torch.nn.Module] = (),
     ) -> None:
         self.policy, self.optimizers, self.wording = policy, optimizers, wording
         self.mixed = policy.dtype != "fp32"
@@ -42,7 +43,7 @@ class Engine:
         plan.require_matches(self.tree, policy.fp32_modules, wording.key("fp32_modules"))
         self.scopes = Scopes(self.tree)
         weights = policy.weights if self.mixed else "fp32"
-        self.storage = Storage(self.tree, weights, optimizers, wording)
+        self.storage = Storage(self.tree, weights, optimizers, wording, wrappers)
         if not has_dtype:  # The policy's is only its default.
             self.policy = policy = dataclasses.replace(policy, dtype=self.storage.natural_dtype())
         if self.mixed and policy.fp32_distributions:
@@ -112,6 +113,7 @@ class Engine:
         """From now on, run these ``fp32_modules`` entries in fp32 beside the configured ones."""
         self.promoted[:] = list(dict.fromkeys(patterns))
         self.plan = self.plan_of(self.promoted)
+        self.storage.follow(self.plan)
 
     def plan_of(self, promoted: Iterable[str]) -> Plan:
         found = (plan.resolve(self.tree, each) for each in (*self.policy.fp32_modules, *promoted))

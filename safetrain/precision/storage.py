@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import logging
 import operator
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -32,8 +32,15 @@ _dtype = operator.attrgetter("dtype")
 
 class Storage:
     def __init__(
-        self, tree: ModelTree, weights: str, optimizers: Sequence[Optimizer], wording: Wording
+        self,
+        tree: ModelTree,
+        weights: str,
+        optimizers: Sequence[Optimizer],
+        wording: Wording,
+        wrappers: Sequence[nn.Module] = (),
     ) -> None:
+        """``wrappers`` stand around the model, as an FSDP root may."""
+        self._wrappers, self._promoted = wrappers, frozenset[int]()  # The ids of modules.
         self._tree, self._optimizers, self._wording = tree, optimizers, wording
         self.is_compact = weights == "compact"
         self.has_half = False  # Whether a pass meets parameters in 16 bits.
@@ -99,7 +106,8 @@ class Storage:
         return {id(each) for module in modules for each in module.parameters()}
 
     def _follow_sharding(self, *, trains: bool, mixed: bool) -> None:
-        self._units = _of_kind(self._tree.all_modules(), distributed.is_sharded_class)
+        modules = [*self._tree.all_modules(), *self._wrappers]
+        self._units = _of_kind(modules, distributed.is_sharded_class)
         self.gathered = set(map(distributed.gathered_dtype, self._units))
         if self._units and self.is_compact:
             raise ConfigError(
@@ -111,16 +119,40 @@ class Storage:
             self._has_checked_shards = True
         if mixed:
             sharding.take_over_casts(self._units)
+        else:
+            self._promoted = frozenset(map(id, modules))
+        sharding.promote(self._units, self._promoted)
+
+    def follow(self, plan: Plan) -> None:
+        """The plan between passes, which is when FSDP gathers under ``wrap``."""
+        self._promoted = frozenset(map(id, self._modules_in(plan)))
+        sharding.promote(self._units, self._promoted)
 
     def in_pass(self, plan: Plan, dtype: torch.dtype) -> contextlib.AbstractContextManager[None]:
         """bf16 code reads the high halves as they are. fp32 and fp16 code needs the masters."""
+        if not self.gathered.isdisjoint(HALF):
+            return self._gathering(
+                self._modules_in(plan) if dtype in HALF else self._tree.all_modules()
+            )
         if not self.is_compact or dtype is not torch.bfloat16:
             return contextlib.nullcontext()
-        modules = self._tree.modules
         # Unlike `plan.parameters`, these include a weight that is tied to a 16-bit place.
-        promoted = (modules[place] for place in plan.places if place in modules)
-        exact = {id(each) for module in promoted for each in module.parameters(recurse=False)}
+        exact = {id(x) for each in self._modules_in(plan) for x in each.parameters(recurse=False)}
         return rounded(self._tree.parameters, exact)
+
+    def _modules_in(self, plan: Plan) -> list[nn.Module]:
+        return [self._tree.modules[each] for each in plan.places if each in self._tree.modules]
+
+    @contextlib.contextmanager
+    def _gathering(self, promoted: Iterable[nn.Module]) -> Iterator[None]:
+        if (modules := frozenset(map(id, promoted))) == self._promoted:
+            yield
+            return
+        try:
+            sharding.promote(self._units, modules)
+            yield
+        finally:
+            sharding.promote(self._units, self._promoted)
 
 
 def _of_kind(modules: Sequence[nn.Module], test: Callable[[type], bool]) -> list[nn.Module]:

@@ -11,16 +11,19 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from safetrain.capture.steps import Capturable, Graphs
+from safetrain.compact import sharding
+from safetrain.compact.parameters import widen
 from safetrain.errors import ConfigError
 from safetrain.mixed_precision import MixedPrecision
-from safetrain.precision.policy import Policy
+from safetrain.precision.policy import DTYPES, Policy
 from safetrain.runtime import collectives
 from safetrain.runtime.ranks import Ranks
+from safetrain.runtime.tensors import HALF
 from safetrain.runtime.wording import CONFIG, Wording
 from safetrain.training.checkpoints import shards
 from safetrain.training.optimizers import parameters_of
@@ -120,7 +123,9 @@ class Sharded(Replicated):
 
     engine: nn.Module
 
-    def __init__(self, model: nn.Module, device: torch.device, ranks: Ranks) -> None:
+    def __init__(
+        self, model: nn.Module, device: torch.device, ranks: Ranks, dtype: torch.dtype
+    ) -> None:
         # The model may not fit on the device whole, so fully_shard moves it there block by block.
         self.model, self.ranks, self._engine_parameters = model, ranks, set()
         self.mesh = init_device_mesh(device.type, (ranks.size,))
@@ -129,8 +134,13 @@ class Sharded(Replicated):
             scalar.data = scalar.data.to(device)
         self.engine = _Closure(model)
         self._units: list[Any] = _blocks(model)
-        for unit in (*self._units, self.engine):
-            fully_shard(unit, mesh=self.mesh, ignored_params=scalars)
+        self._all_units = [*self._units, self.engine]
+        widen([each for each in model.parameters() if each.requires_grad and each.dtype in HALF])
+        policy = MixedPrecisionPolicy(dtype if dtype in HALF else None, torch.float32)
+        for unit in self._all_units:
+            fully_shard(unit, mesh=self.mesh, ignored_params=scalars, mp_policy=policy)
+        sharding.take_over_casts(self._all_units)
+        sharding.round_only(self._all_units, _is_read_in_16_bits)
         self.with_parameters(lambda: None)  # The first module to run becomes FSDP's root.
 
     def clip(self, parameters: Sequence[torch.Tensor], max_norm: float) -> None:
@@ -146,7 +156,7 @@ class Sharded(Replicated):
     def with_parameters(self, function: Callable[[], Result]) -> Result:
         results = []
         try:
-            with torch.no_grad():
+            with torch.no_grad(), sharding.all_whole(self._all_units):
                 self.engine(lambda: results.append(function()))
         finally:
             for module in self.engine.modules():
@@ -184,11 +194,15 @@ class Sharded(Replicated):
         return None if highest < 0 else highest
 
 
-def choose(name: str, ranks: Ranks, *, overlaps: bool) -> type[Strategy]:
-    """The strategy for ``trainer.strategy``."""
+def choose(
+    name: str, ranks: Ranks, dtype: str, *, overlaps: bool
+) -> Callable[[nn.Module, torch.device, Ranks], Strategy]:
+    """The strategy for ``trainer.strategy``, for a model that computes in ``dtype``."""
     if ranks.size == 1:
         return Strategy
-    return Sharded if name == "fsdp" else Overlapped if overlaps else Replicated
+    if name == "fsdp":
+        return functools.partial(Sharded, dtype=DTYPES[dtype])
+    return Overlapped if overlaps else Replicated
 
 
 class SharedPrecision(MixedPrecision):
@@ -244,6 +258,12 @@ class SharedPrecision(MixedPrecision):
         self.backward_calls += 1
         self.dropped_calls += self.dropped
         return result
+
+
+def _is_read_in_16_bits(module: nn.Module, name: str) -> bool:
+    """So a 16-bit gather changes nothing. Norms, embeddings and tables are read in fp32."""
+    layers = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.MultiheadAttention
+    return name in ("weight", "in_proj_weight") and isinstance(module, layers)
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:

@@ -58,7 +58,8 @@ class TrainingSession(Session):
             trainer.model.train()
         captures = self._captures()
         overlaps = "training_step" not in self.own_hooks and not captures
-        strategy = strategies.choose(settings.strategy, self.ranks, overlaps=overlaps)
+        dtype = self.config.precision.dtype
+        strategy = strategies.choose(settings.strategy, self.ranks, dtype, overlaps=overlaps)
         self.strategy = strategy(trainer.model, trainer.device, self.ranks)
         # Their notes wait until the run starts, so that a wrong setting's error stands alone.
         with console.holding_log(self.held_log):

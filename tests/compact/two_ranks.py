@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import safetrain
 from safetrain.compact import adam
 from safetrain.errors import ConfigError
+from safetrain.precision.policy import DTYPES
 from tests.compact.rigs import DOORS, error, gradients, masters, network, pair
 from tests.training import toy
 from tests.wrapping.two_ranks import Model
@@ -123,7 +124,7 @@ def sharded(model, **policy):
 
 def gathered(door, dtype, loud, **policy):
     """The loss is so small that its true gradients would vanish in fp16."""
-    model, sent = Model(checkpoints=True), set()
+    model, sent, firsts = Model(checkpoints=True), set(), []
     if door == "wrap first":
         safetrain.wrap(model)
     backward, guard = guarded(door, sharded(model, param_dtype=dtype, **policy))
@@ -134,16 +135,67 @@ def gathered(door, dtype, loud, **policy):
 
     def note(module, args):
         sent.add(module.up.weight.dtype)
+        firsts.append(model.first.weight.dtype)
 
     model.blocks[0].register_forward_pre_hook(note)
     found, expected = moved(model, backward), moved(sharded(Model()), guarded(None, None)[0])
     summary, is_fp16 = guard.summary(), dtype is torch.float16
     assert (size := error(found, expected)) < (0.01 if is_fp16 else 0.05), size
-    assert sent == {dtype} and {each.dtype for each in model.parameters()} == {torch.float32}
+    assert dtype in sent and {each.dtype for each in model.parameters()} == {torch.float32}
     assert summary["dtype"] == ("fp16" if is_fp16 else "bf16") and not summary["dropped_steps"]
     is_repaired = is_fp16 and loud and (dist.get_rank() or door == "MixedPrecision")
     assert summary["promoted"] == ["first"] * bool(is_repaired), summary
     assert summary["half_fraction"] > 0.9, summary
+    assert firsts[-1] is (torch.float32 if is_fp16 and loud else dtype)  # On both ranks.
+    assert door == "MixedPrecision" or sent == {dtype}  # Its audits gather everything whole.
+
+
+def masters_of_promoted(door, dtype, **policy):
+    """Rounded to 16 bits, the two rows of the weight are the same."""
+
+    class Difference(torch.nn.Linear):
+        def forward(self, x):
+            return 2**14 * super().forward(x).diff()
+
+    def build():
+        model = Model()
+        model.head = Difference(8, 2, bias=False)
+        model.head.weight.data = 1 + torch.arange(2.0)[:, None] * torch.arange(8) / 2**17
+        return model
+
+    model, seen = sharded(build(), param_dtype=dtype, **policy), set()
+    backward, guard = guarded(door, model, fp32_modules=["head", "blocks.1.up"], audit_every=0)
+    model.blocks[1].register_forward_pre_hook(
+        lambda block, _: seen.add((block.up.weight.dtype, block.down.weight.dtype))
+    )
+    reference, x = build(), torch.linspace(-1, 1, 8).view(2, 4)
+    (expected := reference(x)).sum().backward()
+    with torch.no_grad(), contextlib.nullcontext() if door == "wrap" else guard.autocast():
+        found = model(x)
+    assert error(found, expected.detach()) < 0.05
+    backward(lambda: model(x[:1]).sum() + model(x[1:]).sum())
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        assert error(ours.grad.full_tensor(), theirs.grad) < 0.1
+    assert seen == {(torch.float32, dtype)}
+
+
+def trainer_gathers(folder, precision):
+    """Only matrices travel in 16 bits, so the run is DDP's."""
+    seen = set()
+
+    class Watched(toy.Toy):
+        def compute_loss(self, *args, **kwargs):
+            if torch.is_grad_enabled():
+                seen.add((self.model[0].weight.dtype, self.model[0].bias.dtype))
+            return super().compute_loss(*args, **kwargs)
+
+    options = "trainer.max_steps=4", "precision.audit_every=0", f"precision={precision}"
+    with pytest.MonkeyPatch.context() as patch:
+        toy.leave_out_charts(patch)
+        found = toy.fit(Watched, folder / "fsdp", "trainer.strategy=fsdp", *options)
+        expected = toy.fit(toy.Toy, folder / "ddp", "trainer.strategy=ddp", *options)
+    assert seen == {(DTYPES[precision], torch.float32)}
+    torch.testing.assert_close(whole(found.model), whole(expected.model), rtol=0, atol=1e-6)
 
 
 def refusals():
@@ -180,6 +232,11 @@ if __name__ == "__main__":
         check(gathered, door, torch.bfloat16, None, reduce_dtype=torch.float32)  # As torchtitan.
         check(gathered, door, torch.bfloat16, 1, output_dtype=torch.bfloat16)  # As accelerate.
         check(gathered, door, torch.float16, 1, output_dtype=torch.float16)
+        check(masters_of_promoted, door, torch.bfloat16, reduce_dtype=torch.float32)
+        check(masters_of_promoted, door, torch.bfloat16)
+        check(masters_of_promoted, door, torch.float16)
+    for precision in ("bf16", "fp16"):
+        check(trainer_gathers, Path(sys.argv[1]).with_name(precision), precision)
     check(gathered, "wrap first", torch.float16, 1)
     check(gathered, "wrap first", torch.bfloat16, None)
     check(collectives)
