@@ -6,28 +6,20 @@ they are rounded up or down at random, in proportion.
 
 from __future__ import annotations
 
-import functools
-import logging
-from collections.abc import Callable, Iterator
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from safetrain.compact import bits
-from safetrain.compat import compiler
-
-logger = logging.getLogger("safetrain")
+from safetrain.compact import bits, kernels
+from safetrain.compat import foreach
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-# Eager operators need about 40 bytes for each element, so pieces of this share of all the weights
-# add under a byte to each. A piece has some thirty kernels to launch, hence the floor.
-_EAGER_SHARE, _LEAST_PIECE = 1 / 64, 2**12
-_uncompiled: set[str] = set()  # The types of device on which compiling has failed.
 
 
 def update(
-    high: Tensor, low: Tensor, gradient: Tensor, first: Tensor, second: Tensor, numbers: Tensor
+    gradient: Tensor, high: Tensor, low: Tensor, first: Tensor, second: Tensor, numbers: Tensor
 ) -> None:
     """Flat tensors. What changes from step to step is in ``numbers``, so nothing recompiles."""
     factor, coupled, decay, rate1, rate2, step_size, correction, eps, salt = numbers.unbind()
@@ -58,21 +50,25 @@ def can_update(group: dict[str, Any]) -> bool:
 def step(optimizer: Any, group: dict[str, Any], weights: list[Tensor]) -> None:
     """Update some of a group's weights. Subclasses are off, and each weight has a gradient."""
     # A GradScaler sets these two for the length of a step.
-    if getattr(optimizer, "found_inf", False):
+    if not weights or getattr(optimizer, "found_inf", False):
         return
     scale = float(getattr(optimizer, "grad_scale", None) or 1)
-    total = sum(each.numel() for listed in optimizer.param_groups for each in listed["params"])
-    piece = max(int(total * _EAGER_SHARE), _LEAST_PIECE)
-    numbers = functools.cache(functools.partial(_numbers, group, scale))
-    # The compiler tunes its kernel for the first size that it meets.
-    for weight in sorted(weights, key=Tensor.numel, reverse=True):
-        state, low = _state_of(optimizer.state[weight], weight), bits.make_room(weight)
-        operands = _flat(weight, low, weight.grad, *map(state.get, MOMENTS))
-        given = numbers(int(state["step"].add_(1)), weight.device)
-        _run(list(operands), given, piece)
-        torch.autograd.graph.increment_version([weight, low])
-        if scale != 1:
-            weight.grad.div_(scale)  # type: ignore[union-attr]
+    total = sum(sum(map(Tensor.numel, each["params"])) for each in optimizer.param_groups)
+    states = [_state_of(optimizer.state[each], each) for each in weights]
+    foreach.add_(counts := [each["step"] for each in states], 1)
+    rows: dict[tuple[float, torch.device], list[kernels.Row]] = defaultdict(list)
+    lows = list(map(bits.make_room, weights))
+    for weight, low, state, count in zip(
+        weights, lows, states, torch.stack(counts).tolist(), strict=True
+    ):
+        operands = _like(weight, weight.grad), weight, low, state["exp_avg"], state["exp_avg_sq"]
+        rows[count, weight.device].append(kernels.flattened(operands))
+    for (count, device), alike in rows.items():
+        numbers = _numbers(group, scale, int(count), device)
+        kernels.run(update, alike, kernels.piece_of(total), numbers)
+    torch.autograd.graph.increment_version([*weights, *lows])
+    if scale != 1:
+        foreach.div_([each.grad for each in weights], scale)
 
 
 def hand_back(optimizer: Any) -> None:
@@ -83,32 +79,26 @@ def hand_back(optimizer: Any) -> None:
                 state["step"] = state["step"].to(weight.device)
 
 
-def is_dense(weight: Tensor) -> bool:
-    """Whether its elements fill a stretch of memory, in any order, and its gradient is dense."""
-    if weight.dtype is not torch.bfloat16 or (weight.grad is not None and weight.grad.is_sparse):
-        return False
-    order = sorted(range(weight.dim()), key=weight.stride, reverse=True)
-    return weight.is_contiguous() or weight.permute(order).is_contiguous()
+def suits(weight: Tensor) -> bool:
+    """Whether the kernel can update it. It has a gradient."""
+    is_sparse = weight.grad.is_sparse  # type: ignore[union-attr]
+    return weight.dtype is torch.bfloat16 and not is_sparse and kernels.is_dense(weight)
 
 
 def _state_of(state: dict[str, Any], weight: Tensor) -> dict[str, Any]:
     """The count stays on the host, where it is read without a wait."""
-    state["step"] = torch.as_tensor(state.get("step", 0.0), dtype=torch.float32, device="cpu")
+    count = state.get("step", 0.0)
+    if not (type(count) is Tensor and count.is_cpu and count.dtype is torch.float32):
+        state["step"] = torch.as_tensor(count, dtype=torch.float32, device="cpu")
     for name in MOMENTS:
         state[name] = _like(weight, state[name]) if name in state else torch.zeros_like(weight)
     return state
 
 
-def _like(weight: Tensor, tensor: Tensor) -> Tensor:
+def _like(weight: Tensor, tensor: Any) -> Tensor:
     is_alike = tensor.dtype is weight.dtype and tensor.stride() == weight.stride()
-    is_alike = is_alike and tensor.device == weight.device
+    is_alike = is_alike and tensor.shape == weight.shape and tensor.device == weight.device
     return tensor if is_alike else torch.empty_like(weight).copy_(tensor)
-
-
-def _flat(weight: Tensor, low: Tensor, gradient: Any, *moments: Any) -> Iterator[Tensor]:
-    """In the order of the weight's memory. ``.data`` hides from the compiler what they view."""
-    for each in (weight, low, _like(weight, gradient), *moments):
-        yield each.as_strided((weight.numel(),), (1,)).data
 
 
 def _numbers(group: dict[str, Any], scale: float, step: int, device: torch.device) -> Tensor:
@@ -126,28 +116,4 @@ def _numbers(group: dict[str, Any], scale: float, step: int, device: torch.devic
         group["eps"],
         step * 40503 % 2**24,  # Whole numbers below 2**24 are exact in fp32.
     ]
-    given = torch.tensor(numbers, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
-    compiler.keep_shape(given)
-    return given
-
-
-def _run(operands: list[Tensor], numbers: Tensor, piece: int) -> None:
-    device = numbers.device.type
-    # The compiler would make another kernel for a size of 0 or 1.
-    if device not in _uncompiled and len(operands[0]) > 1:
-        try:
-            return _compiled()(*operands, numbers)
-        except Exception as error:
-            if not compiler.is_compiler_error(error):
-                raise
-            _uncompiled.add(device)
-            cause = str(error).strip().partition("\n")[0]
-            logger.warning(f"Adam's update of compact weights runs uncompiled, and slower: {cause}")
-    for part in zip(*(each.split(piece) for each in operands), strict=True):
-        update(*part, numbers)  # type: ignore[call-arg]
-    return None
-
-
-@functools.cache
-def _compiled() -> Callable[..., None]:
-    return torch.compile(update, dynamic=True, fullgraph=True)
+    return torch.tensor(numbers, dtype=torch.float32, device="cpu").to(device, non_blocking=True)

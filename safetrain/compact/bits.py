@@ -42,28 +42,22 @@ def halves(wide: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return high, low.mul_(high.isfinite()).short()
 
 
-def low_of(high: Tensor) -> Tensor | None:
+def low_of(high: Tensor, name: str = LOW) -> Tensor | None:
     """A view of a tensor's low bits. None stands for zeros."""
     is_dense = high.dtype in HALF and high.layout is torch.strided
-    low: Tensor | None = vars(high.untyped_storage()).get(LOW) if is_dense else None
+    low: Tensor | None = vars(high.untyped_storage()).get(name) if is_dense else None
     return None if low is None else low.as_strided(high.shape, high.stride(), high.storage_offset())
 
 
-def make_room(high: Tensor) -> Tensor:
+def make_room(high: Tensor, name: str = LOW, dtype: torch.dtype = torch.int16) -> Tensor:
     """``low_of``, allocated if need be. It then stays where it is, as a CUDA graph requires."""
     storage = high.untyped_storage()
-    if LOW not in vars(storage):
+    if name not in vars(storage):
         with torch.inference_mode(False):
             size = storage.size() // high.element_size()
-            vars(storage)[LOW] = torch.zeros(size, dtype=torch.int16, device=high.device)
-    low = low_of(high)
-    assert low is not None
-    return low
-
-
-def forget_low(high: Tensor) -> None:
-    if high.layout is torch.strided:
-        vars(high.untyped_storage()).pop(LOW, None)
+            vars(storage)[name] = torch.zeros(size, dtype=dtype, device=high.device)
+    low: Tensor = vars(storage)[name]
+    return low.as_strided(high.shape, high.stride(), high.storage_offset())
 
 
 def master(high: Tensor) -> Tensor:

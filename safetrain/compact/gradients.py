@@ -1,4 +1,7 @@
-"""Sums of bf16 gradients, which keep low bits as the weights do. ``.grad`` is the sum, rounded."""
+"""Sums of bf16 gradients, which keep eight more bits beside them. ``.grad`` is the sum, rounded.
+
+An addition is then off by 2**-17 of the sum at most, and that last rounding by 2**-9.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +15,12 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import unserializable_hook
 
-from safetrain.compact import bits
+from safetrain.compact import bits, kernels
 from safetrain.compact.tensors import CompactParameter
 from safetrain.compat import autograd, modes
 
 _KEY = "sums_exactly"
+_LOW = "low_bits_of_sum"
 _DIRECT_USES = 2  # Two gradients are added with one rounding, as any sum is in the end.
 
 
@@ -41,21 +45,40 @@ def _is_ours(hook: Any) -> bool:
 def add_(total: Tensor, gradient: Tensor) -> None:
     """``total.add_(gradient)``, for gradients of any kind."""
     with modes.without_torch_function():
-        if is_narrow := _is_narrow(total):
-            _make_room(total)
-            bits.store(total, bits.master(total).add_(gradient))
+        if is_narrow := _is_narrow(total) and _is_narrow(gradient) and not total.requires_grad:
+            _add_narrow(total, gradient.detach())
     if not is_narrow:
         total.add_(gradient)
 
 
+def _add_narrow(total: Tensor, gradient: Tensor) -> None:
+    operands = gradient, total, _make_room(total)
+    with torch.no_grad(), modes.without_autocast():
+        if gradient.stride() == total.stride() and kernels.is_dense(total):
+            # Nothing here knows the model's size, and a weight may be most of it.
+            kernels.run(_summed, [kernels.flattened(operands)], kernels.piece_of(8 * total.numel()))
+            torch.autograd.graph.increment_version(total)
+        else:
+            _summed(*operands)
+
+
+def _summed(gradient: Tensor, high: Tensor, low: Tensor) -> None:
+    rounded, rest = bits.split(bits.join(high, low.int() << 8) + gradient)
+    high.copy_(rounded.view(torch.bfloat16))
+    low.copy_(((rest.int() + 0x80) >> 8).clamp(max=0x7F))
+
+
 def copy_low_bits(target: Tensor | None, source: Tensor) -> None:
     """After a copy of a gradient, or a product with a power of two, which leaves them right."""
-    if target is not None and _is_narrow(target) and (low := bits.low_of(source)) is not None:
+    low = bits.low_of(source, _LOW) if target is not None and _is_narrow(target) else None
+    if target is not None and low is not None:
         _make_room(target).copy_(low)
 
 
-def is_sum(tensor: Tensor) -> bool:
-    return _is_narrow(tensor) and _KEY in vars(tensor.untyped_storage())
+def forget(gradient: Tensor) -> None:
+    """Free a sum's low bits, and those that an optimizer's edits have given it."""
+    for name in (_LOW, bits.LOW) if _is_narrow(gradient) else ():
+        vars(gradient.untyped_storage()).pop(name, None)
 
 
 class WideSums:
@@ -97,8 +120,7 @@ class _Collector(torch.autograd.Function):
 
 
 def _make_room(gradient: Tensor) -> Tensor:
-    vars(gradient.untyped_storage())[_KEY] = True
-    return bits.make_room(gradient)
+    return bits.make_room(gradient, _LOW, torch.int8)
 
 
 def _is_narrow(gradient: Tensor) -> bool:

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from safetrain.compact import adam, bits, pending, rounding
+from safetrain.compact import adam, bits, gradients, kernels, pending, rounding
 from safetrain.compact.masters import is_compact, is_plain_half, is_rounded
 from safetrain.compact.tensors import ORDINARY, CompactParameter, own_kernels, posing_as_fp32
 from safetrain.compat import autograd, compiler, modes, subclasses
@@ -140,41 +140,32 @@ def _served_step(resume: Any, step: Function, optimizer: Optimizer, args: Any, k
         for weight in filter(is_compact, _parameters(optimizer)):
             pending.forget(weight)
             if weight.grad is not None:  # One that is zeroed in place starts its next sum anew.
-                bits.forget_low(weight.grad)
+                gradients.forget(weight.grad)
     return result
 
 
 def _separately(step: Function, optimizer: Optimizer, closure: Any = None) -> Any:
     with torch.enable_grad():
         loss = None if closure is None else closure()
-    limit = _CHUNK_SHARE * sum(map(Tensor.numel, _parameters(optimizer)))
+    with modes.without_torch_function():
+        limit = _CHUNK_SHARE * sum(map(Tensor.numel, _parameters(optimizer)))
     for group in optimizer.param_groups:
+        has_kernel = _name(step) in _ADAMS and adam.can_update(group)
         with modes.without_torch_function(), modes.without_autocast(), torch.no_grad():
-            weights = [each for each in group["params"] if each.grad is not None]
-            compact = list(filter(is_compact, weights))
-            others = [each for each in weights if not is_compact(each)]
-            if _name(step) in _ADAMS and adam.can_update(group):
-                adam.step(optimizer, group, list(filter(adam.is_dense, compact)))
-                compact = [each for each in compact if not adam.is_dense(each)]
-        for chunk in _chunks(compact, limit):
+            suited, compact, others = list[Tensor](), list[Tensor](), list[Tensor]()
+            for each in (each for each in group["params"] if each.grad is not None):
+                if not is_compact(each):
+                    others.append(each)
+                else:
+                    (suited if has_kernel and adam.suits(each) else compact).append(each)
+            adam.step(optimizer, group, suited)
+        for chunk in kernels.chunks(compact, Tensor.numel, limit):
             _step_masters(step, optimizer, group, chunk)
         if others:
             widen_state((each for each in others if each.dtype is torch.float32), optimizer)
             with _holding_only(optimizer, group, others):
                 step(optimizer)
     return loss
-
-
-def _chunks(weights: Sequence[Tensor], limit: float) -> Iterator[list[Tensor]]:
-    chunk: list[Tensor] = []
-    size = 0
-    for weight in weights:
-        if chunk and size + weight.numel() > limit:
-            yield chunk
-            chunk, size = [], 0
-        chunk.append(weight)
-        size += weight.numel()
-    yield from [chunk] if chunk else []
 
 
 def _step_masters(

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator, Mapping
 
 from torch import Tensor, nn
 
-from safetrain.compact import gradients
 from safetrain.compact.masters import hidden, is_rounded
 from safetrain.compact.tensors import CompactParameter, with_low_bits
 from safetrain.compat import modes
@@ -47,5 +46,5 @@ def before_write(target: Tensor) -> None:
         expose(target)
     elif hidden and type(target) is Tensor and not modes.function_transforms_active():
         with modes.without_torch_function():
-            if not (target.is_nested or gradients.is_sum(target)):
+            if not target.is_nested:
                 with_low_bits(target)

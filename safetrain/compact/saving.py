@@ -1,4 +1,4 @@
-"""Keeps a matmul in fp32 from holding its master until backward, at four bytes more a weight."""
+"""Keeps a matmul from holding a master, or its fp16 copy, until backward."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ class _Saved(NamedTuple):
     tensor: Tensor
     version: int
     view: tuple[Any, ...] | None  # If `tensor` is a high half: what was saved of its master.
+    dtype: torch.dtype
 
 
 def note_source(master: Tensor, high: Tensor) -> None:
@@ -43,9 +44,9 @@ def _source(tensor: Tensor) -> Tensor | None:
 def _pack(tensor: Tensor) -> _Saved:
     with modes.without_torch_function():
         if (high := _source(tensor)) is None:
-            return _Saved(tensor.detach(), autograd.version(tensor), None)
+            return _Saved(tensor.detach(), autograd.version(tensor), None, tensor.dtype)
         view = tensor.shape, tensor.stride(), tensor.storage_offset()
-        return _Saved(high, autograd.version(high), view)
+        return _Saved(high, autograd.version(high), view, tensor.dtype)
 
 
 def _unpack(saved: _Saved) -> Tensor:
@@ -57,4 +58,4 @@ def _unpack(saved: _Saved) -> Tensor:
             )
         if saved.view is None:
             return saved.tensor
-        return bits.master(saved.tensor).as_strided(*saved.view)
+        return bits.master(saved.tensor).to(saved.dtype).as_strided(*saved.view)

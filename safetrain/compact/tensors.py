@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from safetrain import emulation
-from safetrain.compact import bits, callers, copies, pending, traced
+from safetrain.compact import bits, callers, copies, pending, saving, traced
 from safetrain.compact.masters import (
     Compact,
     Masters,
@@ -219,6 +219,15 @@ def _copied(func: Function, args: Args, kwargs: Kwargs) -> Any:
     return (_on_masters if _stepping.get() else _rearranged)(func, args, kwargs)
 
 
+def _halved(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """This is how a pass in fp16 reads a weight."""
+    result = _on_masters(func, args, kwargs)
+    with without_subclasses():
+        if args[0].dtype is _BF16 and callers.package() == "safetrain":
+            saving.note_source(result, args[0])
+    return result
+
+
 def _reinterpreted(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """``view``, which may be given a dtype and then shows the high half's bits."""
     if any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values())):
@@ -273,14 +282,16 @@ def _set_gradient(func: Function, args: Args, kwargs: Kwargs) -> Any:
 def _set_data(func: Function, args: Args, kwargs: Kwargs) -> Any:
     tensor, data = args
     with without_subclasses():
-        if not (is_compact(tensor) and type(data) in ORDINARY) or is_compact(data):
+        if not (is_compact(tensor) and type(data) in ORDINARY):
             return func(tensor, data)
-        dtype = tensor.dtype
+        dtype, had_bits = tensor.dtype, bits.low_of(tensor) is not None
+        is_alike = (data.dtype, data.dim(), data.device) == (dtype, tensor.dim(), tensor.device)
         if data.dtype is torch.float32 and not subclasses.is_converting_a_module():
             data = bits.narrowed(data, dtype)
-        elif (data.dtype, data.dim(), data.device) == (dtype, tensor.dim(), tensor.device):
-            keeps_bits = bits.low_of(data) is None and bits.low_of(tensor) is not None
-            data = bits.narrowed(_replacement(data, tensor), dtype) if keeps_bits else data
+        elif is_alike and had_bits and not has_master(data):
+            data = bits.narrowed(_replacement(data, tensor), dtype)
+        if had_bits and data.dtype is dtype and tensor.requires_grad:
+            bits.make_room(data)  # A CUDA graph that is recorded next has to find them.
         return func(tensor, data)
 
 
@@ -421,7 +432,7 @@ def _kind_when_traced(func: Function) -> str:
         return "untouched"
     if rule is _like_other_operands:
         return "like others"
-    reads = rule in (_on_masters, _copied) and not _edits(name)
+    reads = rule in (_on_masters, _copied, _halved) and not _edits(name)
     return "reads" if reads else "other"
 
 
@@ -460,6 +471,7 @@ _TABLE: dict[Rule, str] = {
     _reinterpreted: "view",
     _rearranged: "__getitem__ reshape flatten contiguous cpu cuda pin_memory",
     _copied: "clone to bfloat16",
+    _halved: "half",
     _copy_into: "copy_",
     _shared: "share_memory_",
     _to_numpy: "numpy __array__",

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safetrain.compat import modes
 from safetrain.compat.lookup import function, require
 from safetrain.compat.modes import without_torch_function
 from safetrain.compat.modules import CALL
@@ -137,7 +138,19 @@ def capture(
 ) -> Sequence[Tensor | None]:
     """``torch.autograd.grad`` in the same way."""
     call = tuple(roots), tuple(seeds), retain, False, tuple(inputs)
-    return _engine(*call, allow_unreachable=True, accumulate_grad=False) if inputs else ()
+    found = _engine(*call, allow_unreachable=True, accumulate_grad=False) if inputs else ()
+    if running_backward() is None:
+        for device in {each.device for each in found if each is not None and each.is_cuda}:
+            _wait_for_thread(device)
+    return found
+
+
+def _wait_for_thread(device: torch.device) -> None:
+    """A device's thread may hold a pass's gradients until its next task. This launches nothing."""
+    with modes.without_torch_function(), torch.enable_grad():
+        leaf = torch.empty(0, device=device, requires_grad=True)
+        capture_one = (leaf.view(0),), (leaf.detach(),), False, False, (leaf,)
+        _engine(*capture_one, allow_unreachable=True, accumulate_grad=False)
 
 
 def without_new_version(tensor: Tensor) -> Any:

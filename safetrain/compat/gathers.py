@@ -26,7 +26,7 @@ class Gathered(NamedTuple):
     @property
     def copy(self) -> torch.Tensor | None:
         """What the module computes with, from the first gather on."""
-        return getattr(self.state, "_unsharded_param", None)
+        return self.state._unsharded_param if self.state.all_gather_outputs else None
 
     @property
     def process_group(self) -> Any:
@@ -47,8 +47,13 @@ class Gathered(NamedTuple):
         self.group.wait_for_unshard()
         self.group._to_sharded()
         self.state.param_dtype = None if dtype is self.state.orig_dtype else dtype
+        self.state.init_dtype_attrs = _keep_dtypes  # Each `unshard()` would set them anew.
         self.state.all_gather_outputs = []
         vars(self.state).pop("_unsharded_param", None)
+
+
+def _keep_dtypes(policy: Any) -> None:
+    pass
 
 
 def groups_of(module: Any) -> list[Any]:

@@ -14,6 +14,6 @@ def uncompiled_update(request):
         yield
     else:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("safetrain.compact.adam._uncompiled", {"cpu", "cuda"})
+            patch.setattr("safetrain.compact.kernels._uncompiled", {"cpu", "cuda"})
             yield
     torch.manual_seed(0)

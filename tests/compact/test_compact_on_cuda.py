@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 import safetrain
-from safetrain.compact import adam
+from safetrain.compact import kernels
 from tests.capture import twins
 from tests.cases.device import is_simulated, waits
 from tests.compact.rigs import DOORS, Run, batch, error, masters, network
@@ -20,7 +20,6 @@ pytestmark = twins.on_cuda
 
 
 def peak_for_each_weight(door, batches=1, make=None, **options):
-    """On one thread. A device's own may hold a pass's gradients a moment longer, 2 bytes each."""
     torch.manual_seed(0)
     layers = [nn.Linear(192, 192, bias=False) for _ in range(24)]
     for layer in layers:
@@ -33,8 +32,7 @@ def peak_for_each_weight(door, batches=1, make=None, **options):
     for _ in range(3):
         run.optimizer.zero_grad()
         for _ in range(batches):
-            with torch.autograd.set_multithreading_enabled(False):
-                run.backward(x, x)
+            run.backward(x, x)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         run.optimizer.step()
     return (torch.cuda.max_memory_allocated() - before) / (24 * 192**2)
@@ -48,9 +46,10 @@ def test_adamw_peaks_at_11_bytes_a_weight_with_its_audits(door, options):
 
 @pytest.mark.parametrize("door", DOORS)
 def test_other_peaks(door):
-    assert peak_for_each_weight(door, batches=3) <= 15
+    assert peak_for_each_weight(door, batches=3) <= 13.3
     assert peak_for_each_weight(door, make=lambda each: torch.optim.RMSprop(each, 1e-5)) <= 11.5
-    assert peak_for_each_weight(door, dtype="fp16") <= (12.5 if door == "wrap" else 11)
+    growing = {"growth_interval": 1, "init": 2.0**4}  # So that `wrap` keeps each graph for a retry.
+    assert peak_for_each_weight(door, dtype="fp16", loss_scale=growing) <= 11
     assert peak_for_each_weight(door, weights="fp32") >= 16
 
 
@@ -64,8 +63,8 @@ def test_the_compiled_update_is_the_eager_one(monkeypatch):
         return masters(run.model).cpu() - masters(network())
 
     expected = moved()
-    monkeypatch.setattr(adam, "_uncompiled", set())
-    assert error(moved(), expected) < 0.01 and not adam._uncompiled
+    monkeypatch.setattr(kernels, "_uncompiled", set())
+    assert error(moved(), expected) < 0.01 and not kernels._uncompiled
 
 
 def test_a_fused_adam_goes_on_after_unwrap():

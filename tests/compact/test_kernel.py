@@ -6,21 +6,25 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from safetrain.compact import adam
+import safetrain
+from safetrain.compact import gradients as sums
+from safetrain.compact import kernels
+from safetrain.compat import flat_graphs
 from tests.compact.rigs import DOORS, Run, error, gradients, masters, network
 
 
 @pytest.fixture(autouse=True)
 def _nothing_compiled(monkeypatch):
     torch.compiler.reset()
-    monkeypatch.setattr(adam, "_uncompiled", set())
+    monkeypatch.setattr(kernels, "_uncompiled", set())
+    kernels._compiled.cache_clear()
+    yield
+    kernels._compiled.cache_clear()
 
 
 def use(monkeypatch, backend):
-    monkeypatch.setattr(
-        torch, "compile", lambda f, real=torch.compile, **k: real(f, backend=backend, **k)
-    )
-    monkeypatch.setattr(adam, "_compiled", adam.functools.cache(adam._compiled.__wrapped__))
+    kernels._compiled.cache_clear()
+    monkeypatch.setattr(flat_graphs, "backend", lambda: backend)
 
 
 def trained(width=9):
@@ -39,7 +43,7 @@ def test_one_graph_serves_every_shape_rate_and_step(monkeypatch, backend):
     use(monkeypatch, counter := CompileCounterWithBackend(backend))
     assert error(trained(), expected) < 2e-3
     trained(width=100)
-    assert counter.frame_count == 1 and not adam._uncompiled
+    assert counter.frame_count == 1 and not kernels._uncompiled
     if backend == "inductor":
         assert torch.equal(trained(), trained())
 
@@ -58,7 +62,7 @@ def test_without_a_compiler_the_same_source_runs_eagerly(monkeypatch, caplog):
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
 def test_a_compiled_step_of_the_optimizer_updates_the_masters(kind):
-    adam._uncompiled.add("cpu")
+    kernels._uncompiled.add("cpu")
     compiled, eager = (Run("wrap", network(), kind) for _ in range(2))
     compiled.optimizer.step = torch.compile(compiled.optimizer.step, backend="eager")
     assert torch.equal(*(masters(run.train(range(3)).model) for run in (compiled, eager)))
@@ -90,3 +94,36 @@ def test_a_compiled_model_gives_the_eager_gradient(door, options):
         run.train(range(3))
     assert error(gradients(compiled.model), gradients(eager.model)) < 1e-6
     assert counter.frame_count == 1
+
+
+def test_small_weights_share_a_call_and_get_the_same_update(monkeypatch):
+    def moved():
+        torch.manual_seed(0)
+        model = torch.nn.ParameterList(map(torch.randn, [2**18, *range(40)]))
+        optimizer = torch.optim.AdamW(safetrain.wrap(model, weights="compact").parameters())
+        for _ in range(2):
+            for each in model:
+                each.grad = torch.randn(each.shape)
+            optimizer.step()
+        return masters(model)
+
+    calls = []
+    use(monkeypatch, lambda graph, _: lambda *inputs: calls.append(1) or graph(*inputs))
+    found = moved()
+    assert len(calls) == 2 * 2
+    monkeypatch.setattr(kernels, "_LARGEST_JOINED", -1)
+    assert torch.equal(moved(), found) and len(calls) == 2 * 2 + 2 * 39
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_sum_of_many_gradients_is_fp32s_to_within_its_last_rounding(monkeypatch, backend):
+    use(monkeypatch, counter := CompileCounterWithBackend(backend))
+    torch.manual_seed(0)
+    bucket = torch.zeros(1000, dtype=torch.bfloat16)  # As DDP's, so that no view is aligned.
+    for total in (bucket[3:300], bucket[301:901].view(20, 30).t()):
+        parts = [torch.rand_like(total) for _ in range(500)]
+        for each in parts:
+            sums.add_(total, each)
+        expected = torch.stack(parts).double().sum(0)
+        assert ((total - expected).abs() <= expected * (2**-8 + 2**-12)).all()
+    assert counter.frame_count == 1 and not kernels._uncompiled and not bucket[:3].any()

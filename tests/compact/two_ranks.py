@@ -15,7 +15,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import safetrain
-from safetrain.compact import adam
+from safetrain.compact import kernels
 from safetrain.errors import ConfigError
 from safetrain.precision.policy import DTYPES
 from tests.compact.rigs import DOORS, error, gradients, masters, network, pair
@@ -223,7 +223,7 @@ def check(function, *args, **kwargs):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    adam._uncompiled.add("cpu")
+    kernels._uncompiled.add("cpu")
     for door in (*DOORS, "wrap first", "wrap inside"):
         check(replicated, door, torch.float32, "compact", gradient_as_bucket_view=door == "wrap")
         check(replicated, door, torch.bfloat16, "fp32")

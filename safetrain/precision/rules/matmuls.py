@@ -48,7 +48,10 @@ def matmul(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> A
         with masters_joined_again((args, kwargs)):
             return _in_true_fp32(mode, func, args, kwargs)
     args, kwargs = map_call(lambda each: _in_16_bits(mode, each), args, kwargs)
-    return (_traced if is_compiling() else _counted)(mode, func, args, kwargs)
+    if is_compiling() or not (mode.setup.half_parameters and mode.dtype is torch.float16):
+        return (_traced if is_compiling() else _counted)(mode, func, args, kwargs)
+    with masters_joined_again((args, kwargs)):
+        return _counted(mode, func, args, kwargs)
 
 
 def _in_fp32(tensor: Tensor) -> Tensor:
