@@ -24,7 +24,7 @@ from safetrain.guard.parallel import NoCollectives, Parallel
 from safetrain.guard.passes import PassResult
 from safetrain.guard.state.reach import Reach
 from safetrain.guard.state.snapshot import Snapshot
-from safetrain.guard.state.walks import reach_of
+from safetrain.guard.state.walks import ModelState, reach_of, refresh
 from safetrain.precision.engine import Engine
 from safetrain.precision.policy import Policy, chosen_policy
 from safetrain.precision.recovery import Recovery
@@ -191,18 +191,25 @@ class MixedPrecision(Controls):
 
     def _settle(self, function: Callable[[], Any], retain: bool | None, inputs: Any) -> PassResult:
         self._parallel.reset()
-        self._engine.refresh()
         if not isinstance(function, Capturable):
-            return self._guard.settle(self._batch(function, retain, inputs))
+            state = refresh(self._engine, None)
+            return self._guard.settle(self._batch(function, retain, inputs, state))
+        self._engine.refresh()
         eager = functools.partial(self._batch, function.function, retain, inputs)
         result, from_graph = function.graphs.settle(function.function, eager)
         self.captured_batches += from_graph
         return result
 
-    def _batch(self, function: Callable[[], Any], retain: bool | None, inputs: Any) -> LossBatch:
+    def _batch(
+        self,
+        function: Callable[[], Any],
+        retain: bool | None,
+        inputs: Any,
+        state: ModelState | None = None,
+    ) -> LossBatch:
         engine = self._engine
         try:
-            reach = reach_of(engine.tree, list(engine.tree.roots.values()), [function])
+            reach = reach_of(engine.tree, list(engine.tree.roots.values()), [function], state)
             snapshot, replays = Snapshot(reach, engine.device), True
         except Exception as error:
             if self._parallel.many or isinstance(error, torch.OutOfMemoryError):

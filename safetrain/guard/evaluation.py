@@ -12,7 +12,7 @@ from safetrain.guard.parallel import ALONE
 from safetrain.guard.passes import Batch, Objective, PassResult, PassSpec
 from safetrain.guard.repair.locate import Finder, Watch
 from safetrain.guard.state.snapshot import Snapshot
-from safetrain.guard.state.walks import reach_of
+from safetrain.guard.state.walks import ModelState, reach_of
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode
 from safetrain.precision.scope import call_place
@@ -35,8 +35,9 @@ class Evaluation(Batch):
         module: nn.Module,
         call: tuple[Function, Args, Kwargs],
         observers: Sequence[Observer] = (),
+        state: ModelState | None = None,
     ) -> None:
-        reach = reach_of(engine.tree, [module], [*call[1], *call[2].values()])
+        reach = reach_of(engine.tree, [module], [*call[1], *call[2].values()], state)
         super().__init__(engine, ALONE, Snapshot(reach, engine.device))
         self.place = self.loss = engine.tree.names.get(id(module), "")
         self._call = call

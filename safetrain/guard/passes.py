@@ -372,6 +372,7 @@ class Batch:
     def accept(self, result: PassResult) -> None:
         """Keep what the latest pass did."""
         self._dirty = False
+        self.snapshot.keep(is_trusted=bool(self.router and self.router.trusted))
         if self.engine.mixed and (self.differentiates or not self.engine.storage.has_half):
             self.snapshot.widen(self.engine.tree.quantised)
 

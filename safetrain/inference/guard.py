@@ -20,6 +20,7 @@ from safetrain.guard.evaluation import Evaluation
 from safetrain.guard.events import Event, EventLog, logger
 from safetrain.guard.passes import Batch, PassResult
 from safetrain.guard.repair.locate import Checker, Site
+from safetrain.guard.state.walks import refresh
 from safetrain.inference.stand_ins import StandIn
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode, thread
@@ -64,15 +65,15 @@ class Guard:
         if is_dynamo_compiling():  # The checks need to see each operator run.
             return torch.compiler.disable(self.call)(module, function, *args, **kwargs)
         with self._lock:
-            engine = self._guard.engine
+            engine, state = self._guard.engine, None
             if (mode := engine.active_mode()) is None:
-                engine.refresh(part=module)
+                state = refresh(engine, module)
             elif mode is not self._method or not torch.is_autocast_enabled(mode.device):
                 return routed(mode, engine.tree.names.get(id(module), ""), function, args, kwargs)
             with engine.suspended():
                 args = map_tuples(widen, args)
                 kwargs = {name: map_tuples(widen, value) for name, value in kwargs.items()}
-                batch = Evaluation(engine, module, (function, args, kwargs))
+                batch = Evaluation(engine, module, (function, args, kwargs), state=state)
                 return map_tensors(widen, self._guard.settle(batch).output)
 
     def call_method(self, method: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -92,13 +92,19 @@ class Engine:
             self.mixed = True
             self.use(dtype)
 
-    def refresh(self, *, trains: bool = True, part: torch.nn.Module | None = None) -> None:
+    def refresh(
+        self,
+        *,
+        trains: bool = True,
+        part: torch.nn.Module | None = None,
+        is_unchanged: bool = False,
+    ) -> None:
         """See what the user has done to the model, or to the ``part`` that is about to be called.
 
-        Training needs masters.
+        The caller may know that it ``is_unchanged``. Training needs masters.
         """
         tree = self.tree
-        if tree.refresh(part):
+        if not is_unchanged and tree.refresh(part):
             self.promote(self.promoted)
         # A compact weight's low bits go with its memory, which the tree does not follow.
         if self._stored.get((trains, self.mixed)) != tree.revision or self.storage.is_compact:

@@ -74,6 +74,10 @@ class ModelTree:
             self._members[id(part)] = _Members.of(part)
         return changed
 
+    def stamp(self, part: nn.Module | None) -> tuple[int, int]:
+        """If this and a part are as they were after a ``refresh``, that need not be called."""
+        return self.revision, 0 if part is None else _additions()[0]
+
     @property
     def buffer_slots(self) -> list[Slot]:
         return [(own, name, own[name]) for own, name in self._buffer_names if name in own]

@@ -12,7 +12,7 @@ from safetrain.compat import autograd
 from safetrain.compat import modules as private
 from safetrain.guard.losses import InnerDifferentiation
 from safetrain.guard.state.snapshot import Snapshot
-from safetrain.guard.state.walks import reach_of
+from safetrain.guard.state.walks import ModelState, reach_of
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode
 from safetrain.precision.scope import call_place, capturing
@@ -34,11 +34,12 @@ class Call(Observer):
         args: Args,
         kwargs: Kwargs,
         leaves: Mapping[int, Tensor] | None = None,
+        state: ModelState | None = None,
     ) -> None:
         self.module, self.forward, self.args, self.kwargs = module, forward, args, kwargs
         self.place = engine.tree.names.get(id(module), "")
         modules = [] if module is None else [module]
-        reach = reach_of(engine.tree, modules, [*args, *kwargs.values()])
+        reach = reach_of(engine.tree, modules, [*args, *kwargs.values()], state)
         self.inputs = Inputs(reach, (args, tuple(kwargs.items())), leaves or {})
         self.snapshot = Snapshot(reach, engine.device)
         self.inner = InnerDifferentiation(self.snapshot)

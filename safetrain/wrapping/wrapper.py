@@ -20,6 +20,7 @@ from safetrain.guard.evaluation import Evaluation
 from safetrain.guard.guard import Guard
 from safetrain.guard.passes import Tally, is_alive
 from safetrain.guard.state.buffers import Buffers
+from safetrain.guard.state.walks import ModelState, refresh
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode, active_mode
 from safetrain.precision.plan import LOSS, ROOT, Plan
@@ -104,30 +105,32 @@ class Wrapper:
             return _plainly(resume(forward), args, kwargs)
         if not self._units.has_weights(module) and module is not self.root:
             return resume(forward)(*args, **kwargs)
+        state = None
         try:
-            self._prepare(module, forward)
+            state = self._prepare(module, forward)
         except SafetrainError:
             raise
         except Exception as error:
             self._step_aside(messages.own_error(error))
         if self.is_plain or engine.device.type == "meta":  # That has no numbers to check.
             return _plainly(resume(forward), args, kwargs)
-        return self._enter(resume, module, forward, args, kwargs)
+        return self._enter(resume, module, forward, args, kwargs, state)
 
-    def _prepare(self, module: nn.Module, forward: Function) -> None:
+    def _prepare(self, module: nn.Module, forward: Function) -> ModelState | None:
         """See what has changed since the last call."""
         engine = self.engine
         setup, trains = engine.setup, torch.is_grad_enabled()
         # First, as the device says which autocast block counts.
-        engine.refresh(trains=trains, part=module)
+        state = refresh(engine, module, trains=trains)
         if self.follows_autocast:
             self._choose_dtype(module, forward)
         if engine.setup is not setup:
-            engine.refresh(trains=trains, part=module)
+            engine.refresh(trains=trains, is_unchanged=True)
         if engine.tree.names is not self._names:
             self._survey()
         self._steps.note_call()
         trainers.join(self.controls)
+        return state
 
     def _step_aside(self, fault: str) -> None:
         self.is_plain = True
@@ -146,23 +149,36 @@ class Wrapper:
             self.engine.use(self._trained_in or self.engine.storage.natural_dtype())
 
     def _enter(
-        self, resume: Function, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
+        self,
+        resume: Function,
+        module: nn.Module,
+        forward: Function,
+        args: Args,
+        kwargs: Kwargs,
+        state: ModelState | None = None,
     ) -> Any:
         while not self._units.is_shell(module):
             try:
                 with self.engine.suspended():
-                    return self._or_plainly(module, resume(forward), args, kwargs)
+                    return self._or_plainly(module, resume(forward), args, kwargs, state)
             except MetCollective as met:
                 self._met_collectives |= {id(module), id(self.engine.tree.modules.get(met.place))}
                 self._survey()
         return self._as_shell(resume, forward, args, kwargs)
 
-    def _or_plainly(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+    def _or_plainly(
+        self,
+        module: nn.Module,
+        forward: Function,
+        args: Args,
+        kwargs: Kwargs,
+        state: ModelState | None,
+    ) -> Any:
         """After an error, plain PyTorch has the last word. If that runs, the error was ours."""
         if self.is_plain:
             return _plainly(forward, args, kwargs)
         try:
-            return self._guarded(module, forward, args, kwargs)
+            return self._guarded(module, forward, args, kwargs, state)
         except Exception as error:
             is_final = isinstance(error, SafetrainError | torch.OutOfMemoryError)
             if is_final or dispatch.ends_a_recomputation(error) or not is_alive(self.engine.device):
@@ -179,15 +195,22 @@ class Wrapper:
         self._step_aside(fault)
         return result
 
-    def _guarded(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+    def _guarded(
+        self,
+        module: nn.Module,
+        forward: Function,
+        args: Args,
+        kwargs: Kwargs,
+        state: ModelState | None,
+    ) -> Any:
         if torch.is_grad_enabled():
-            call = Call(self.engine, module, forward, args, kwargs)
+            call = Call(self.engine, module, forward, args, kwargs, state=state)
             if autograd.running_backward() is None:
                 self._steps.expire(call.place)
             return guarded_call(self._steps, call, call.place, call.can_be_audited)
         masks = Masks()
         observers = [Collectives(self.engine.tree), masks]
-        batch = Evaluation(self.engine, module, (forward, args, kwargs), observers)
+        batch = Evaluation(self.engine, module, (forward, args, kwargs), observers, state)
         value = self.guard.settle(batch).output
         try:
             outputs = Outputs(value, batch.snapshot)

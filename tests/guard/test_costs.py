@@ -10,6 +10,7 @@ from torch import nn
 
 import safetrain
 from safetrain.compat import cpython
+from safetrain.runtime.listing import Listing
 from tests.cases.doors import DOORS
 
 STATE = "guard/state/", "runtime/listing", "precision/tree", "precision/storage", "/boundary"
@@ -167,3 +168,36 @@ def test_a_new_part_is_guarded_once_another_part_has_been_called():
     model.blocks[1][0].register_forward_hook(lambda *call: dtypes.append(call[2].dtype))
     model.encode(x)
     assert dtypes[-1] is torch.float16
+
+
+@pytest.mark.parametrize(
+    ("door", "has_grad", "expected"),
+    [("wrap", True, 2), ("wrap", False, 1), ("MixedPrecision", True, 1)],
+)
+def test_a_healthy_call_reads_the_model_once_before_and_at_most_once_after(
+    door, has_grad, expected, monkeypatch
+):
+    model, x, reads, read = Stack(2), torch.randn(8, 4), [], Listing.read_as_arranged
+    step = step_of(door, model, model)
+    step = step if has_grad else torch.no_grad()(lambda: model(x))
+    for _ in range(9):
+        step()
+    monkeypatch.setattr(Listing, "read_as_arranged", lambda own: reads.append(own) or read(own))
+    step()
+    assert len(reads) == expected
+
+
+def test_a_trusted_call_that_starts_to_store_a_tensor_is_noticed_by_the_next():
+    class Noting(Stack):
+        def forward(self, x):
+            y = self.blocks[0][0](x)
+            if x[0, 0] > 0:
+                self.latest = y
+            return y + 1
+
+    model, x = safetrain.wrap(Noting(1)), torch.ones(8, 4)
+    model.latest = torch.zeros(())
+    with torch.no_grad():
+        for sign in (*[-1] * 9, 1, 1):
+            model(sign * x)
+    assert model.latest.shape == x.shape and model.latest.dtype is torch.float32

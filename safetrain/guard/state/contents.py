@@ -19,9 +19,10 @@ class Contents:
     """The items of each container within reach, and the state of each generator and array."""
 
     def __init__(self, reach: Reach) -> None:
-        self._reach, self._readings = reach, list(reach.readings)
-        self._restored, self._own = reach.restored, reach.own_ids()
-        if reach.containers or reach.assigned:
+        self._reach, self._readings = reach, [reach.reading] if reach.reading else []
+        self._own: set[int] = set()
+        if reach.containers or reach.assigned or reach.long:
+            self._own = reach.own_ids()
             self._readings.append(reach.listing().read())
         self._copies: list[tuple[Any, Any]] = []  # As `items_of` gives them.
         if reach.long:
@@ -31,7 +32,7 @@ class Contents:
 
     def __contains__(self, key: object) -> bool:
         """Whether the container with this id is put back."""
-        return key in self._own or key in self._restored
+        return key in self._own or key in self._reach.restored
 
     def add(self, container: Any, items: Any) -> None:
         self._own.add(id(container))
@@ -45,12 +46,18 @@ class Contents:
         now._states = list(map(_state_of, self._reach.stateful))
         return now
 
-    def changed(self) -> list[tuple[Any, Any]]:
-        """Each container that holds something else now, with the items that it had."""
+    def changed(self, *, is_trusted: bool = False) -> list[tuple[Any, Any]]:
+        """Each container that holds something else now, with the items that it had.
+
+        A trusted call is taken to leave its modules alone if every other call has done so.
+        """
         found = [pair for pair in self._copies if _has_changed(*pair)] if self._copies else []
         for reading in self._readings:
-            if changes := reading.listing.changes(reading):
-                found += [pair for pair in changes if id(pair[0]) in self]
+            edits = self._reach.edits if reading is self._reach.reading else set()
+            if not (is_trusted and edits == {False}):
+                changes = reading.listing.changes(reading)
+                edits.add(bool(changes))
+                found += [pair for pair in changes if id(pair[0]) in self] if changes else ()
         return found
 
     def restore(self) -> None:

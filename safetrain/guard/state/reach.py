@@ -17,7 +17,7 @@ import random
 import sys
 import threading
 import types
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -63,11 +63,12 @@ class Reach:
     """
 
     # If it continues the walk of some modules: what that one's containers hold, the ids of those
-    # that a replay puts back, their buffers in groups, and `Snapshot.version`.
-    readings: Sequence[Reading] = ()
+    # that a replay puts back, its buffers in groups, and `Snapshot.version`.
+    reading: Reading | None = None
     restored: Collection[int] = ()
     grouping: Grouping | None = None
     version = 0
+    edits: set[bool]
 
     def __init__(
         self,
@@ -114,7 +115,7 @@ class Reach:
 
     def read_again(self) -> None:
         """After tensors in its containers have been replaced by leaves."""
-        self.readings = [each.listing.read() for each in self.readings]
+        self.reading = self.reading and self.reading.listing.read()
         self.buffers = [(owner, name, owner[name]) for owner, name, _ in self.buffers]
         self.leaves += [each for _, _, each in self.buffers if each is not None and each.is_leaf]
         self.grouping = None

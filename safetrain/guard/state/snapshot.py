@@ -56,7 +56,9 @@ class Snapshot(Observer):
         """Whether a tensor has been edited in place, by its version counter, and has no copy."""
         tensors, aliases = self.reach.tensors, self._aliases
         edited = [*compress(tensors, map(operator.ne, autograd.versions(tensors), self._counters))]
-        edited += compress(aliases, autograd.versions(aliases))
+        edited += compress(aliases, autograd.versions(aliases)) if aliases else ()
+        if all(map(self.buffers.grouping.shapes.__contains__, map(id, edited))):
+            return False
         return not all(
             self.holds(each) or self._writes.has_copy(each) or id(each) in self._unborn
             for each in edited
@@ -65,6 +67,10 @@ class Snapshot(Observer):
     def changed(self) -> list[tuple[Any, Any]]:
         """Each container in which the pass has left something else, with the items that it had."""
         return self.contents.changed() if self._changed is None else self._changed
+
+    def keep(self, *, is_trusted: bool) -> None:
+        """The latest pass has been accepted, so what it has changed is looked for once."""
+        self._changed = self.contents.changed(is_trusted=is_trusted)
 
     def on_start(self) -> None:
         self._writes.begin()
@@ -110,8 +116,7 @@ class Snapshot(Observer):
 
     def widen(self, quantised: Collection[int]) -> None:
         """Keep buffers and attributes in fp32, also one that is now a 16-bit activation."""
-        self._changed = self.contents.changed()
-        for container, items in self._changed:
+        for container, items in self.changed():
             if isinstance(container, Variable):
                 refill(container, [map_tuples(widen, container.get())])
             elif isinstance(items, Attributes):  # As a stateful RNN's state.

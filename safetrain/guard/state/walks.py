@@ -14,43 +14,75 @@ from safetrain.compat import cpython, modes
 from safetrain.compat import modules as private
 from safetrain.guard.state.buffers import Grouping
 from safetrain.guard.state.reach import ATOMS, LONGEST, Reach, is_leaf
+from safetrain.precision.engine import Engine
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.listing import Reading
 
 _NUMBERS = frozenset({bool, int, float})
-_dtype, _requires_grad = operator.attrgetter("dtype"), operator.attrgetter("requires_grad")
+_dtype, _device, _requires_grad = map(operator.attrgetter, ("dtype", "device", "requires_grad"))
 
 
-def reach_of(tree: ModelTree, modules: Sequence[nn.Module], others: Iterable[Any]) -> Reach:
-    """What a call of some of a tree's modules can reach, with its arguments or its function."""
-    key = tuple(map(id, modules))
-    walk, owned = tree.walks.get(key, (None, None))
-    with modes.without_torch_function():
-        if walk is None or (state := walk.present_state()) is None:
-            reach = Reach(modules)
-            reading = reach.listing(with_read_only=True).read()
-            walk = _Walk(reach, reading)
-            state = walk.state_in(reading)
-            # Containers that each call replaces would be kept alive by their walk.
-            lasts = walk.owned == owned and walk.can_be_kept()
-            tree.walks[key] = walk if lasts else None, walk.owned
-    return _CallReach([*others, *private.parametrization_caches()], walk, state)
+class ModelState(NamedTuple):
+    """What some modules can reach at one moment."""
 
-
-class _State(NamedTuple):
+    walk: Walk
     reading: Reading
     tensors: list[Tensor]
     leaves: list[Tensor]
-    version: int
+    kinds: tuple[Any, ...]  # The tensors' dtypes, and which parameters are trained.
+
+
+def refresh(engine: Engine, part: nn.Module | None, *, trains: bool = True) -> ModelState | None:
+    """``engine.refresh`` before a call, with one reading that also serves ``reach_of``."""
+    tree, revision = engine.tree, engine.tree.revision
+    modules = list(tree.roots.values()) if part is None else [part]
+    walk = tree.walks.get(tuple(map(id, modules)), (None,))[0]
+    with modes.without_torch_function():
+        state = walk and walk.present_state()
+        if state:
+            modules += walk.children
+            places = list(map(_device, state.tensors)), cpython.ids(tuple(map(vars, modules)))
+            facts = tree.stamp(part), state.kinds, places, list(map(type, modules))
+    engine.refresh(trains=trains, part=part, is_unchanged=bool(state) and facts == walk.refreshed)
+    if not state or tree.revision != revision:
+        return None
+    walk.refreshed = facts
+    return state
+
+
+def reach_of(
+    tree: ModelTree,
+    modules: Sequence[nn.Module],
+    others: Iterable[Any],
+    state: ModelState | None = None,
+) -> Reach:
+    """What a call of some of a tree's modules can reach, with its arguments or its function.
+
+    ``state`` is what ``refresh`` has returned, if none of the user's code has run since.
+    """
+    if state is None:
+        key = tuple(map(id, modules))
+        walk, owned = tree.walks.get(key, (None, None))
+        with modes.without_torch_function():
+            if walk is None or (state := walk.present_state()) is None:
+                reach = Reach(modules)
+                reading = reach.listing(with_read_only=True).read()
+                walk = Walk(reach, reading)
+                state = walk.state_in(reading)
+                # Containers that each call replaces would be kept alive by their walk.
+                lasts = walk.owned == owned and walk.can_be_kept()
+                tree.walks[key] = walk if lasts else None, walk.owned
+    return _CallReach([*others, *private.parametrization_caches()], state)
 
 
 class _CallReach(Reach):
     """Adds to the walk of the called modules what the arguments lead to."""
 
-    def __init__(self, roots: list[Any], walk: _Walk, state: _State) -> None:
-        super().__init__(roots, walk.reach.seen)
-        own = walk.reach
-        self.readings, self.version, self.restored = [state.reading], state.version, walk.restored
+    def __init__(self, roots: list[Any], state: ModelState) -> None:
+        walk, own = state.walk, state.walk.reach
+        super().__init__(roots, own.seen)
+        self.reading, self.restored, self.edits = state.reading, walk.restored, walk.edits
+        self.version = hash((walk.values, state.kinds))
         self.grouping = None if self.buffers else walk.grouping
         self.buffers[:0] = own.buffers
         self.tensors += state.tensors
@@ -61,7 +93,7 @@ class _CallReach(Reach):
         self.lazy += own.lazy
 
 
-class _Walk:
+class Walk:
     """It stays true while numbers change, and attributes and buffers are bound to other tensors.
 
     It holds no attribute's tensor, which would stay alive, and no called module, which may own it.
@@ -70,7 +102,11 @@ class _Walk:
     def __init__(self, reach: Reach, reading: Reading) -> None:
         self.reach, self._listing, items = reach, reading.listing, reading.items
         self.restored, self.grouping = reach.own_ids(), Grouping(reach.buffers)
+        self.refreshed: object = None  # The modules' classes and the like, as the engine has them.
+        self.edits: set[bool] = set()  # For the calls that were looked at: did they change it?
         kinds = list(map(type, items))
+        found = compress(items, map(issubclass, kinds, repeat(nn.Module)))
+        self.children = list(found)
         # A variable's tensor decides whether a replay puts the variable back.
         pinned = set(map(id, reading.parts[-1]))
         pinned.update(id(x) for each in reach.modules for x in private.members(each)[1].values())
@@ -95,27 +131,30 @@ class _Walk:
         reach = self.reach
         return reach.is_complete and not reach.lazy and all(map(is_leaf, reach.tensors))
 
-    def present_state(self) -> _State | None:
+    def present_state(self) -> ModelState | None:
         """None if the walk has to be made again."""
-        reading = self._listing.read_as_arranged()
-        if reading is None or min(map(len, self.reach.long), default=LONGEST + 1) <= LONGEST:
-            return None
-        if reading.key[0] != self._key[0]:
+        reach, reading = self.reach, self._listing.read_as_arranged()
+        if reading is None or reading.key[0] != self._key[0]:
             return None
         # Even at the same address, as one that has been freed may have made room for another.
         tensors = list(map(reading.items.__getitem__, self._tensor_places))
-        if not set(map(type, tensors)) <= {Tensor}:
+        is_short = reach.long and min(map(len, reach.long)) <= LONGEST
+        if is_short or not set(map(type, tensors)) <= {Tensor}:
             return None
         if reading.key != self._key:
             if not self._has_same_structure(reading) or any(map(vars, tensors)):
                 return None
             self._note(reading)
             if self.grouping.rebound():
-                self.reach.buffers = [(own, name, own[name]) for own, name, _ in self.reach.buffers]
-                self.grouping = Grouping(self.reach.buffers)
+                reach.buffers = [(own, name, own[name]) for own, name, _ in reach.buffers]
+                self.grouping = Grouping(reach.buffers)
         state = self.state_in(reading)
-        has_graphs = len(state.leaves) < len(state.tensors)
-        return state if not has_graphs or self.can_be_kept() else None
+        return state if len(state.leaves) == len(state.tensors) or self.can_be_kept() else None
+
+    def state_in(self, reading: Reading) -> ModelState:
+        tensors = [*self.reach.tensors, *map(reading.items.__getitem__, self._tensor_places)]
+        kinds = *map(_dtype, tensors), *map(_requires_grad, self._parameters)
+        return ModelState(self, reading, tensors, list(filter(is_leaf, tensors)), kinds)
 
     def _has_same_structure(self, reading: Reading) -> bool:
         numbers = map(reading.items.__getitem__, self._number_places)
@@ -125,14 +164,10 @@ class _Walk:
 
     def _note(self, reading: Reading) -> None:
         self._key = reading.key
+        self.edits.discard(False)  # A call that was not looked at may have done this.
         self._numbers = list(map(reading.items.__getitem__, self._number_places))  # For their ids.
         # As bytes, since -1 and -2 have one hash. Later formats depend on reference counts.
-        self._values = hash((self._structure, marshal.dumps(self._numbers, 2)))
-
-    def state_in(self, reading: Reading) -> _State:
-        tensors = [*self.reach.tensors, *map(reading.items.__getitem__, self._tensor_places)]
-        facts = self._values, *map(_dtype, tensors), *map(_requires_grad, self._parameters)
-        return _State(reading, tensors, list(filter(is_leaf, tensors)), hash(facts))
+        self.values = hash((self._structure, marshal.dumps(self._numbers, 2)))
 
     def _hash_structure(self) -> int:
         """What the walk has entered counts by its items, and code and parameters by identity."""
