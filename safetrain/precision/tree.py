@@ -31,6 +31,8 @@ _flat = itertools.chain.from_iterable
 _is_cpu = attrgetter("is_cpu")
 _parameter_facts = attrgetter("dtype", "device", "requires_grad")
 _buffer_facts = attrgetter("dtype", "device")
+# By the id of a module, the tree that has listed it last.
+_trees: weakref.WeakValueDictionary[int, ModelTree] = weakref.WeakValueDictionary()
 
 
 class ModelTree:
@@ -41,7 +43,6 @@ class ModelTree:
         self._descendants: list[nn.Module] | None = None
         self._members: dict[int | None, _Members] = {}  # Of the whole, and of parts by id.
         self._identity: tuple[object, ...] = ()  # The modules' ids and classes.
-        self._additions = 0
         self.revision = 0  # Goes up with every change that `refresh` notices.
         self.modules: MutableMapping[str, nn.Module] = {}  # Without DDP's and compile's wrappers.
         self.names: dict[int, str] = {}  # By the id of a module.
@@ -56,13 +57,10 @@ class ModelTree:
     def refresh(self, part: nn.Module | None = None) -> bool:
         """Follow the user's edits. True if modules were added, removed, replaced or given a class.
 
-        While a ``part`` is as it was and no module has got a child, the rest is not looked at.
+        While a ``part`` is as it was and no module is given a child, the rest is not looked at.
         """
-        if part is not None:
-            members, additions = self._members.get(id(part)), _additions()[0]
-            if members and additions == self._additions and members.are_unchanged([part]):
-                return False
-            self._additions = additions
+        if part is not None and (own := self._members.get(id(part))) and own.are_unchanged([part]):
+            return False
         roots, whole = list(self.roots.values()), self._members.get(None)
         changed = False
         if whole is None or not whole.are_unchanged(roots):
@@ -72,11 +70,11 @@ class ModelTree:
             self._members[None] = _Members(roots, self._descendants or [])
         if part is not None and id(part) in self.names:
             self._members[id(part)] = _Members.of(part)
+            _follow_additions()
         return changed
 
-    def stamp(self, part: nn.Module | None) -> tuple[int, int]:
-        """If this and a part are as they were after a ``refresh``, that need not be called."""
-        return self.revision, 0 if part is None else _additions()[0]
+    def expect_a_child(self) -> None:
+        self._members, self.revision = {}, self.revision + 1
 
     @property
     def buffer_slots(self) -> list[Slot]:
@@ -119,6 +117,7 @@ class ModelTree:
             return False
         self._descendants, self.walks = walked[len(self.roots) :], {}
         self._name_modules()
+        _trees.update(dict.fromkeys(self.names, self))
         return True
 
     def widen_buffers(self) -> None:
@@ -227,16 +226,12 @@ class _Members:
 
 
 @functools.cache
-def _additions() -> list[int]:
-    """Has the number of children that any module has been given since the first call of this."""
-    count = [0]
-
+def _follow_additions() -> None:
     def note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if not torch.compiler.is_dynamo_compiling():
-            count[0] += 1
+        if not torch.compiler.is_dynamo_compiling() and (tree := _trees.get(id(parent))):
+            tree.expect_a_child()
 
     register_module_module_registration_hook(note)
-    return count
 
 
 def _is_quantised(tensor: torch.Tensor | None) -> bool:

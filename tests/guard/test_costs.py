@@ -23,7 +23,7 @@ class Stack(nn.Module):
         self.blocks, self.pictures = nn.ModuleList(blocks), pictures
 
     def encode(self, x):
-        for block in self.blocks:
+        for block in self.blocks[:]:  # A slice is a new module, as in many language models.
             x = x + block(x)
         return x
 

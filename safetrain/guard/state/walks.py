@@ -42,7 +42,7 @@ def refresh(engine: Engine, part: nn.Module | None, *, trains: bool = True) -> M
         if state:
             modules += walk.children
             places = list(map(_device, state.tensors)), cpython.ids(tuple(map(vars, modules)))
-            facts = tree.stamp(part), state.kinds, places, list(map(type, modules))
+            facts = revision, state.kinds, places, list(map(type, modules))
     engine.refresh(trains=trains, part=part, is_unchanged=bool(state) and facts == walk.refreshed)
     if not state or tree.revision != revision:
         return None
