@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,10 +17,11 @@ _will_execute = function("torch._C._will_engine_execute_node", "wrap()")
 _REPEATABLE = ("safetrain.", "torch.nn.")
 
 
-def has_foreign_functions(nodes: Iterable[Any]) -> bool:
-    """Whether a graph has code that may use up what it has saved, as a compiled backward does."""
-    kinds: Any = (kind for kind in set(map(type, nodes)) if issubclass(kind, BackwardCFunction))
-    return any(not kind._forward_cls.__module__.startswith(_REPEATABLE) for kind in kinds)
+@functools.lru_cache(maxsize=1024)
+def is_foreign_function(kind: Any) -> bool:
+    """Whether such a node may use up what it has saved, as a compiled backward does."""
+    is_custom = issubclass(kind, BackwardCFunction)
+    return is_custom and not kind._forward_cls.__module__.startswith(_REPEATABLE)
 
 
 def compiler_has_cuda_graphs() -> bool:

@@ -24,6 +24,9 @@ hook_settings = operator.itemgetter(
 )
 # From a module: those that its `state_dict` and `load_state_dict` run.
 state_hooks = operator.attrgetter("_state_dict_hooks", "_load_state_dict_pre_hooks")
+own_parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+# From a convolution: its forward, as a function of the input, the weight and the bias.
+convolution = operator.attrgetter("_conv_forward")
 # The attributes that every module has.
 BOOKKEEPING = frozenset(vars(nn.Module()))
 # Those of them that no code binds to another object in order to change what a call computes.
@@ -53,10 +56,6 @@ def parametrization_caches() -> list[Any]:
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
-
-
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:

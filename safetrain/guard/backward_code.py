@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ from safetrain.guard.state.writes import Writes
 from safetrain.precision.engine import Engine
 from safetrain.precision.hooks import RetainedGradient, is_users
 from safetrain.precision.mode import PrecisionMode
+from safetrain.precision.scope import NOTHING
 from safetrain.runtime.tensors import (
     Function,
     floats_in,
@@ -38,6 +40,7 @@ from safetrain.runtime.tensors import (
 # first, and results in proportion for the others, which fp16 holds with all its digits.
 TEST_SIZES = 0.0, 2.0**4, 2.0**12
 _IN_PROPORTION = 0.1  # A kernel that draws its own rounding may be a few percent off.
+_LEAF_HOOKS = autograd.tensor_hooks, autograd.accumulation_hooks
 
 
 class Response(NamedTuple):
@@ -84,11 +87,13 @@ class BackwardCode:
         self.effects: Effects | None = None  # The latest pass's.
         self.untested: set[str] = set()  # Its custom functions that may or may not be linear.
         self.responses: list[Response] = []
+        self.peaks: list[Tensor] = []  # In a probe, the largest of each 16-bit gradient.
         self.has_skipped = self.skips_none = False
         self._changing: set[Any] = set()  # The code of the hooks that have changed a gradient.
 
     def begin(self) -> None:
         self.effects, self.untested, self.responses, self.has_skipped = None, set(), [], False
+        self.peaks = []
 
     def undo(self) -> None:
         if self.effects is not None:
@@ -97,14 +102,11 @@ class BackwardCode:
 
     @contextlib.contextmanager
     def running(
-        self, mode: PrecisionMode, graph: Graph, factor: Any, *, counts: bool, test: float | None
+        self, mode: PrecisionMode, graph: Graph, factor: Any, spec: Any, *, counts: bool
     ) -> Iterator[None]:
-        """For a backward pass whose gradients are the true ones times ``factor``.
-
-        With ``test``, each untested function is given a gradient of that size in place of its own.
-        """
-        self._mode, self._factor, self._counts, self._test = mode, factor, counts, test
-        self._is_testing = False
+        """For a backward pass whose gradients are the true ones times ``factor``."""
+        self._mode, self._factor, self._counts = mode, factor, counts
+        self._test, self._probes, self._is_testing = spec.test, spec.probe, False
         mode.call_hook = self._call_hook if self._engine.mixed else None
         mode.hooks["differentiate"].append(self._differentiate)
         try:
@@ -120,27 +122,37 @@ class BackwardCode:
         with self._within(gradients.survey(tensors_in(roots))):
             return run()
 
+    def _within(self, graph: Graph) -> contextlib.AbstractContextManager[Any]:
+        custom = custom_nodes(graph) if self._engine.dtype == "fp16" else []
+        hooked = (map(each, graph.leaves) for each in _LEAF_HOOKS)
+        has_code = custom or self._probes or any(itertools.chain(*hooked))
+        return self._taking_over(graph, custom) if has_code else NOTHING
+
     @contextlib.contextmanager
-    def _within(self, graph: Graph) -> Iterator[None]:
-        engine, taken = self._engine, []
-        for node in custom_nodes(graph.nodes) if engine.dtype == "fp16" else ():
-            is_linear = engine.linear_functions.get(name := _name(node))
-            if is_linear is None:
-                self.untested.add(name)
-            if is_linear is False:
-                node.apply = functools.partial(self._call_function, node)
-            elif is_linear is None and self._test is not None and not self._is_testing:
-                node.apply = functools.partial(self._test_function, node)
-            taken.append(node)
-        try:
+    def _taking_over(self, graph: Graph, custom: list[Any]) -> Iterator[None]:
+        engine = self._engine
+        with contextlib.ExitStack() as stack:
+            for node in custom:
+                stack.callback(vars(node).pop, "apply", None)
+                is_linear = engine.linear_functions.get(name := _name(node))
+                if is_linear is None:
+                    self.untested.add(name)
+                if is_linear is False:
+                    node.apply = functools.partial(self._call_function, node)
+                elif is_linear is None and self._test is not None and not self._is_testing:
+                    node.apply = functools.partial(self._test_function, node)
+            for node in graph.nodes if self._probes else ():
+                stack.enter_context(node.register_hook(self._measure))
             with (
                 gradients.hooks_replaced(graph.leaves if engine.mixed else (), self._call_hook),
                 gradients.accumulation_hooks_postponed(graph.leaves),
             ):
                 yield
-        finally:
-            for node in taken:
-                vars(node).pop("apply", None)
+
+    def _measure(self, *gradients: Any) -> None:
+        with modes.without_torch_function():
+            narrow = (each for each in floats_in(gradients) if each.dtype is torch.float16)
+            self.peaks += [each.detach().abs().amax() for each in narrow]
 
     def _call_hook(self, hook: Function, *args: Any) -> Any:
         """``args`` are a gradient, or a module and tuples of them. It may replace the first."""
@@ -214,11 +226,15 @@ class BackwardCode:
         return (widen(new) * self._factor).to(given.dtype) + 0 * given
 
 
-def custom_nodes(nodes: Sequence[Any]) -> list[Any]:
-    """The nodes of a graph whose ``backward`` is the user's own code, or a library's."""
-    kinds = (kind for kind in set(map(type, nodes)) if issubclass(kind, BackwardCFunction))
-    custom = {kind for kind in kinds if is_users(autograd.function_of(kind))}
-    return [node for node in nodes if type(node) in custom] if custom else []
+def custom_nodes(graph: Graph) -> list[Any]:
+    """The nodes whose ``backward`` is the user's own code, or a library's."""
+    custom = set(filter(_is_custom, graph.kinds))
+    return [node for node in graph.nodes if type(node) in custom] if custom else []
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_custom(kind: type) -> bool:
+    return issubclass(kind, BackwardCFunction) and is_users(autograd.function_of(kind))
 
 
 def has_untested(engine: Engine, nodes: Iterable[Any]) -> bool:

@@ -40,7 +40,7 @@ class ComputedLoss(LossBatch):
     ) -> None:
         snapshot = Snapshot(Reach(()), history.engine.device)
         snapshot.buffers, self._alarms = block
-        custom = custom_nodes(gradients.survey(tensors_in(loss)).nodes)
+        custom = custom_nodes(gradients.survey(tensors_in(loss)))
         is_alone = not (parallel.replicated or parallel.sharded)
         # A custom function may use up what it has saved, so it is run again only to be tested.
         self.retries = retries and is_alone and not custom

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,57 +15,44 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from safetrain.compact import gradients as exact
-from safetrain.compat import autograd, modes, operators
+from safetrain.compat import autograd, operators
 from safetrain.precision.hooks import is_users
 from safetrain.precision.scope import NOTHING
-from safetrain.runtime.tensors import floats_in
 
 Gradients = dict[int, tuple[Tensor, Tensor]]  # By the id of a leaf: the leaf and its gradient.
 _DENSE = torch.strided
+_edges, _node = operator.attrgetter("next_functions"), operator.itemgetter(0)
 
 
 class Graph(NamedTuple):
     leaves: list[Tensor]
-    nodes: list[Any]
+    nodes: list[Any]  # Without the leaves', breadth first.
+    kinds: Counter[type]  # Of the nodes.
 
 
 def survey(roots: Iterable[Any]) -> Graph:
     """What lies behind some tensors or gradient edges."""
-    leaves, nodes = [], []
-    seen: set[Any] = {None}
-    first = [
-        (each.node if isinstance(each, GradientEdge) else get_gradient_edge(each).node, 0)
+    first: list[Any] = [
+        each.node if isinstance(each, GradientEdge) else each.grad_fn or _leaf_node(each)
         for each in roots
         if isinstance(each, GradientEdge) or each.requires_grad
     ]
-    pending: list[Any] = [first]
-    for edges in pending:
-        for node, _ in edges:
-            if node not in seen:
-                seen.add(node)
-                if type(node) is autograd.LeafNode:
-                    leaves.append(node.variable)
-                else:
-                    nodes.append(node)
-                    pending.append(node.next_functions)
-    return Graph(leaves, nodes)
+    leaves: list[Tensor] = []
+    nodes: list[Any] = []
+    seen: set[Any] = {None}
+    # A graph has thousands of nodes, so the list feeds itself through iterators written in C.
+    earlier = map(_node, itertools.chain.from_iterable(map(_edges, nodes)))
+    for node in itertools.filterfalse(seen.__contains__, itertools.chain(first, earlier)):
+        seen.add(node)
+        if type(node) is autograd.LeafNode:
+            leaves.append(node.variable)
+        else:
+            nodes.append(node)
+    return Graph(leaves, nodes, Counter(map(type, nodes)))
 
 
-class Peak:
-    """The largest 16-bit gradient in a backward pass, from which the highest scale follows."""
-
-    def __init__(self) -> None:
-        self.sizes: list[Tensor] = []
-        self.hooks = contextlib.ExitStack()
-
-    def watch(self, graph: Graph) -> None:
-        for node in graph.nodes:
-            self.hooks.enter_context(node.register_hook(self._note))
-
-    def _note(self, *gradients: Any) -> None:
-        with modes.without_torch_function():
-            narrow = (each for each in floats_in(gradients) if each.dtype is torch.float16)
-            self.sizes += [each.detach().abs().amax() for each in narrow]
+def _leaf_node(leaf: Tensor) -> Any:
+    return get_gradient_edge(leaf).node
 
 
 class EarlierGradients:

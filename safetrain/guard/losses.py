@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from safetrain.compat import autograd
 from safetrain.errors import ConfigError
 from safetrain.guard import gradients
-from safetrain.guard.gradients import EarlierGradients, Gradients, Graph, Peak
+from safetrain.guard.gradients import EarlierGradients, Gradients, Graph
 from safetrain.guard.history import History
 from safetrain.guard.parallel import Parallel
 from safetrain.guard.passes import Batch, Objective, PassResult, PassSpec
@@ -82,7 +82,7 @@ class LossBatch(Batch):
         return self.history.scale_of(self.loss)
 
     def gradients(
-        self, mode: PrecisionMode, objective: Objective, graph: Graph, spec: PassSpec, peak: Peak
+        self, mode: PrecisionMode, objective: Objective, graph: Graph, spec: PassSpec
     ) -> Gradients:
         if not objective.roots:
             return {}
@@ -101,7 +101,7 @@ class LossBatch(Batch):
             self._inputs,
             retain=retain,
         )
-        self._inner.running = earlier, peak if spec.probe else None
+        self._inner.running = earlier
         try:
             earlier.hold(graph.leaves)
             if self.parallel.many or self.parallel.sharded:
@@ -131,7 +131,7 @@ class InnerDifferentiation(Observer):
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
-        self.running: tuple[EarlierGradients, Peak | None] | None = None  # In the batch's backward.
+        self.running: EarlierGradients | None = None  # In the batch's backward.
         # Made by `create_graph`. On a GPU another thread numbers them, so they would look old.
         self.nodes: set[Any] = set()
 
@@ -143,10 +143,7 @@ class InnerDifferentiation(Observer):
     def differentiate(self, run: Callable[[], Any], roots: Any, *, accumulates: bool) -> Any:
         graph = gradients.survey(tensors_in(roots))
         if self.running is not None:  # A reentrant checkpoint, which the outer graph does not show.
-            earlier, peak = self.running
-            earlier.hold(leaf for leaf in graph.leaves if isinstance(leaf, nn.Parameter))
-            if peak is not None:
-                peak.watch(graph)
+            self.running.hold(leaf for leaf in graph.leaves if isinstance(leaf, nn.Parameter))
         elif accumulates:
             self._snapshot.save_gradients(graph.leaves)
         result = run()

@@ -22,7 +22,7 @@ from safetrain.compat import compiler
 from safetrain.errors import SafetrainError
 from safetrain.guard import gradients
 from safetrain.guard.backward_code import BackwardCode
-from safetrain.guard.gradients import Gradients, Graph, Peak
+from safetrain.guard.gradients import Gradients, Graph
 from safetrain.guard.parallel import Parallel
 from safetrain.guard.repair.locate import Watch
 from safetrain.guard.state.buffers import BufferCheck, Buffers, joined_norms
@@ -140,7 +140,7 @@ class Checks:
         objective: Objective,
         signals: Signals,
         buffers: Buffers,
-        peak: Peak,
+        peaks: list[Tensor],
     ) -> None:
         self.unchecked, self._buffers = unchecked, BufferCheck(buffers)
         self._watched = sorted(signals.watched)
@@ -150,7 +150,7 @@ class Checks:
             [*objective.doubts, *signals.doubts],
             self._buffers.norms,
             joined_norms(gradients.all_stored(unchecked.gradients.values())),
-            peak.sizes,
+            peaks,
             [size for _, size in signals.sizes],
         )
         self.scalars, self._counts = list(itertools.chain(*groups)), list(map(len, groups))
@@ -235,7 +235,7 @@ class Batch:
         raise NotImplementedError
 
     def gradients(
-        self, mode: PrecisionMode, objective: Objective, graph: Graph, spec: PassSpec, peak: Peak
+        self, mode: PrecisionMode, objective: Objective, graph: Graph, spec: PassSpec
     ) -> Gradients:
         """The gradients at ``spec.scale``, with every ``.grad`` left as it was."""
         raise NotImplementedError
@@ -263,27 +263,27 @@ class Batch:
         """For an audit: the latest result, with outputs and buffers to compare with fp32's."""
         return result
 
-    def run(self, spec: PassSpec) -> PassResult:
-        """Any surprise in a pass that has trusted some modules is left to a watched one."""
-        result = self._run_with_spare_memory(spec)
-        if result.forward_ok and not result.doubtful:
-            return result
-        trusted = self.router.trusted.values() if self.router else ()
-        if not (self.ranks.any(bool(trusted)) and self.replays):
-            return result
-        for record in trusted:
-            record.surprised()
-        if result.error is not None:
-            spare_memory.free_failed_pass(result.error, self.engine.device)
-        del result
-        self.passes -= 1
-        return self._run_with_spare_memory(spec)
-
     def state(self) -> Hashable:
         """What its calls depend on, besides their arguments."""
         return self.snapshot.version
 
-    def _run_with_spare_memory(self, spec: PassSpec) -> PassResult:
+    def run(self, spec: PassSpec) -> PassResult:
+        """One pass. If it has trusted some modules and met a surprise, a watched one follows."""
+        result = self._fitting_pass(spec)
+        if result.failure in (None, Failure.BACKWARD) and not result.doubtful:
+            return result
+        router = self.router
+        if not (self.ranks.any(bool(router and router.trusted)) and self.replays):
+            return result
+        if router is not None:
+            router.distrust()
+        if result.error is not None:
+            spare_memory.free_failed_pass(result.error, self.engine.device)
+        del result
+        self.passes -= 1
+        return self._fitting_pass(spec)
+
+    def _fitting_pass(self, spec: PassSpec) -> PassResult:
         try:
             return self._attempt(spec)
         except torch.OutOfMemoryError as error:
@@ -294,26 +294,69 @@ class Batch:
         return self._attempt(spec)
 
     def _attempt(self, spec: PassSpec) -> PassResult:
-        self.rewind()
-        self.backward_code.begin()
-        self.passes += 1
-        self._dirty = True
+        """A pass from top to bottom: forward, backward, and one read."""
+        engine, code = self.engine, self.backward_code
+        if self._dirty:
+            self.rewind()
+        code.begin()
+        self.passes, self._dirty = self.passes + 1, True
         signals = Signals(awaited=functools.partial(bool, spec.shielded), watched=spec.watched)
         observers = [*self.observers, *spec.observers]
-        mode = PrecisionMode(self.engine.setup, spec.plan, observers, signals=signals)
+        mode = PrecisionMode(engine.setup, spec.plan, observers, signals=signals)
         self.router, trusts, self._trusts = None, self._trusts and not spec.observers, False
-        if self.learns and not spec.trial and self.engine.can_trust():
-            self.router = Router(
-                self.engine.trust,
-                self.state(),
-                self.snapshot.holds,
-                trusts=trusts,
-                checks_outputs=any(isinstance(each, Watch) for each in observers),
-            )
+        if self.learns and not spec.trial and engine.can_trust():
+            checks_outputs = Watch in map(type, observers)
+            options = {"trusts": trusts, "checks_outputs": checks_outputs}
+            self.router = Router(engine.trust, self.state(), self.snapshot.holds, **options)
             mode.route = self.router.route
         eagerly = compiler.eagerly() if spec.trial else NOTHING
-        with eagerly, self.engine.passing(mode), self.parallel.in_lockstep():
-            return self._run(mode, spec)
+        with eagerly, engine.passing(mode), self.parallel.in_lockstep():
+            error = None
+            try:
+                with engine.forward(mode):
+                    computed = self.compute(mode)
+                objective = self.objective(computed, spec)
+                del computed
+            except Exception as raised:
+                error = self._symptom(raised)
+            if self._must_stop(mode, spec, error):
+                return PassResult(Failure.ERROR, spec.scale or 1.0, error=error)
+            found: Gradients = {}
+            if spec.backward:
+                graph = objective.graph or gradients.survey(objective.roots)
+                if spec.scale is None:
+                    spec = dataclasses.replace(spec, scale=self.scale_for(graph))
+                counts = self.runs_hooks and not spec.trial
+                try:
+                    with code.running(mode, graph, self.factor(spec), spec, counts=counts):
+                        found = self.gradients(mode, objective, graph, spec)
+                except Exception as raised:
+                    if self.parallel.many:
+                        raise
+                    return PassResult(Failure.ERROR, spec.scale or 1.0, error=self._symptom(raised))
+            self._has_returned |= self.passes == 1
+            unchecked = PassResult(
+                None, spec.scale or 1.0, objective.output, None, found, untested=bool(code.untested)
+            )
+            checks = Checks(unchecked, objective, signals, self.buffers(), code.peaks)
+        return self.conclude(checks)
+
+    def _must_stop(self, mode: PrecisionMode, spec: PassSpec, error: Exception | None) -> bool:
+        """After forward. The ranks agree, as one that left now would miss the others' reduction."""
+        setup, router, mode.route = mode.setup, self.router, None
+        setup.weights.invalidate()  # Backward frees each copy as it passes.
+        if setup.is_compiled is None and not spec.trial:
+            setup.is_compiled = False
+        has_raised, is_surprised, is_unsaved = self.ranks.largest(
+            error is not None,
+            bool(router and router.is_surprised),
+            bool(router and router.trusted and self.snapshot.has_unsaved_writes()),
+        )
+        if is_unsaved:  # So this pass has to serve, as one of torch.amp's would.
+            self.replays, self.retries, self.why_no_replay = False, False, _UNSAVED
+            if router is not None:
+                router.distrust()
+        return bool(has_raised or (is_surprised and not is_unsaved))
 
     def trial(self, plan: Plan, *observers: Observer, **options: Any) -> PassResult:
         """A pass to learn from."""
@@ -398,61 +441,6 @@ class Batch:
     @staticmethod
     def is_from_a_replay(error: Exception) -> bool:
         return _FROM_A_REPLAY in getattr(error, "__notes__", ())
-
-    def _run(self, mode: PrecisionMode, spec: PassSpec) -> PassResult:
-        error = None
-        try:
-            with self.engine.forward(mode):
-                computed = self.compute(mode)
-            objective = self.objective(computed, spec)
-            del computed
-            mode.setup.weights.invalidate()  # Backward frees each copy as it passes.
-        except Exception as raised:
-            error = self._symptom(raised)
-        router, mode.route = self.router, None
-        if not spec.trial:
-            mode.setup.is_compiled = bool(mode.setup.is_compiled)
-        is_surprised = router is not None and router.is_surprised
-        is_unsaved = bool(router and router.trusted) and self.snapshot.has_unsaved_writes()
-        # Agreed before backward: a rank that left now would miss the others' reduction.
-        has_raised, is_surprised, is_unsaved = map(
-            bool, self.ranks.largest(error is not None, is_surprised, is_unsaved)
-        )
-        if is_unsaved:
-            self.replays = self.retries = False
-            self.why_no_replay = _UNSAVED
-            for record in router.trusted.values() if router else ():
-                record.surprised()
-        if has_raised or (is_surprised and not is_unsaved):
-            return PassResult(Failure.ERROR, spec.scale or 1.0, error=error)
-        found: Gradients = {}
-        scale, peak = spec.scale, Peak()
-        if spec.backward:
-            graph = objective.graph or gradients.survey(objective.roots)
-            scale = spec.scale or self.scale_for(graph)
-            try:
-                with peak.hooks:
-                    if spec.probe:
-                        peak.watch(graph)
-                    scaled = dataclasses.replace(spec, scale=scale) if spec.scale is None else spec
-                    counts = self.runs_hooks and not spec.trial
-                    with self.backward_code.running(
-                        mode, graph, self.factor(scaled), counts=counts, test=spec.test
-                    ):
-                        found = self.gradients(mode, objective, graph, scaled, peak)
-            except Exception as raised:
-                if self.parallel.many:
-                    raise
-                return PassResult(Failure.ERROR, scale, error=self._symptom(raised))
-        self._has_returned |= self.passes == 1
-        unchecked = PassResult(
-            None,
-            scale or 1.0,
-            objective.output,
-            gradients=found,
-            untested=bool(self.backward_code.untested),
-        )
-        return self.conclude(Checks(unchecked, objective, mode.signals, self.buffers(), peak))
 
     def _symptom(self, error: Exception) -> Exception:
         """The error, if a replay may explain it. Any other is raised."""

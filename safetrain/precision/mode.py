@@ -144,6 +144,7 @@ class PrecisionMode(TorchFunctionMode):
         self.call_hook: Function | None = None  # Calls a backward hook, with its arguments.
         self.route: Route | None = None
         self.trusted: frozenset[str] | None = None  # In a trusted call: who runs without this.
+        self.layers: dict[int, Function] = {}  # And by id, those whose weights are cast already.
         self.hooks: dict[str, list[Function]] = {name: [] for name in _HOOKS}
         for observer in observers:
             kind: type = type(observer)
@@ -261,12 +262,8 @@ def _set_scope(mode: PrecisionMode, fp32: bool) -> None:
     mode.fp32 = fp32
 
 
-_NOBODY = frozenset[str]()
-
-
 class _Thread(threading.local):
-    resting: PrecisionMode | None = None  # The running pass's mode, while it is off the stack.
-    trusted = _NOBODY  # The modules that may then run as they are.
+    resting: Any = None  # The running pass's mode, while it is off the stack.
 
 
 thread = _Thread()
@@ -275,23 +272,23 @@ thread = _Thread()
 def switched(mode: PrecisionMode, on: bool, function: Function, args: Args, kwargs: Kwargs) -> Any:
     """Call a function with the running pass's mode on the stack, or off it."""
     if on and thread.resting is mode:
-        trusted, thread.resting, thread.trusted = thread.trusted, None, _NOBODY
+        thread.resting = None
         modes.push(mode)
         try:
             return function(*args, **kwargs)
         finally:
             if modes.innermost() is mode:  # As in `PrecisionMode.__exit__`.
                 modes.pop()
-            thread.resting, thread.trusted = mode, trusted
+            thread.resting = mode
     if on or modes.innermost() is not mode:
         return function(*args, **kwargs)
-    thread.resting, thread.trusted = mode, mode.trusted or _NOBODY
+    thread.resting = mode
     modes.pop()
     try:
         return function(*args, **kwargs)
     finally:
         modes.push(mode)
-        thread.resting, thread.trusted = None, _NOBODY
+        thread.resting = None
 
 
 class without:
@@ -301,13 +298,12 @@ class without:
         self._mode = mode
 
     def __enter__(self) -> None:
-        self._before = modes.stack(), thread.resting, thread.trusted
-        thread.resting, thread.trusted = None, _NOBODY
-        modes.set_stack([each for each in self._before[0] if each is not self._mode])
+        self._stack, self._resting, thread.resting = modes.stack(), thread.resting, None
+        modes.set_stack([each for each in self._stack if each is not self._mode])
 
     def __exit__(self, *exception: object) -> None:
-        stack, thread.resting, thread.trusted = self._before
-        modes.set_stack(stack)
+        modes.set_stack(self._stack)
+        thread.resting = self._resting
 
 
 @compiler.never_compile_alone

@@ -19,6 +19,7 @@ from safetrain.precision import operators
 from safetrain.precision.mode import Observer, PrecisionMode, Proceed
 from safetrain.precision.rules.calls import is_on
 from safetrain.precision.rules.pure import needs_range
+from safetrain.precision.small_weights import is_small_layer
 from safetrain.runtime.tensors import CASTABLE, HALF, Args, Function, Kwargs, tensors_in
 
 
@@ -78,8 +79,11 @@ class Learner(Observer):
     ) -> None:
         self.seen: set[str] = set()
         self.watched: set[str] = set()
+        self.small_layers: set[str] = set()  # Those whose weights could be cast before the call.
+        self._edits_a_weight = False
         self._shared, self._is_saved, self._checks_outputs = shared, is_saved, checks_outputs
         self._place = ""
+        self._forward: Function | None = None  # Of the latest module to be called.
         self._new: set[int | None] = set()  # The storages that the call has allocated.
         self._products = WeakIdKeyDictionary()  # Matmuls' results, with their versions.
         self._bounded = WeakIdKeyDictionary()  # Likewise, those of saturating functions.
@@ -90,7 +94,7 @@ class Learner(Observer):
     def route(
         self, mode: PrecisionMode, place: str, forward: Function, args: Args, kwargs: Kwargs
     ) -> Any:
-        outer, self._place = self._place, place
+        outer, self._place, self._forward = self._place, place, forward
         self.seen.add(place)
         module = mode.setup.scopes.tree.modules.get(place)
         is_fused = mode.device != "cuda" and isinstance(module, _FUSED_IF_UNWATCHED)
@@ -99,13 +103,15 @@ class Learner(Observer):
         try:
             return forward(*args, **kwargs)
         finally:
-            self._place = outer
+            self._place, self._forward = outer, None
             if not outer:
                 self.watched.update(self._divisors.values())
+                self.small_layers = set() if self._edits_a_weight else self.small_layers
 
     def before_write(self, target: Tensor) -> None:
         if _storage(target) not in self._new and not self._is_saved(target):
             self.watched.add(self._place)
+            self._edits_a_weight = True  # Perhaps, as through `.data`.
 
     def on_mask(self, value: float) -> None:
         self.watched.add(self._place)
@@ -127,6 +133,8 @@ class Learner(Observer):
             agrees = is_plain and _footprint(mode) == notes
             agrees = agrees and (is_shown or len(mode.signals.doubts) == doubts)
             agrees = agrees and _is_native(mode, func, kind, floats, args, kwargs, result)
+            if kind == "layer" and is_on(mode.device) and is_small_layer(self._forward, args):
+                self.small_layers.add(place)
         finally:
             if not agrees:
                 self.watched.add(place)

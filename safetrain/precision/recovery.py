@@ -24,7 +24,7 @@ class Recovery:
         self._is_outermost = engine.active_mode() is None
         self._autocast = device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
         self._flags = torch.is_autocast_cache_enabled(), torch.is_grad_enabled()
-        self._variables = compiled.running.get(), capturing.get(), dict(vars(thread))
+        self._variables = compiled.running.get(), capturing.get(), thread.resting
         self._saving, self._stance = autograd.saved_tensor_hooks(), compiler.stance()
         self._validates = distributions.validates(torch.distributions.Distribution)
 
@@ -47,8 +47,7 @@ class Recovery:
         torch.set_grad_enabled(self._flags[1])
         compiled.running.set(self._variables[0])
         capturing.set(self._variables[1])
-        vars(thread).clear()
-        vars(thread).update(self._variables[2])
+        thread.resting = self._variables[2]
         autograd.pop_saved_tensor_hooks_to(self._saving)
         compiler.restore_stance(self._stance)
         torch.distributions.Distribution.set_default_validate_args(self._validates)

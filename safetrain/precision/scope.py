@@ -264,6 +264,7 @@ class ScopedForward:
         self.owner, self.place, self.reference = owner, place, weakref.ref(module)
         self.replaced: Function | None = None
         self.__wrapped__: Any = None  # Libraries read its signature.
+        self._id = id(module)
         self._unshared: str | None = place  # None once a shallow copy has called it.
 
     @property
@@ -276,8 +277,9 @@ class ScopedForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
-            if self._unshared in thread.trusted:
-                return self.__wrapped__(*args, **kwargs)
+            if (mode := thread.resting) is not None and self._unshared in mode.trusted:
+                forward = self.replaced or mode.layers.get(self._id, self.__wrapped__)
+                return forward(*args, **kwargs)
             if own := of_a_shallow_copy(self.module):
                 self._unshared = None
                 return own(*args, **kwargs)
@@ -287,8 +289,9 @@ class ScopedForward:
         if not is_dynamo_compiling():
             if mode.door is not None:
                 return mode.door(self.module, self.__wrapped__, args, kwargs)
-            if self.place not in mode.plan.boundaries:
-                return routed(mode, self.place, self.__wrapped__, args, kwargs)
+            forward = self.replaced or mode.layers.get(self._id, self.__wrapped__)
+            call = call_place if self.place in mode.plan.boundaries else routed
+            return call(mode, self.place, forward, args, kwargs)
         return call_place(mode, self.place, self.__wrapped__, args, kwargs)
 
 

@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from safetrain.compat.autograd import next_node_number
+from safetrain.compat import modes
+from safetrain.compat.autograd import next_node_number, ordinary_version, saved_tensors_are_hooked
+from safetrain.precision import small_weights
 from safetrain.precision.mode import PrecisionMode, switched
 from safetrain.precision.native import Learner
 from safetrain.precision.rules.pure import is_ordinary
@@ -34,16 +36,13 @@ class Record:
 
     trusted: frozenset[str] = frozenset()  # The modules that run with no mode.
     watched: set[str] = field(default_factory=set)
+    small_layers: list[str] | None = None  # Trusted ones that each call has run.
     # For each path through the code: how many autograd nodes and hooks it makes.
     paths: set[tuple[int, int]] = field(default_factory=set)
     calls: int = 0
     lessons: int = QUIET_CALLS + 1  # Calls that are still to be learnt from.
     pause: int = 0  # Calls that are to be watched after those, and not learnt from.
     penalty: int = 0  # The pause after a surprise. It keeps their replays to a few percent.
-
-    def surprised(self) -> None:
-        self.lessons, self.pause = 1, self.penalty
-        self.penalty = min(4 * self.penalty + 4, _LONGEST_PAUSE)
 
 
 @dataclass
@@ -80,23 +79,18 @@ class Router:
         self.trusted: dict[int, Record] = {}  # Those that this pass has relied on, by id.
         self.is_surprised = False  # Whether one of those calls has taken an unknown path.
 
+    def distrust(self) -> None:
+        """Have the kinds of call that this pass has relied on watched again."""
+        for record in self.trusted.values():
+            record.lessons, record.pause = 1, record.penalty
+            record.penalty = min(4 * record.penalty + 4, _LONGEST_PAUSE)
+
     def route(
         self, mode: PrecisionMode, place: str, forward: Function, args: Args, kwargs: Kwargs
     ) -> Any:
-        records, outer = self._trust.records, mode.route
-        key = (
-            *(place, place in self._called, self._state, mode.plan.places, self._checks_outputs),
-            *(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), mode.fp32),
-            *(torch.is_autocast_enabled(mode.device), torch.get_autocast_dtype(mode.device)),
-            *(*kwargs, *map(_kind, args), *map(_kind, kwargs.values())),
-        )
-        self._called.add(place)
-        mode.route, before = None, _counters()
+        outer, mode.route = mode.route, None
         try:
-            if (record := records.get(key)) is None:  # It may never come again.
-                if len(records) >= _MOST_KINDS:
-                    records.clear()
-                records[key] = Record()
+            if (record := self._record_of(mode, place, args, kwargs)) is None:
                 return forward(*args, **kwargs)
             record.calls += 1
             if record.lessons or record.calls % PERIOD == 0 or not self._trusts:
@@ -106,11 +100,40 @@ class Router:
                 return forward(*args, **kwargs)
             mode.trusted, self.trusted[id(record)] = record.trusted, record
             record.penalty -= record.penalty > 0
+            with modes.without_torch_function():
+                masters = _cast_small_weights(mode, record)
+                versions, (nodes, hooks) = list(map(ordinary_version, masters)), _counters()
             result = switched(mode, place not in record.trusted, forward, args, kwargs)
-            self.is_surprised |= _path(before) not in record.paths
+            with modes.without_torch_function():
+                is_edited = versions != list(map(ordinary_version, masters))
+            # A watched call makes a node for each weight's cast.
+            path = _path((nodes - len(masters), hooks))
+            self.is_surprised |= is_edited or path not in record.paths
             return result
         finally:
-            mode.route, mode.trusted = outer, None
+            mode.route, mode.trusted, mode.layers = outer, None, {}
+
+    def _record_of(
+        self, mode: PrecisionMode, place: str, args: Args, kwargs: Kwargs
+    ) -> Record | None:
+        """None for the first call of a kind, which may never come again."""
+        if modes.function_transforms_active():
+            return None
+        with modes.without_torch_function():
+            key = (
+                (place, place in self._called, self._state, mode.plan.places, self._checks_outputs),
+                (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), mode.fp32),
+                (torch.is_autocast_enabled(mode.device), torch.get_autocast_dtype(mode.device)),
+                saved_tensors_are_hooked(),
+                *kwargs,
+                *map(_kind, (*args, *kwargs.values())),
+            )
+        self._called.add(place)
+        if (record := (records := self._trust.records).get(key)) is None:
+            if len(records) >= _MOST_KINDS:
+                records.clear()
+            records[key] = Record()
+        return record
 
     def _learn(
         self, mode: PrecisionMode, record: Record, place: str, call: Callable[[], Any]
@@ -124,11 +147,22 @@ class Router:
         is_new = not learner.watched <= record.watched or not record.paths
         record.watched |= learner.watched
         record.trusted = frozenset((record.trusted | learner.seen) - record.watched)
+        earlier = learner.small_layers if record.small_layers is None else record.small_layers
+        record.small_layers = sorted(record.trusted.intersection(earlier, learner.small_layers))
         record.paths.add(_path(before))
         record.lessons = QUIET_CALLS if is_new else max(0, record.lessons - 1)
         if len(trust.shared) > shared:
             trust.renew()
         return result
+
+
+def _cast_small_weights(mode: PrecisionMode, record: Record) -> list[Tensor]:
+    """Returns the weights."""
+    if not (record.small_layers and small_weights.can_be_used()):
+        return []
+    layers = list(map(mode.setup.scopes.tree.modules.__getitem__, record.small_layers))
+    mode.layers, masters = small_weights.with_copies(layers, mode.dtype)
+    return masters
 
 
 def _counters() -> tuple[int, int]:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from safetrain.compat import dispatch
 from safetrain.errors import SafetrainError
-from safetrain.guard.gradients import Gradients, Graph, Peak
+from safetrain.guard.gradients import Gradients, Graph
 from safetrain.guard.passes import Batch, Objective, PassResult, PassSpec, is_alive
 from safetrain.precision.mode import PrecisionMode
 from safetrain.runtime.tensors import is_dense_float, is_mask, reals_in, to_host
@@ -100,12 +100,12 @@ class _SeededCall(Differentiated):
         )
 
     def gradients(
-        self, mode: PrecisionMode, objective: Objective, graph: Graph, spec: PassSpec, peak: Peak
+        self, mode: PrecisionMode, objective: Objective, graph: Graph, spec: PassSpec
     ) -> Gradients:
         call = self._call
         retain = call.shares_its_graph(graph.nodes)
         call.inner.nodes.clear()
-        return self.capture(mode, objective, spec, graph.leaves, call.inner, peak, retain=retain)
+        return self.capture(mode, objective, spec, graph.leaves, call.inner, retain=retain)
 
     def unit(self) -> float:
         return sum(self._sizes.values()) or 1.0

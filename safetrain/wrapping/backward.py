@@ -22,7 +22,7 @@ from torch.autograd.graph import GradientEdge
 from safetrain.compat import autograd
 from safetrain.errors import SafetrainError
 from safetrain.guard import gradients
-from safetrain.guard.gradients import EarlierGradients, Gradients, Graph, Peak
+from safetrain.guard.gradients import EarlierGradients, Gradients, Graph
 from safetrain.guard.guard import AUDITED_FALL
 from safetrain.guard.losses import InnerDifferentiation
 from safetrain.guard.parallel import ALONE
@@ -65,7 +65,7 @@ class Recorded(NamedTuple):
     name: str  # The call's, in ``Steps.records``.
     roots: list[Root]
     leaves: list[Tensor]
-    custom_nodes: list[Any]
+    custom: Graph  # Only the nodes whose backward is the user's code.
     replay: Replay | None
     is_shared: bool  # Whether part of the graph is also another's, and so not ours to free.
     is_reusable: bool  # Whether it can be differentiated twice, although the caller does not ask.
@@ -95,7 +95,6 @@ class Differentiated(Batch):
         spec: PassSpec,
         leaves: Iterable[Tensor],
         inner: InnerDifferentiation,
-        peak: Peak,
         *,
         retain: bool,
     ) -> Gradients:
@@ -104,7 +103,7 @@ class Differentiated(Batch):
         run = functools.partial(autograd.capture, objective.roots, seeds, leaves, retain=retain)
         # A checkpoint of a library's own may call backward() itself, which writes to `.grad`.
         earlier = EarlierGradients(None, may_be_overwritten=False)
-        inner.running = earlier, peak if spec.probe else None
+        inner.running = earlier
         outer = capturing.set(True)
         try:
             # The leaves' hooks run later, on the true gradients.
@@ -234,7 +233,7 @@ class Backward(Differentiated):
     def objective(self, computed: Any, spec: PassSpec) -> Objective:
         roots: list[Any] = [root.edge for root, _ in self._reached]
         dtypes = [root.dtype for root, _ in self._reached]
-        graph, checksums = None if spec.probe else Graph([], self._recorded.custom_nodes), None
+        graph, checksums = None if spec.probe else self._recorded.custom, None
         if computed is not None and self._call is not None:
             outputs = self._call.outputs(computed)
             found = {root.position: outputs.root_at(root.position) for root in self._recorded.roots}
@@ -244,12 +243,12 @@ class Backward(Differentiated):
         return Objective(checksums, [self._square], roots=roots, seeds=seeds, graph=graph)
 
     def gradients(
-        self, mode: PrecisionMode, objective: Objective, graph: Graph, spec: PassSpec, peak: Peak
+        self, mode: PrecisionMode, objective: Objective, graph: Graph, spec: PassSpec
     ) -> Gradients:
         retain = self._retains if self._uses_graph else self._recorded.is_shared
         leaves = self._recorded.leaves
         had_raised, self._has_raised = self._has_raised, True
-        found = self.capture(mode, objective, spec, leaves, self._inner, peak, retain=retain)
+        found = self.capture(mode, objective, spec, leaves, self._inner, retain=retain)
         self._has_raised = had_raised
         return found
 

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from safetrain.guard import gradients
+from safetrain.guard.gradients import Graph
 from safetrain.guard.parallel import ALONE
 from safetrain.guard.passes import Batch, Failure, Objective, PassResult, PassSpec
 from safetrain.guard.repair.locate import Watch
@@ -19,6 +21,7 @@ from safetrain.runtime.tensors import floats_in, tensors_in, to_host
 from safetrain.wrapping.boundary import Outputs
 from safetrain.wrapping.call import Call
 from safetrain.wrapping.records import CallRecord, Range, ranges_of
+from safetrain.wrapping.replay import Repeat
 from safetrain.wrapping.steps import Steps
 from safetrain.wrapping.units import Collectives
 
@@ -30,6 +33,9 @@ class ForwardPass(NamedTuple):
     plan: Plan
     trained: dict[int, Range]  # Of the outputs that have a gradient, by position.
     doubts: dict[tuple[int, int], Tensor]  # By position, and end of the range.
+    graph: Graph
+    is_shared: bool  # Whether part of that graph is also another's.
+    repeat: Repeat
 
 
 class Forward(Batch):
@@ -43,7 +49,7 @@ class Forward(Batch):
         self.observers = [*call.observers, Collectives(self.engine.tree)]
         self.observers += [Watch()] if record.returns_no_floats else []
         self.latest: ForwardPass | None = None
-        self.learns = call.module is not None
+        self.learns, self._has_own_fault = call.module is not None, True
 
     def state(self) -> Hashable:
         return self.snapshot.version, self._record.calls_since_backward > 1
@@ -62,7 +68,10 @@ class Forward(Batch):
             for key, (_, highest) in ranges.items()
             if key not in trained or key in record.non_finite
         }
-        self.latest = ForwardPass(outputs, spec.plan, trained, doubts)
+        # Before the host waits, as the device idles from then until backward begins.
+        graph = gradients.survey(outputs.roots.values())
+        shared, repeat = self._call.shares_its_graph(graph.nodes), Repeat.of(outputs.roots, graph)
+        self.latest = ForwardPass(outputs, spec.plan, trained, doubts, graph, shared, repeat)
         open_doubts = [each for key, each in doubts.items() if key not in record.masked]
         if not (ranges or record.returns_no_floats):
             record.returns_no_floats = True
@@ -74,12 +83,14 @@ class Forward(Batch):
 
     def run(self, spec: PassSpec) -> PassResult:
         result = super().run(spec)
-        if result.failure is Failure.FORWARD and spec.plan.places >= {*self.engine.half_places()}:
+        is_forward = result.failure is Failure.FORWARD and self.replays
+        if is_forward and spec.plan.places >= {*self.engine.half_places()}:
             result = self._with_non_finite_allowed(spec, result)
         if self.passes == 1 and self._steps.has_dropped and not result.ok:
             # A NaN that an earlier call has handed on is neither looked into nor counted again.
             inputs = floats_in(list(self._call.inputs.leaves.values()))
-            self.replays = all(each.detach().isfinite().all() for each in inputs)
+            self._has_own_fault = all(each.detach().isfinite().all() for each in inputs)
+            self.replays &= self._has_own_fault
         return result
 
     def _with_non_finite_allowed(self, spec: PassSpec, result: PassResult) -> PassResult:
@@ -114,7 +125,7 @@ class Forward(Batch):
     def discard(self) -> bool:
         self.rewind()
         self._steps.drop()
-        return self.replays
+        return self._has_own_fault
 
     @contextlib.contextmanager
     def aside(self, latest: PassResult) -> Iterator[None]:

@@ -15,6 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from safetrain.compat import autograd, compiler, dispatch, distributions
 from safetrain.guard import gradients
 from safetrain.guard.backward_code import custom_nodes
+from safetrain.guard.gradients import Graph
 from safetrain.guard.passes import PassSpec, Tally
 from safetrain.precision.mode import active_mode, without
 from safetrain.precision.recovery import Recovery
@@ -27,7 +28,7 @@ from safetrain.wrapping.boundary import Alias
 from safetrain.wrapping.call import Call
 from safetrain.wrapping.derivatives import Derivative, roots_of
 from safetrain.wrapping.forward import Forward, ForwardPass
-from safetrain.wrapping.replay import Repeat, Replay
+from safetrain.wrapping.replay import Replay
 from safetrain.wrapping.steps import Steps
 
 _FREED = (
@@ -147,8 +148,8 @@ class Gate:
             recorded = self._record(call, name, latest)
             if outputs.edited:  # They are about to get another history.
                 originals = {key: Alias.apply(each) for key, each in originals.items()}
-            originals = {**(older or {}), **originals}
-            self._inputs = [originals.get(id(leaf), leaf) for leaf in recorded.leaves]
+            originals, leaves = {**(older or {}), **originals}, recorded.leaves
+            self._inputs = list(map(originals.get, map(id, leaves), leaves))
             self._unused, token = set(range(len(values))), None
             if autograd.is_checkpointing():
                 token = torch.empty(1, device="cpu")
@@ -203,25 +204,24 @@ class Gate:
         self._recorded, self._inputs, self._unused = None, [], set()
 
     def _record(self, call: Call, name: str, latest: ForwardPass) -> Recorded:
-        outputs = latest.outputs
-        graph = gradients.survey(outputs.roots.values())
-        order = {id(leaf): index for index, leaf in enumerate(call.inputs.leaves.values())}
-        leaves = sorted(graph.leaves, key=lambda each: order.get(id(each), len(order)))
+        outputs, graph, leaves = latest.outputs, latest.graph, latest.graph.leaves
+        if call.inputs.leaves:  # They come first.
+            order = {id(leaf): index for index, leaf in enumerate(call.inputs.leaves.values())}
+            leaves = sorted(leaves, key=lambda each: order.get(id(each), len(order)))
         # A replay would not find the state that such a call did, and would keep it alive.
-        self._is_held = bool(outputs.edited or outputs.with_graphs())
+        self._is_held = bool(outputs.edited or (outputs.changed and outputs.with_graphs()))
         replays = self._steps.records[name].replays and not self._is_held
-        is_shared, deepest = call.shares_its_graph(graph.nodes), graph.nodes[-1]
-        if not (is_shared or compiler.is_compiled_node(deepest)):
-            # It lies behind nearly anything that could slip out.
-            deepest.register_prehook(boundary.refuse_if_unguarded)
+        if not (latest.is_shared or compiler.is_compiled_node(graph.nodes[-1])):
+            # The deepest node lies behind nearly anything that could slip out.
+            graph.nodes[-1].register_prehook(boundary.refuse_if_unguarded)
         return Recorded(
             name,
             roots_of(outputs.roots),
             leaves,
-            custom_nodes(graph.nodes),
-            Replay(call, latest.plan, Repeat.of(outputs.roots, graph)) if replays else None,
-            is_shared=is_shared,
-            is_reusable=not dispatch.has_foreign_functions(graph.nodes),
+            Graph([], custom_nodes(graph), graph.kinds),
+            Replay(call, latest.plan, latest.repeat) if replays else None,
+            is_shared=latest.is_shared,
+            is_reusable=not any(map(dispatch.is_foreign_function, graph.kinds)),
             changes_state=bool(outputs.changed),
         )
 

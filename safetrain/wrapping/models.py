@@ -226,7 +226,10 @@ class StandIn:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
-            if self.place in thread.trusted and self._follows_class:
+            mode = thread.resting
+            if mode is not None and self.place in mode.trusted and self._follows_class:
+                if self._id in mode.layers:
+                    return mode.layers[self._id](*args, **kwargs)
                 return type(module := self._module()).forward(module, *args, **kwargs)
             module = self.module
             if own := of_a_shallow_copy(module):
@@ -238,7 +241,8 @@ class StandIn:
         if mode is not None and mode.door is None:
             if is_dynamo_compiling() or (place := self._place_in(mode)) is None:
                 return self._own(args, kwargs)
-            return routed(mode, place, self.__wrapped__, args, kwargs)
+            forward = (self._follows_class and mode.layers.get(self._id)) or self.__wrapped__
+            return routed(mode, place, forward, args, kwargs)
         if is_dynamo_compiling():
             is_plain = self._removed or (self.wrapper is not None and self.wrapper.is_plain)
             chooser = self.settings.chooser

@@ -7,7 +7,6 @@ present state, with only the call's random numbers. So its outputs have to prove
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -69,8 +68,7 @@ class Repeat(NamedTuple):
     def of(cls, roots: Mapping[int, Tensor], graph: Graph | None = None) -> Repeat:
         graph = graph or gradients.survey(roots.values())
         # Without casts: a weight's copy is recorded otherwise if an earlier graph shares it.
-        counts = Counter(map(type, graph.nodes)).items()
-        kinds = frozenset(each for each in counts if "Copy" not in each[0].__name__)
+        kinds = frozenset(each for each in graph.kinds.items() if "Copy" not in each[0].__name__)
         return cls(checksums_of(roots), hash((len(graph.leaves), kinds)))
 
 

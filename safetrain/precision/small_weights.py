@@ -1,0 +1,85 @@
+"""Casts the small weights of a trusted call in one launch, and their gradients in another."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from safetrain.compat import autograd, compiler, foreach, modes, modules
+from safetrain.runtime.tensors import Args, Function
+
+# A GPU casts this many elements in about the 5 microseconds that the host takes to launch that.
+_LARGEST = 2**22
+_FORWARDS = {kind: kind.forward for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)}
+_weight_and_bias = operator.itemgetter("weight", "bias")
+
+
+def is_small_layer(forward: Function | None, args: Args) -> bool:
+    """Whether ``args`` are those of one of torch's plain layers, with its own trained weights."""
+    module: Any = getattr(forward, "__self__", None)
+    is_plain = getattr(forward, "__func__", None) is _FORWARDS.get(type(module), NotImplemented)
+    if not is_plain or len(args) < 3 or autograd.saved_tensors_are_hooked():
+        return False
+    weight, bias = map(modules.own_parameters(module).get, ("weight", "bias"))
+    is_own = args[1] is weight and args[2] is bias and torch.is_grad_enabled()
+    return is_own and all(
+        type(each) is nn.Parameter
+        and each.dtype is torch.float32
+        and each.requires_grad
+        and each.numel() <= _LARGEST
+        for each in args[1:3]
+        if each is not None
+    )
+
+
+def can_be_used() -> bool:
+    """Not among ranks, whose reductions would have to wait for the end of backward."""
+    is_patched = any(kind.forward is not forward for kind, forward in _FORWARDS.items())
+    return not (is_patched or (dist.is_available() and dist.is_initialized()))
+
+
+def with_copies(
+    layers: Sequence[nn.Module], dtype: torch.dtype
+) -> tuple[dict[int, Function], list[Tensor]]:
+    """By each layer's id, a ``forward`` that reads 16-bit copies; and the weights behind those."""
+    pairs = list(map(_weight_and_bias, map(modules.own_parameters, layers)))
+    masters = [each for pair in pairs for each in pair if each is not None]
+    copies = iter(_CopyTogether.apply(dtype, *masters))
+    forwards: dict[int, Function] = {
+        id(layer): functools.partial(
+            F.linear if type(layer) is nn.Linear else modules.convolution(layer),
+            weight=next(copies),
+            bias=None if bias is None else next(copies),
+        )
+        for layer, (_, bias) in zip(layers, pairs, strict=True)
+    }
+    return forwards, masters
+
+
+class _CopyTogether(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dtype: torch.dtype, *masters: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(_cast(masters, dtype))
+
+    @staticmethod
+    @compiler.never_compile_alone
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        is_plain = set(map(type, gradients)) == {Tensor} and not torch.is_grad_enabled()
+        if is_plain and not autograd.is_batched(gradients[0]):
+            return None, *_cast(gradients, torch.float32)
+        return None, *(None if each is None else each.float() for each in gradients)
+
+
+def _cast(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    with modes.without_torch_function():
+        copies = list(map(functools.partial(torch.empty_like, dtype=dtype), tensors))
+        foreach.copy_(copies, tensors)
+    return copies

@@ -1,0 +1,295 @@
+"""Healthy calls come to run with no function mode, and nothing is lost by that."""
+
+import copy
+import random
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from safetrain import emulation
+from safetrain.compat import modes
+from safetrain.precision.engine import Engine
+from tests.cases.doors import DOORS
+from tests.cases.judge import flat_gradient
+from tests.cases.more_models import Net
+from tests.guard.rigs import BEYOND_HALF, relative_error
+
+HEALTHY_STEPS = 40
+NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_CUDA)])
+def device(request):
+    with emulation.forced(native=True):
+        yield request.param
+
+
+@pytest.fixture(params=DOORS)
+def door(request):
+    return DOORS[request.param]
+
+
+class Run:
+    """A model beside its fp32 twin. Its input's first element tells its code what to do."""
+
+    def __init__(self, door, device, function, **policy):
+        torch.manual_seed(0)
+        layers = {"first": nn.Linear(8, 8), "second": nn.Linear(8, 8), "last": nn.Linear(8, 8)}
+        self.model = Net(function, scale=nn.Parameter(torch.ones(8)), **layers).to(device)
+        self.twin, self.x = copy.deepcopy(self.model), torch.rand(32, 8, device=device)
+        self.guard = door(self.model, **policy)
+
+    def loss(self, model, gain=1.0, *args):
+        return model(gain * self.x, *args).float().square().mean()
+
+    def train(self, gain=1.0, *args, steps=1):
+        for _ in range(steps):
+            self.model.zero_grad()
+            self.guard.backward(lambda: self.loss(self.model, gain, *args))
+
+    def evaluate(self, gain=1.0, *, steps=1):
+        for _ in range(steps):
+            with torch.no_grad(), self.guard.autocast():
+                output = self.model(gain * self.x)
+        return output
+
+    def error(self, gain=1.0, *args):
+        self.twin.zero_grad()
+        self.loss(self.twin, gain, *args).backward()
+        return relative_error(flat_gradient(self.model), flat_gradient(self.twin))
+
+
+class Modes:
+    """Notes whether a function mode is on. A lock keeps it out of the model's state."""
+
+    def __init__(self):
+        self.lock, self.seen = threading.Lock(), []
+
+    def note(self, x):
+        self.seen.append(modes.innermost() is not None)
+        return x
+
+
+def is_odd(x):
+    """A branch that no attribute and no kind of argument gives away."""
+    return bool(x[0, 0] < 0)
+
+
+def test_only_the_module_that_needs_the_table_keeps_the_mode(door, device):
+    outer, inner = Modes(), Modes()
+    run = Run(door, device, lambda m, x: m.last(outer.note(m.square(m.first(x)).relu())))
+    run.model.square = Net(lambda m, x: inner.note(x * x), unused=nn.Linear(1, 1)).to(device)
+    run.train(steps=10)
+    assert outer.seen[0] and not outer.seen[-1] and inner.seen[-1]
+    run.evaluate(steps=6)
+    assert not outer.seen[-1] and inner.seen[-1]
+
+
+def test_a_layer_that_normalises_by_its_own_size_is_trusted(door, device):
+    seen = Modes()
+
+    def forward(m, x):
+        hidden = seen.note(m.first(x).float())
+        return m.last(hidden * torch.rsqrt(hidden.pow(2).mean(-1, keepdim=True) + 1e-6))
+
+    run = Run(door, device, forward)
+    run.train(steps=10)
+    assert not seen.seen[-1]
+    run.train(BEYOND_HALF)
+    assert run.guard.promoted == ["first"] and run.error(BEYOND_HALF) < 0.01
+
+
+def _transformer():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.1, batch_first=True)
+    return nn.Sequential(nn.Linear(8, 8), layer, nn.LayerNorm(8), nn.Linear(8, 8))
+
+
+def _convolutions():
+    layers = nn.Conv1d(4, 4, 3, padding=1, padding_mode="reflect"), nn.BatchNorm1d(4)
+    return nn.Sequential(*layers, nn.ReLU(inplace=True), nn.Conv1d(4, 4, 1), nn.AvgPool1d(2))
+
+
+def _recurrent():
+    def forward(m, x):
+        state = torch.zeros_like(x[:, 0])
+        for each in x.unbind(1):
+            state = torch.sigmoid(m.gate(each)) * m.cell(state + each).tanh()
+        return m.cell(state)
+
+    return Net(forward, gate=nn.Linear(8, 8), cell=nn.Linear(8, 8))
+
+
+def _checkpointed(reentrant):
+    def forward(m, x):
+        return m.last(checkpoint(m.block, m.first(x), use_reentrant=reentrant))
+
+    return lambda: Net(forward, first=nn.Linear(8, 8), block=_transformer(), last=nn.Linear(8, 8))
+
+
+def _stochastic_depth():
+    def forward(m, x):
+        for block in m.blocks:
+            x = x + block(x) if random.random() < 0.7 else x
+        return m.last(x)
+
+    blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.GELU()) for _ in range(3))
+    return Net(forward, blocks=blocks, last=nn.Linear(8, 8))
+
+
+def _constrained():
+    def forward(m, x):
+        m.first.weight.data.clamp_(-0.2, 0.2)
+        return m.last(m.first(x))
+
+    return Net(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8))
+
+
+def _gaussian():
+    def forward(m, x):
+        return torch.distributions.Normal(m.mean(x), F.softplus(m.spread(x)) + 0.5).log_prob(x)
+
+    return Net(forward, mean=nn.Linear(8, 8), spread=nn.Linear(8, 8))
+
+
+MODELS = {
+    "transformer": _transformer,
+    "convolutions": _convolutions,
+    "recurrent": _recurrent,
+    "checkpointed": _checkpointed(False),
+    "reentrant": _checkpointed(True),
+    "stochastic depth": _stochastic_depth,
+    "constrained": _constrained,
+    "gaussian": _gaussian,
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_trusted_steps_have_the_bits_of_watched_ones(name, door, device, monkeypatch):
+    def trained():
+        torch.manual_seed(0)
+        random.seed(0)
+        model = MODELS[name]().to(device)
+        optimizer = torch.optim.Adam(model.parameters(), 0.02)
+        guard, outputs = door(model, optimizer, audit_every=0), []
+        for x in torch.randn(14, 2, 4, 8, device=device):
+            optimizer.zero_grad()
+            guard.backward(lambda: model(x).float().square().mean())
+            guard.step()
+            with torch.no_grad(), guard.autocast():
+                outputs.append(model.eval()(x))
+            model.train()
+        return outputs, model.state_dict(), [each.kind for each in guard.events]
+
+    *found, events = trained()
+    monkeypatch.setattr(Engine, "can_trust", lambda self: False)
+    *expected, expected_events = trained()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert events == expected_events
+
+
+def _late(fault):
+    return lambda m, x: m.last(fault(m.first(x)) if is_odd(x) else m.first(x))
+
+
+def _hooked(hidden):
+    hidden.register_hook(lambda gradient: gradient.clamp(-1e-4, 1e-4))
+    return hidden
+
+
+def _counted(hidden):
+    rows = torch.zeros(4096, dtype=torch.long, device=hidden.device)
+    total = torch.zeros_like(hidden[:1]).index_add_(0, rows, hidden.abs().repeat(128, 1) + 1)
+    return hidden * total / 4096
+
+
+LATE_BRANCHES = {
+    "a tiny factor": lambda hidden: hidden * 1e-9 * 1e9,
+    "a square": lambda hidden: (scaled := 3000 * hidden) * scaled / 9e6,
+    "a mask": lambda hidden: hidden.masked_fill(hidden < -0.5, -1e9).softmax(-1),
+    "a long sum": _counted,
+    "a hook": _hooked,
+}
+
+
+@pytest.mark.parametrize("name", LATE_BRANCHES)
+def test_a_new_branch_gets_the_table_at_once(name, door, device):
+    run = Run(door, device, _late(LATE_BRANCHES[name]))
+    run.train(steps=HEALTHY_STEPS)
+    for _ in range(8):
+        run.train(-1.0)
+        assert run.error(-1.0) < 0.01
+    assert not run.guard.promoted and not run.guard.summary()["dropped_steps"]
+
+
+@pytest.mark.parametrize("source", ["attribute", "argument"])
+def test_a_number_that_leaves_fp16s_range_gets_the_table_at_once(source, door, device):
+    def forward(m, x, given):
+        factor = m.factor if source == "attribute" else given
+        return m.last(m.first(x) * factor / factor)
+
+    run = Run(door, device, forward)
+    for factor, steps in ((0.5, HEALTHY_STEPS), (1e-9, 1)):
+        run.model.factor = run.twin.factor = factor
+        run.train(1.0, factor if source == "argument" else 1.0, steps=steps)
+    assert run.error(1.0, 1e-9) < 0.01
+
+
+@pytest.mark.parametrize("gain", [-1.0, -BEYOND_HALF])
+def test_a_first_edit_in_place_is_never_made_twice(gain, door, device):
+    def forward(m, x):
+        if is_odd(x):
+            with torch.no_grad():
+                m.scale.mul_(2)
+        return m.last(m.first(x) * m.scale)
+
+    run = Run(door, device, forward)
+    run.train(steps=HEALTHY_STEPS)
+    run.train(gain)
+    assert run.model.scale.tolist() == [2] * 8
+    assert run.guard.summary()["dropped_steps"] == (gain < -1)
+    run.train(-BEYOND_HALF / 1e3)
+    assert run.model.scale.tolist() == [4] * 8
+
+
+HIDING = {
+    "a division": lambda m, x: m.last(x / m.first(x).abs().amax()),
+    "a tanh after a small factor": lambda m, x: m.last((m.first(x) * (m.scale * 1e-6)).tanh()),
+    "a choice": lambda m, x: m.first(x).argmax(-1),
+    "a lowest score": lambda m, x: -m.first(x).abs(),
+}
+
+
+@pytest.mark.parametrize("name", HIDING)
+def test_an_evaluation_finds_an_overflow_that_its_code_hides(name, door, device):
+    run = Run(door, device, HIDING[name])
+    run.evaluate(steps=HEALTHY_STEPS)
+    found, expected = run.evaluate(BEYOND_HALF), run.twin(BEYOND_HALF * run.x).detach()
+    assert "first" in run.guard.promoted and relative_error(found, expected) < 0.01
+
+
+def test_a_model_whose_path_keeps_changing_is_seldom_replayed(door, device):
+    calls = Modes()
+
+    def forward(m, x):
+        hidden = calls.note(m.first(x))
+        for _ in range(int(x[0, 0] * 1e4) % 97):
+            hidden = hidden + 0
+        return m.last(hidden)
+
+    run = Run(door, device, forward, audit_every=0)
+    for step in range(100):
+        run.train(1 + step / 50)
+    assert len(calls.seen) <= 110
+
+
+def test_a_replaced_forward_is_never_passed_over(door, device):
+    run = Run(door, device, lambda m, x: m.last(m.first(x)))
+    run.train(steps=HEALTHY_STEPS)
+    for model in run.model, run.twin:
+        model.first.forward = lambda x, layer=model.first: F.linear(x, layer.weight, layer.bias) * 2
+    run.train()
+    assert run.error() < 0.01
