@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from safetrain.runtime.tensors import sample
+
 _SAMPLED = 1024  # Elements.
 _FP32_SUMS = 1e-4  # The order of a sum of a million fp32 terms changes it by about this share.
 _CHANCE = 4  # One rounding error is seldom this many times another.
@@ -19,7 +21,7 @@ class Samples(NamedTuple):
 
     @classmethod
     def of(cls, values: Iterable[Tensor], gradients: Iterable[Tensor]) -> Samples:
-        return cls(list(map(_sample, values)), list(map(_sample, gradients)))
+        return cls(list(map(_sampled, values)), list(map(_sampled, gradients)))
 
 
 def agree(eager: Samples, replay: Samples, again: Samples, dtype: torch.dtype) -> bool:
@@ -38,10 +40,9 @@ def agree(eager: Samples, replay: Samples, again: Samples, dtype: torch.dtype) -
     return bool(torch.stack(close).all())
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).flatten()
-    stride = 1 + 2 * (len(flat) // (2 * _SAMPLED))  # Odd, so that it meets every column.
-    return flat[::stride].double().nan_to_num(0, 0, 0)
+def _sampled(tensor: Tensor) -> Tensor:
+    reals = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return sample(reals, _SAMPLED).double().nan_to_num(0, 0, 0)
 
 
 def _size(values: Tensor) -> Tensor:

@@ -16,9 +16,7 @@ from torch.optim import Optimizer
 
 from safetrain.compact import pending
 from safetrain.compat import autograd
-from safetrain.runtime.tensors import HALF, tensors_in
-
-_SAMPLE = 256  # Elements of each tensor, so that a search of a large model reads little.
+from safetrain.runtime.tensors import HALF, sample, tensors_in
 
 
 def find(weights: Collection[Tensor]) -> Iterator[Tensor]:
@@ -73,4 +71,4 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    return tensor.flatten()[:: max(tensor.numel() // _SAMPLE, 1)].to("cpu", torch.float32)
+    return sample(tensor).cpu()

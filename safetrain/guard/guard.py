@@ -10,8 +10,8 @@ import torch
 
 from safetrain.compat import compiler, dispatch
 from safetrain.errors import DivergenceError, PrecisionError
-from safetrain.guard import gradients, messages
-from safetrain.guard.audit import audit
+from safetrain.guard import messages
+from safetrain.guard.audit import audit, recomputation
 from safetrain.guard.history import PROBATION, History, Loss
 from safetrain.guard.passes import Batch, Failure, PassResult, PassSpec, Tally
 from safetrain.guard.repair import faults
@@ -142,12 +142,16 @@ class Guard:
 
     def _audit(self, batch: Batch, result: PassResult) -> PassResult:
         # A FLOP counter around the batch is to see its operators once.
-        with (
-            dispatch.without_dispatch_modes(),
-            batch.aside(result),
-            gradients.on_host(result.gradients),
-        ):
-            findings = audit.audit(batch, self.history, result)
+        with dispatch.without_dispatch_modes(), batch.aside(result):
+            outcome = audit.audit(batch, self.history, result)
+        history, record, findings = self.history, self.history.record_of(batch), outcome.findings
+        record.incurable, record.error = outcome.incurable, outcome.error
+        record.needs_evidence, latest_audit = outcome.needs_evidence, history.latest_audit
+        # Once the model trains, an evaluation's audit does not hide that of its gradient.
+        if batch.differentiates or latest_audit is None or latest_audit.subject == "output":
+            history.latest_audit = outcome.measured or latest_audit
+        for pattern in outcome.still_needed:
+            history.probation(pattern).since = history.step
         self.audits += batch.differentiates and all(
             finding.verdict is not Verdict.UNAUDITED for finding in findings
         )
@@ -374,7 +378,7 @@ class Guard:
         uncounted = not (self.history.tally.total or batch.tally.total) and compiler.is_loaded()
         if batch.ranks.any(uncounted):
             with dispatch.without_dispatch_modes(), batch.aside(result):
-                batch.trial(self.engine.plan, batch.tally, backward=False)
+                batch.tally = recomputation.counted(batch)
 
 
 RESPONSES: dict[Verdict, Callable[[Guard, Batch, Finding, PassResult], PassResult]] = {

@@ -36,6 +36,7 @@ class Loss:
     incurable: float = 0.0  # The excess error that its latest search has left as it is.
     overdue: bool = False  # Whether its latest audit fell on a batch that could not be replayed.
     error: float = 0.0  # The relative error that its latest audit had to leave.
+    needs_evidence: bool = False  # Whether that audit's first comparison failed.
 
 
 @dataclasses.dataclass

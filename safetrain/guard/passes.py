@@ -61,7 +61,6 @@ class PassSpec:
     scale: float | None = None  # By default, the scale of the loss that it turns out to compute.
     backward: bool = True
     trial: bool = False  # It is only to learn from: eager, and apart from earlier gradients.
-    reference: bool = False  # It is the fp32 pass of an audit.
     probe: bool = False  # It measures the largest 16-bit gradient.
     test: float | None = None  # The size of the gradients on which it tests custom functions.
     shielded: bool = True  # A NaN is kept from kernels that would assert.
@@ -258,10 +257,6 @@ class Batch:
     def unit(self) -> float:
         """The true gradient for which a pass at scale 1 gives 1."""
         return 1.0
-
-    def with_outputs(self, result: PassResult) -> PassResult:
-        """For an audit: the latest result, with outputs and buffers to compare with fp32's."""
-        return result
 
     def state(self) -> Hashable:
         """What its calls depend on, besides their arguments."""

@@ -30,6 +30,7 @@ def state_of(history: History) -> dict[str, Any]:
                 "incurable": loss.incurable,
                 "overdue": loss.overdue,
                 "error": loss.error,
+                "needs_evidence": loss.needs_evidence,
             }
             for name, loss in history.losses.items()
         ],
@@ -68,7 +69,7 @@ def restore(history: History, state: Mapping[str, Any]) -> None:
         if same_dtype:
             loss.batches, loss.faint_in_a_row = saved["batches"], saved["faint_in_a_row"]
             loss.incurable, loss.error = saved["incurable"], saved["error"]
-            loss.overdue = saved["overdue"]
+            loss.overdue, loss.needs_evidence = saved["overdue"], saved.get("needs_evidence", False)
     history.batches = sum(loss.batches for loss in history.losses.values())
     if same_dtype:
         history.tally = Tally(state["tally"]["half"], state["tally"]["total"])

@@ -17,10 +17,12 @@ from torch import Tensor
 
 from safetrain.compat import dispatch
 from safetrain.errors import SafetrainError
+from safetrain.guard.audit.measuring import OUTPUT_SAMPLE
+from safetrain.guard.audit.observers import SameMasks
 from safetrain.guard.gradients import Gradients, Graph
 from safetrain.guard.passes import Batch, Objective, PassResult, PassSpec, is_alive
 from safetrain.precision.mode import PrecisionMode
-from safetrain.runtime.tensors import is_dense_float, is_mask, reals_in, to_host
+from safetrain.runtime.tensors import is_dense_float, is_mask, reals_in, sample, to_host
 from safetrain.wrapping.backward import Differentiated
 from safetrain.wrapping.boundary import Outputs
 from safetrain.wrapping.call import Call
@@ -64,6 +66,7 @@ class _SeededCall(Differentiated):
     def __init__(self, steps: Steps, call: Call, name: str, *, differentiates: bool) -> None:
         super().__init__(steps, name, call.snapshot)
         self._call, self.differentiates = call, differentiates
+        self._keeps_outputs = not differentiates  # Else they would take memory from the fp32 pass.
         self._shares: dict[int, float] | None = None  # Of the cotangents' L1 norm, by position.
         self.observers = [*call.observers, Collectives(self.engine.tree)]
         sizes = self.record.gradient_sizes
@@ -74,12 +77,13 @@ class _SeededCall(Differentiated):
         return bool(self._shares)
 
     def run(self, spec: PassSpec) -> PassResult:
-        if spec.backward and not self.passes:
+        if spec.backward and not self._call.has_run:
             # A first pass may put a graph in a cache that no snapshot reaches. It must stay whole.
             super().run(dataclasses.replace(spec, backward=False, observers=()))
-        return super().run(
-            dataclasses.replace(spec, backward=spec.backward and self.differentiates)
-        )
+        # With fp32's dropout masks from the start, a healthy call needs no further trial.
+        observers = spec.observers if spec.trial else [*spec.observers, SameMasks()]
+        backward = spec.backward and self.differentiates
+        return super().run(dataclasses.replace(spec, backward=backward, observers=observers))
 
     def compute(self, mode: PrecisionMode) -> Any:
         return self._call.run(mode)
@@ -92,8 +96,9 @@ class _SeededCall(Differentiated):
         found = {key: each for key, each in enumerate(outputs.tensors) if not each.is_leaf}
         seeded = {key: (found[key], share) for key, share in self._shares.items() if key in found}
         trained = [key for key in outputs.own if outputs.tensors[key].requires_grad]
+        values = reals_in(outputs.tensors)
         return Objective(
-            reals_in(outputs.tensors),
+            values if self._keeps_outputs else [sample(each, OUTPUT_SAMPLE) for each in values],
             self.record.checks(ranges_of(outputs.tensors, trained)),
             roots=[root for root, _ in seeded.values()],
             seeds=functools.partial(_cotangents, seeded),

@@ -43,7 +43,7 @@ class Call(Observer):
         self.inputs = Inputs(reach, (args, tuple(kwargs.items())), leaves or {})
         self.snapshot = Snapshot(reach, engine.device)
         self.inner = InnerDifferentiation(self.snapshot)
-        self.masks, self.first_node = Masks(), 0
+        self.masks, self.first_node, self.has_run = Masks(), 0, False
 
     def __enter__(self) -> Call:
         return self
@@ -57,7 +57,7 @@ class Call(Observer):
 
     def run(self, mode: PrecisionMode) -> tuple[Any, list[Tensor]]:
         """What it returns, and the aliases that it was given."""
-        self.first_node = autograd.next_node_number()
+        self.first_node, self.has_run = autograd.next_node_number(), True
         outer = capturing.set(True)
         try:
             with torch.enable_grad():

@@ -13,6 +13,7 @@ from typing import Any
 
 from safetrain import emulation
 from safetrain.compat import modules as private
+from safetrain.guard.audit import recomputation
 from safetrain.guard.passes import Batch
 from safetrain.precision import plan
 from safetrain.precision.mode import Observer, PrecisionMode
@@ -28,7 +29,9 @@ def keep_small_heads_in_fp32(batch: Batch) -> None:
     """They count as configured, since nothing is wrong with them. It takes one forward pass."""
     engine, matmuls = batch.engine, _Matmuls(batch.engine.tree)
     with batch:
-        outputs = floats_in(batch.trial(engine.plan, matmuls, backward=False).output)
+        outputs = floats_in(
+            recomputation.trial(batch, 0, engine.plan, matmuls, backward=False).output
+        )
     heads = {matmuls.makers.get(each.untyped_storage(), plan.LOSS) for each in outputs}
     tree, costs = engine.tree, matmuls.costs
     layers = [x for x in sorted(heads & set(tree.modules)) if not private.children(tree.modules[x])]

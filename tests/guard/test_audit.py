@@ -181,6 +181,23 @@ def test_a_wrong_buffer_is_cured_although_the_gradient_is_right(door):
     torch.testing.assert_close(model.spread, twin.spread)
 
 
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("door", DOORS)
+def test_an_error_that_begins_after_40_healthy_steps_is_found_by_the_next_audit(door, dtype):
+    torch.manual_seed(0)
+    angle = nn.Linear(1, 32).requires_grad_(False)
+    model = Net(lambda m, time: m.head(m.angle(time).sin()), angle=angle, head=nn.Linear(32, 64))
+    twin, precision = copy.deepcopy(model), DOORS[door](model, dtype=dtype)
+    for step in range(1, 65):
+        assert not precision.promoted
+        time, y = torch.rand(16, 1) * (1 if step <= 40 else 3e4), torch.randn(16, 64)
+        model.zero_grad()
+        precision.backward(lambda time=time, y=y: F.mse_loss(model(time), y))
+    F.mse_loss(twin(time), y).backward()
+    assert precision.promoted == ["angle"]
+    assert relative_error(flat_gradient(model), flat_gradient(twin)) < 0.02
+
+
 def test_a_search_stops_at_its_bound_with_a_cure_that_works():
     places, tried = [str(number) for number in range(300)], []
     needed = set(places[::7])
@@ -202,7 +219,7 @@ def test_a_search_that_reaches_its_bound_says_so():
     precision.backward(lambda: 0 * next(calls) + model(*batch))
     twin(*batch).backward()
     assert any("reached its bound" in event.message for event in precision.events)
-    assert next(calls) <= search.MOST_TRIALS + 13
+    assert next(calls) <= search.MOST_TRIALS + 15
     assert relative_error(model.head.weight.grad, twin.head.weight.grad) < 0.05
 
 

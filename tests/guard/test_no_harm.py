@@ -111,7 +111,7 @@ def test_an_error_in_a_rule_puts_the_model_in_fp32(door, monkeypatch):
 
 @pytest.mark.parametrize("door", DOORS)
 def test_an_error_in_the_audit_puts_the_model_in_fp32(door, monkeypatch):
-    monkeypatch.setattr(audit, "values_of", None)
+    monkeypatch.setattr(audit, "Comparison", None)
     assert trained(lambda: around(torch.tanh), door) == ["fp32_model"]
 
 

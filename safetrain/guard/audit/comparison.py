@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
+import sys
 import traceback
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from safetrain.compat import autograd
-from safetrain.guard import gradients
+from safetrain.compat import modes, operators
+from safetrain.guard.audit import sketches
+from safetrain.guard.audit.measuring import Measured, Passes, joined, norms_of
 from safetrain.guard.audit.observers import (
     Census,
     Decisions,
@@ -22,10 +23,10 @@ from safetrain.guard.audit.observers import (
     SameDecisions,
     SameMasks,
 )
-from safetrain.guard.passes import Batch, Failure, PassResult
+from safetrain.guard.passes import Failure, PassResult
 from safetrain.precision.mode import Observer
 from safetrain.precision.plan import Plan
-from safetrain.runtime.tensors import floats_in, is_mask, sample, to_host, widen
+from safetrain.runtime.tensors import is_mask
 
 # The relative error that is let pass, of the whole gradient or of an output: about three times
 # what healthy models show. See docs/real-models.md.
@@ -64,56 +65,41 @@ FAILED = Errors(math.inf, {}, math.inf)
 
 
 class Trial(NamedTuple):
-    result: PassResult  # Without its gradients.
+    result: PassResult
     errors: Errors
 
 
 class Comparison:
-    """The fp32 pass is ``reference``. Its gradients are on the host, as the device may be full."""
+    """Runs the fp32 pass, which is ``reference``.
 
-    def __init__(self, batch: Batch) -> None:
-        self.batch, self.tolerance = batch, TOLERANCE[batch.engine.dtype]
-        self._census, self._decisions = Census(batch.engine.tree), Decisions()
+    With ``evidence``, that also records what it takes to tell an error from chance, and to cure it.
+    """
+
+    def __init__(self, passes: Passes, *, evidence: bool) -> None:
+        self._passes, self.has_evidence = passes, evidence
+        self.batch = batch = passes.batch
+        self.tolerance, self._unit = TOLERANCE[batch.engine.dtype], batch.unit()
         scales = batch.engine.dtype == "fp16" and batch.differentiates
         self.scale_may_rise = scales and batch.engine.policy.loss_scale.dynamic
-        self._unit = batch.unit()
-        self.plan, noise = batch.all_fp32(), Noise()
+        self._census, self._decisions, noise = Census(batch.engine.tree), Decisions(), Noise()
+        observers = [self._census, SameMasks(), self._decisions, noise]
+        self.plan = batch.all_fp32()
         for _ in range(_KERNEL_SEARCHES):
-            observers = self._census, SameMasks(), self._decisions, noise
-            options = {"backward": batch.differentiates, "reference": True}
-            result = batch.trial(self.plan, *observers, scale=1.0, **options)
-            refusing = self._refusing(result)
-            if not refusing & self.plan.places:
+            self._expected = passes.run(self.plan, 1.0, *observers if evidence else [SameMasks()])
+            self.reference = self._expected.result
+            if not (refusing := self._refusing(self.reference)) & self.plan.places:
                 break
             self.plan = Plan.of(batch.engine.tree, self.plan.places - refusing)
-        self._values = values_of(batch, result)
-        self._gradients: dict[int, Tensor] = {}  # At a scale of 1, and in their own dtypes.
-        for key in list(result.gradients):
-            self._gradients[key] = _dense(result, key).to("cpu", copy=True)
-            del result.gradients[key]
-        self.reference = _without_gradients(result)
+        self._noise = noise.norms if evidence else {}
         # Ranks must list the same leaves, so there only the modules' own count.
-        others = () if batch.parallel.many else self._gradients
+        others = () if batch.parallel.many else self._expected.gradients
         self._keys = list(dict.fromkeys([*batch.engine.tree.parameters, *others]))
-        known = [self._gradients.get(key, torch.empty(0)) for key in self._keys]
-        self._counts = dict(
-            zip(self._keys, batch.ranks.sum([g.numel() for g in known]), strict=True)
-        )
-        self._sizes = self._over_ranks([torch.linalg.vector_norm(widen(each)) for each in known])
-        zero = torch.zeros((), dtype=torch.float64)
-        floors = self._over_ranks([sum(noise.squares[key], zero).sqrt() for key in self._keys])
-        # What an error is relative to.
-        self._units = [
-            max(a, b / batch.ranks.size) for a, b in zip(self._sizes, floors, strict=True)
-        ]
         each = dict.fromkeys(self._keys, MOSTLY_WRONG)
         self.tolerated = Errors(self.tolerance, each, self.tolerance)
 
-    def trial(self, plan: Plan, scale: float, *more: Observer) -> Trial:
-        observers = *more, SameMasks(), self._same_decisions
-        backward = self.batch.differentiates
-        result = self.batch.trial(plan, *observers, scale=scale, backward=backward, probe=True)
-        return Trial(_without_gradients(result), self.errors(result, values_of(self.batch, result)))
+    def trial(self, plan: Plan, scale: float, *more: Observer, probe: bool = False) -> Trial:
+        found = self._passes.run(plan, scale, *more, SameMasks(), self._same_decisions, probe=probe)
+        return Trial(found.result, self.errors(found))
 
     def explained(self, errors: Errors) -> Errors:
         """The limits within which rounding explains an error.
@@ -158,48 +144,66 @@ class Comparison:
                 merged[place].update(each)
         return merged
 
-    def fitting_trial(self, plan: Plan, scale: float) -> Trial:
+    def fitting_trial(self, plan: Plan, scale: float, *, probe: bool = False) -> Trial:
         """A trial, at a lower scale if its gradients overflow."""
-        trial, engine = self.trial(plan, scale), self.batch.engine
+        trial, engine = self.trial(plan, scale, probe=probe), self.batch.engine
         if trial.result.failure is Failure.BACKWARD and engine.dtype == "fp16":
             lower = self.batch.settled_scale(plan, scale, engine.policy.loss_scale.min)
-            return self.trial(plan, lower) if lower else trial
+            return self.trial(plan, lower, probe=probe) if lower else trial
         return trial
 
-    def errors(self, result: PassResult, values: list[Tensor]) -> Errors:
-        if not result.ok:
+    def errors(self, found: Measured) -> Errors:
+        """It takes one read of the device."""
+        if not found.result.ok:
             return FAILED
-        registered = self.batch.engine.tree.parameters
-        norms = []
-        for key in self._keys:
-            found = _true(result, key) if key in result.gradients else torch.zeros(())
-            # A leaf that the function makes anew each time has nothing to be compared with.
-            if key in self._gradients and (key in registered or key in result.gradients):
-                expected = self._gradients[key]
-                found = (
-                    found.sub_(expected.to(found.device)) if found.ndim else found - widen(expected)
-                )
-            norms.append(torch.linalg.vector_norm(found))
-        distances, size = self._over_ranks(norms), math.hypot(*self._units)
-        average = size / math.sqrt(max(1, sum(self._counts.values())))
+        with modes.without_torch_function(), modes.without_autocast():
+            table = [self._row(key, found) for key in self._keys]
+            table.append([_value_error(found.values, self._expected.values)])
+        read = iter(norms_of([each for row in table for each in row if each is not None]))
+        *rows, (outputs,) = ([0.0 if x is None else next(read) for x in row] for row in table)
+        outputs = max(self.batch.ranks.all_gather(outputs))
+        return Errors(*self._gradient_errors(self._totals(rows, found)), outputs)
+
+    def _row(self, key: int, found: Measured) -> list[Tensor | None]:
+        """Tensors with the norms of a gradient's error, itself, fp32's, and its noise's parts."""
+        expected, own = self._expected.gradients.get(key), found.gradients.get(key)
+        if own is None and key not in self.batch.engine.tree.parameters:
+            expected = None  # The function makes this leaf anew each time.
+        error = None
+        if own is not None and expected is not None:
+            difference = expected.values.sub(own.values, alpha=1 / found.result.scale)
+            error = torch.linalg.vector_norm(difference)
+        norms = (None if each is None else each.same_norm for each in (own, expected))
+        return [error, *norms, *self._noise.get(key, ())]
+
+    def _totals(self, rows: list[list[float]], found: Measured) -> list[_Gradient]:
+        """Of all ranks."""
+        squares: list[float] = []
+        for key, (projected, own, size, *noise) in zip(self._keys, rows, strict=True):
+            error = sketches.distance(projected, own / found.result.scale, size)
+            expected = self._expected.gradients.get(key)
+            count = 0 if expected is None else expected.size
+            squares += [error**2, size**2, math.hypot(*noise) ** 2, count]
+        totals, ranks = iter(self.batch.ranks.sum(squares)), self.batch.ranks.size
+        return [
+            _Gradient(error**0.5, size**0.5, max(size**0.5, noise**0.5 / ranks), count)
+            for error, size, noise, count in zip(totals, totals, totals, totals, strict=True)
+        ]
+
+    def _gradient_errors(self, found: list[_Gradient]) -> tuple[float, dict[int, float]]:
+        whole = math.hypot(*(each.unit for each in found))
+        average = whole / math.sqrt(max(1, sum(each.elements for each in found)))
         parameters = {}
-        for key, distance, own, unit in zip(
-            self._keys, distances, self._sizes, self._units, strict=True
-        ):
-            element = own / math.sqrt(max(1, self._counts[key]))
+        for key, (distance, size, unit, count) in zip(self._keys, found, strict=True):
+            element = size / math.sqrt(max(1, count))
             # A negligible gradient may be drowned by rounding, but not lost.
-            matters = element > _NEGLIGIBLE * average or distance <= 1.05 * own
-            if self._counts[key] <= _FEW:
-                matters = math.isclose(distance, own, rel_tol=1e-4)
+            matters = element > _NEGLIGIBLE * average or distance <= (1 + TOLERANCE["fp16"]) * size
+            if count <= _FEW:
+                matters = math.isclose(distance, size, rel_tol=_NEGLIGIBLE)
             moves = element * self._unit > self._eps.get(key, _DEFAULT_EPS)
             parameters[key] = min(distance / unit, _LARGEST) if matters and moves else 0.0
-        outputs = max(map(_value_error, values, self._values), default=0.0)
-        outputs = max(self.batch.ranks.all_gather(outputs))
-        return Errors(min(math.hypot(*distances) / max(size, 1e-30), _LARGEST), parameters, outputs)
-
-    def _over_ranks(self, norms: list[Tensor]) -> list[float]:
-        squares = self.batch.ranks.sum([norm * norm for norm in to_host(norms)])
-        return [math.sqrt(square) for square in squares]
+        distance = math.hypot(*(each.distance for each in found))
+        return min(distance / max(whole, sys.float_info.min), _LARGEST), parameters
 
     def _refusing(self, result: PassResult) -> set[str]:
         """Where an error arose that 16 bits do not raise: that kind of module, and its children."""
@@ -229,37 +233,28 @@ class Comparison:
         }
 
 
-def values_of(batch: Batch, result: PassResult) -> list[Tensor]:
-    """Samples of what the latest pass has returned, and of each module's buffers."""
-    # Together, since a mean near zero only has an error beside its variance.
-    by_module: dict[int, list[Tensor]] = defaultdict(list)
-    for slot, buffer in batch.snapshot.buffers.changeable():
-        by_module[id(slot[0])] += map(sample, floats_in(buffer))
-    pooled = [torch.cat([each.cpu() for each in found]) for found in by_module.values() if found]
-    return [*(sample(each, 4096).cpu() for each in floats_in(result.output)), *pooled]
+class _Gradient(NamedTuple):
+    """A leaf's."""
+
+    distance: float  # From fp32's.
+    size: float  # The norm of fp32's.
+    unit: float  # What its error is relative to: that, or its noise.
+    elements: float
 
 
-def _value_error(found: Tensor, expected: Tensor) -> float:
-    if found.shape != expected.shape:  # As for boxes above a threshold.
-        return 0.0
-    shown = expected.isfinite() & ~is_mask(expected)
-    found, expected = found[shown].double().nan_to_num(), expected[shown].double()
+def _value_error(found: list[Tensor], expected: list[Tensor]) -> Tensor | None:
+    """The worst relative error."""
+    # Shapes may differ, as for the boxes that are above a threshold.
+    pairs = [(a, b) for a, b in zip(found, expected, strict=False) if a.shape == b.shape]
+    if not pairs:
+        return None
+    actual, true = (joined(each) for each in zip(*pairs, strict=True))
+    shown, lengths = true.isfinite() & ~is_mask(true), [len(each) for each, _ in pairs]
+    wide = torch.float32 if true.is_mps else torch.float64  # For the squares.
+    actual, true = (each.where(shown, 0).nan_to_num().to(wide) for each in (actual, true))
+    distances, sizes = (operators.norms(each.split(lengths)) for each in (actual - true, true))
     # A single number, such as a critic's loss, may be near zero by chance.
-    size = max(float(expected.norm()), float(len(expected) == 1))
-    return min(float((found - expected).norm()) / size, _LARGEST) if size else 0.0
-
-
-def _true(result: PassResult, key: int) -> Tensor:
-    """A leaf's dense, unscaled gradient, in a new tensor."""
-    dense = _dense(result, key)
-    return dense.to(torch.promote_types(dense.dtype, torch.float32), copy=True).div_(result.scale)
-
-
-def _dense(result: PassResult, key: int) -> Tensor:
-    gradient: Any = result.gradients[key][1]
-    strided = autograd.local_shard(gradient).layout is torch.strided
-    return gradients.stored(gradient) if strided else gradient.to_dense()
-
-
-def _without_gradients(result: PassResult) -> PassResult:
-    return dataclasses.replace(result, gradients={}, output=None)
+    units = torch.stack(
+        [x.clamp(min=1) if n == 1 else x for x, n in zip(sizes, lengths, strict=True)]
+    )
+    return (torch.stack(distances) / units).where(units > 0, 0).amax().clamp(max=_LARGEST).float()

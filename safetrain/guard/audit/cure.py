@@ -104,7 +104,7 @@ def _curing_trial(
         return None
     batch, scale, target = comparison.batch, faulty.result.scale, _target(faulty, limits)
     plan = batch.engine.plan_with(places)
-    trial = comparison.fitting_trial(plan, scale)
+    trial = comparison.fitting_trial(plan, scale, probe=comparison.scale_may_rise)
     if comparison.scale_may_rise and trial.result.ok:
         # The huge gradient of one of them may have pushed the scale down.
         higher = min(batch.engine.policy.loss_scale.init, batch.highest_scale(trial.result) / 2)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -42,7 +42,7 @@ _DECISIONS = {
     *("gt", "ge", "lt", "le", "max_pool1d", "max_pool2d", "max_pool3d"),
 }
 _KINKS = {"relu", "relu_", "leaky_relu", "leaky_relu_", "prelu", "abs"}
-# What goes to the host: the elements of one decision, and the bytes of all. A kink of any size is
+# What is recorded: the elements of one decision, and the bytes of all. A kink of any size is
 # pinned, at a bit an element: flipping a share p of them changes a gradient by up to sqrt(p).
 _MOST_PINNED, _MOST_PINNED_BYTES = 2**20, 2.0**28
 
@@ -117,7 +117,7 @@ class Noise(Observer):
     """
 
     def on_start(self) -> None:
-        self.squares: dict[int, list[Tensor]] = defaultdict(list)  # Of that norm, for each use.
+        self.norms: dict[int, list[Tensor]] = defaultdict(list)  # By id, one for each use.
 
     def call(
         self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
@@ -136,17 +136,17 @@ class Noise(Observer):
                     gain: Any = 1.0
                     if func in emulation.MATMULS and each.ndim > 1:
                         terms = emulation.flops(func, args, kwargs, result) / result.numel()
-                        gain = _square(args[0]) * terms / args[0].numel()
+                        gain = _norm(args[0]) * (terms / args[0].numel()) ** 0.5
                     result.register_hook(functools.partial(self._add, id(each), gain))
         return result
 
     def _add(self, key: int, gain: Any, gradient: Tensor | None) -> None:
         with modes.without_torch_function():
-            self.squares[key] += [gain * _square(each) for each in floats_in(gradient)]
+            self.norms[key] += [gain * _norm(each) for each in floats_in(gradient)]
 
 
-def _square(tensor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(tensor.detach(), dtype=torch.float64).square()
+def _norm(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(widen(tensor.detach()))
 
 
 class SameMasks(Observer):
@@ -160,9 +160,6 @@ class SameMasks(Observer):
             in_place = kwargs.get("inplace")
             wide = proceed(func, (args[0].float(), *args[1:]), kwargs)
             return proceed(Tensor.copy_, (args[0], wide), {}) if in_place else wide.to(mode.dtype)
-        if func is F.l1_loss:  # Its kink, where ``SameDecisions`` can see it.
-            distance = proceed(Tensor.abs, (widen(args[0]) - widen(args[1]),), {})
-            return proceed(func, (distance, torch.zeros_like(distance), *args[2:]), kwargs)
         if operator_name(func) in _RECURRENT and mode.device != "cpu":
             # cuDNN keeps a generator of its own. The probability is the only float.
             args = tuple(0.0 if type(value) is float else value for value in args)
@@ -187,31 +184,28 @@ def _attention(
     return result.detach().where(hidden, result)
 
 
-class Decided(NamedTuple):
-    """The fp32 operand of a decision, on the host."""
-
-    sample: Tensor
-    whole: Tensor  # Of a kink, only the side that each element is on.
-
-
 class Decisions(Observer):
     """Records what the fp32 pass's samples, selections and ReLUs were decided on."""
 
     def on_start(self) -> None:
-        self.operands: dict[tuple[str, torch.Size], list[Decided]] = defaultdict(list)
+        # A sample of each operand, and the whole of it. Of a kink's, only each element's side.
+        self.operands: dict[Any, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         self._room = _MOST_PINNED_BYTES
 
     def call(
         self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
     ) -> Any:
+        if func is F.l1_loss:
+            return _l1_loss(functools.partial(self.call, mode, proceed), proceed, args, kwargs)
         name = operator_name(func)
         if _decides(name, args) and not mode.in_backward():
             operand = args[0].detach()
-            whole = _sides(name, operand) if name in _KINKS else operand.float()
+            whole = (
+                _sides(name, operand) if name in _KINKS else operand.to(torch.float32, copy=True)
+            )
             if whole.nbytes <= self._room:
                 self._room -= whole.nbytes
-                decided = Decided(sample(operand).cpu(), whole.to("cpu", copy=True))
-                self.operands[name, operand.shape].append(decided)
+                self.operands[name, operand.shape, operand.device].append((sample(operand), whole))
         return proceed(func, args, kwargs)
 
 
@@ -222,25 +216,28 @@ class SameDecisions(Observer):
     """
 
     def __init__(self, decisions: Decisions, tolerance: float) -> None:
-        self._operands, self._tolerance = decisions.operands, tolerance
-        self._samples = {
-            key: torch.stack([each.sample for each in operands]).nan_to_num(0, 0, 0)
-            for key, operands in self._operands.items()
-        }
+        self._tolerance, self._operands = tolerance, {}
+        with modes.without_autocast():
+            while decisions.operands:
+                key, pairs = decisions.operands.popitem()
+                self._operands[key] = [torch.stack(each) for each in zip(*pairs, strict=True)]
 
     def call(
         self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
     ) -> Any:
+        if func is F.l1_loss:
+            return _l1_loss(functools.partial(self.call, mode, proceed), proceed, args, kwargs)
         name = operator_name(func)
-        expected = self._twin(name, args[0]) if _decides(name, args) else None
-        if expected is None:
+        if not (_decides(name, args) and (name, args[0].shape, args[0].device) in self._operands):
             return proceed(func, args, kwargs)
         operand = args[0]
+        expected, is_near = self._twin(name, operand.detach())
         if name in _KINKS:
             pinned, tiny = operand.clone(), torch.finfo(operand.dtype).tiny
             signs = expected if name == "abs" else _unpacked(expected, operand.shape)
             flipped = (pinned.data.sign() if name == "abs" else pinned.data > 0) != signs
-            pinned.data.copy_(torch.where(flipped, signs * tiny, pinned.data))
+            pinned.data.masked_fill_(flipped.logical_and_(is_near), 0)
+            pinned.data.add_(signs * flipped, alpha=tiny)
             result = proceed(func, (pinned, *args[1:]), kwargs).clone()
             # Only the slope is pinned. Other values would be rounded otherwise from here on, and
             # an error that depends on luck might not be the one that the batch has had.
@@ -248,7 +245,7 @@ class SameDecisions(Observer):
             in_place = name.endswith("_") or kwargs.get("inplace")
             return proceed(Tensor.copy_, (operand, result), {}) if in_place else result
         pinned = widen(operand).clone()
-        pinned.data.copy_(expected)
+        pinned.data.copy_(expected.where(is_near, pinned.data))
         result = proceed(func, (pinned, *args[1:]), kwargs)
         keeps_dtype = operators.classes().get(func) not in ("wide", "probabilities")
         narrow = keeps_dtype and not mode.fp32
@@ -257,20 +254,30 @@ class SameDecisions(Observer):
             result,
         )
 
-    def _twin(self, name: str, operand: Tensor) -> Tensor | None:
-        """It is found by its values, as a checkpoint repeats calls in an order of its own."""
-        key = name, operand.shape
-        if key not in self._samples:
-            return None
-        sampled = sample(operand).cpu()
-        distances = (self._samples[key] - sampled.nan_to_num(0, 0, 0)).norm(dim=1)
-        twin = self._operands[key][int(distances.argmin())]
-        whole = twin.whole.to(operand.device)
-        expected, found = (twin.sample, sampled) if name in _KINKS else (whole, operand.detach())
+    def _twin(self, name: str, operand: Tensor) -> tuple[Tensor, Tensor]:
+        """The record of this operand in fp32, and whether the two are near.
+
+        It is found by its values, as a checkpoint repeats calls in an order of its own.
+        """
+        samples, wholes = self._operands[name, operand.shape, operand.device]
+        found = sample(operand)
+        distances = (samples.nan_to_num(0, 0, 0) - found.nan_to_num(0, 0, 0)).norm(dim=1)
+        nearest = distances.argmin(0, keepdim=True)
+        expected, whole = (each.index_select(0, nearest)[0] for each in (samples, wholes))
+        expected, found = (expected, found) if name in _KINKS else (whole, operand)
         shown = expected.abs() < torch.finfo(torch.float16).max  # Not masked.
-        values, found = expected[shown], found[shown]
-        spread = values if name in _KINKS or len(values) < 2 else values - values.mean()
-        return whole if (found - values).norm() <= self._tolerance * spread.norm() else None
+        spread, count = expected.where(shown, 0), shown.sum()
+        if name not in _KINKS:
+            spread = (spread - (spread.sum() / count).where(count > 1, 0)).where(shown, 0)
+        return whole, (found - expected).where(shown, 0).norm() <= self._tolerance * spread.norm()
+
+
+def _l1_loss(observe: Proceed, proceed: Proceed, args: Args, kwargs: Kwargs) -> Tensor:
+    """With its kink where an observer sees it."""
+    distance = observe(Tensor.abs, (widen(args[0]) - widen(args[1]),), {})
+    return proceed(
+        F.l1_loss, (distance, distance.new_zeros(()).expand_as(distance), *args[2:]), kwargs
+    )
 
 
 def _sides(name: str, operand: Tensor) -> Tensor:
