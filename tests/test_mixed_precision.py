@@ -11,6 +11,7 @@ from torch import nn
 
 import safetrain
 from safetrain import MixedPrecision, Policy, SafetrainError
+from safetrain.guard import saved_state
 from tests.guard.rigs import BEYOND_HALF, Rig, relative_error
 
 
@@ -97,6 +98,11 @@ def test_state_survives_json_and_continues_identically():
     assert second.precision.state_dict() == first.precision.state_dict()
     assert all(map(torch.equal, first.model.parameters(), second.model.parameters()))
     assert not second.events("promoted")
+
+
+def test_state_holds_every_field_of_the_guards_records():
+    for kind, stored in saved_state._FIELDS.items():
+        assert {field.name for field in dataclasses.fields(kind)} - {"scale"} == set(stored)
 
 
 def test_state_of_another_format_or_model_is_refused():
