@@ -228,7 +228,8 @@ class _Members:
 @functools.cache
 def _follow_additions() -> None:
     def note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if not torch.compiler.is_dynamo_compiling() and (tree := _trees.get(id(parent))):
+        tree = None if torch.compiler.is_dynamo_compiling() else _trees.get(id(parent))
+        if tree is not None and id(parent) in tree.names:
             tree.expect_a_child()
 
     register_module_module_registration_hook(note)
