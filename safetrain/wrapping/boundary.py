@@ -5,7 +5,6 @@ A call's graph must begin and end at tensors that we know, so that it can be dif
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import operator
 from collections import defaultdict
@@ -216,16 +215,14 @@ def _wholes(
     outputs: Sequence[Tensor], older: Sequence[Tensor], aliases: Sequence[Tensor]
 ) -> dict[int, Tensor]:
     """For each output that overlaps another in new memory, a tensor that covers all of it."""
+    if len(_storages(outputs)) == len(outputs):
+        return {}
     groups: dict[int, list[Tensor]] = defaultdict(list)
-    with contextlib.suppress(RuntimeError):  # A sparse one has no storage.
-        if len(set(map(autograd.storage_id, outputs))) == len(outputs):
-            return {}
     for each in filter(is_dense_float, outputs):
         groups[autograd.storage_id(each)].append(each)
     shared = {key: group for key, group in groups.items() if _may_overlap(group)}
-    for tensor in (*older, *aliases) if shared else ():
-        if is_dense_float(tensor):
-            shared.pop(autograd.storage_id(tensor), None)
+    for key in shared.keys() & _storages([*older, *aliases]) if shared else ():
+        del shared[key]
     found: dict[int, Tensor] = {}
     for group in shared.values():
         bases = {id(base): base for base in map(autograd.base, group) if base.requires_grad}
@@ -235,6 +232,13 @@ def _wholes(
         if is_alike and whole.nbytes == storage.size() and not (bases and whole.is_leaf):
             found |= dict.fromkeys(map(id, group), whole)
     return found
+
+
+def _storages(tensors: Sequence[Tensor]) -> set[int]:
+    try:
+        return set(map(autograd.storage_id, tensors))
+    except RuntimeError:  # A sparse tensor has none.
+        return set(map(autograd.storage_id, filter(is_dense_float, tensors)))
 
 
 def _may_overlap(views: list[Tensor]) -> bool:

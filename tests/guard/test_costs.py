@@ -102,6 +102,7 @@ def test_counters_rebound_tensors_and_modes_need_no_new_walk(door, cost):
     class Noting(Stack):
         def forward(self, x):
             self.calls, self.latest = self.calls + 1, x.detach() + 1
+            self.state, self.maps = (x.detach(), None), [x.detach()]
             self.average = 0.9 * self.average + 0.1 * x.detach().mean()
             return self.encode(x)
 

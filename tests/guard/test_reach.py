@@ -1,6 +1,7 @@
 """Whatever a call can reach is as after one pass, or as before it if the batch is dropped."""
 
 import collections
+import copy
 import dataclasses
 import math
 import random
@@ -151,3 +152,31 @@ def test_a_kept_walk_follows_any_mix_of_edits_by_the_call_and_its_caller(seed, d
         if gain == 1:
             within(twin)
         assert read(model) == read(twin), f"at step {step}"
+
+
+@pytest.mark.parametrize("door", DOORS)
+def test_collections_that_each_call_replaces_keep_their_gradients_and_are_put_back(door):
+    def forward(m, x):
+        h = torch.tanh(m.first(x) + m.state[0])
+        m.kept.append(h.detach())
+        m.state, m.kept = (h,), m.kept[-2:]
+        m.terms = {"size": h.square().mean()}
+        return m.head(h).square().mean()
+
+    torch.manual_seed(0)
+    layers = {"first": nn.Linear(4, 8), "head": nn.Linear(8, 1)}
+    model, x = Net(forward, state=(torch.zeros(8),), kept=[], **layers), torch.randn(8, 4)
+    twin, precision = copy.deepcopy(model), DOORS[door](model)
+
+    def loss(m):
+        return m(x) + m.terms["size"] + m(x) + m.terms["size"]
+
+    for _ in range(8):
+        precision.backward(lambda: loss(model))
+        loss(twin).backward()
+        for each in (model, twin):
+            each.state = (each.state[0].detach(),)
+    torch.testing.assert_close(model.first.weight.grad, twin.first.weight.grad, rtol=0, atol=0.02)
+    kept, before = model.kept, list(map(id, model.kept))
+    precision.backward(lambda: model(math.nan * x))
+    assert precision.dropped and model.kept is kept and list(map(id, kept)) == before

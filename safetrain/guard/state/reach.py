@@ -90,6 +90,7 @@ class Reach:
         self.variables: dict[tuple[int, str], Variable] = {}  # With the assigned ones.
         self.tensors: list[Tensor] = []  # Parameters and buffers too.
         self.holders: list[Any] = []  # The containers in which one with a graph may be.
+        self.attributes: list[Any] = []  # The values of the modules' own.
         self.lazy: list[nn.Module] = []
         self.is_complete = True  # False if TorchScript keeps some state out of sight.
         self.seen, self._known = set() if seen is None else seen, known
@@ -162,7 +163,9 @@ class Reach:
                 self.holders.append(parameters)  # `functional_call` has put its tensors there.
             self.lazy += [module] if private.is_lazy(attributes) else []
             own = [v for k, v in attributes.items() if k not in _SKIPPED and type(v) not in ATOMS]
-            found += self._held_by(attributes, own) if own else ()
+            if own:
+                found += self._held_by(attributes, own)
+                self.attributes += own
             if any(hooks):  # They may keep their notes on the parameters.
                 self.containers += private.hook_settings(attributes)
                 found += [vars(each) for each in parameters.values() if each is not None]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import marshal
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from itertools import compress, count, repeat
 from typing import Any, NamedTuple
 
@@ -36,7 +36,7 @@ def refresh(engine: Engine, part: nn.Module | None, *, trains: bool = True) -> M
     """``engine.refresh`` before a call, with one reading that also serves ``reach_of``."""
     tree, revision = engine.tree, engine.tree.revision
     modules = list(tree.roots.values()) if part is None else [part]
-    walk = tree.walks.get(tuple(map(id, modules)), (None,))[0]
+    walk = tree.walks.get(tuple(map(id, modules)), _NO_RECORD).walk
     with modes.without_torch_function():
         state = walk and walk.present_state()
         if state:
@@ -62,17 +62,43 @@ def reach_of(
     """
     if state is None:
         key = tuple(map(id, modules))
-        walk, owned = tree.walks.get(key, (None, None))
+        record = tree.walks.get(key, _NO_RECORD)
         with modes.without_torch_function():
-            if walk is None or (state := walk.present_state()) is None:
-                reach = Reach(modules)
-                reading = reach.listing(with_read_only=True).read()
-                walk = Walk(reach, reading)
-                state = walk.state_in(reading)
-                # Containers that each call replaces would be kept alive by their walk.
-                lasts = walk.owned == owned and walk.can_be_kept()
-                tree.walks[key] = walk if lasts else None, walk.owned
+            if (state := record.walk and record.walk.present_state()) is None:
+                state, tree.walks[key] = _walk_anew(modules, record)
     return _CallReach([*others, *private.parametrization_caches()], state)
+
+
+class _Record(NamedTuple):
+    """Of the latest walk of some modules."""
+
+    walk: Walk | None  # If it is worth keeping.
+    owned: bytes  # The ids of what it would keep alive.
+    attributes: frozenset[int]  # The ids of the attributes that are collections of tensors.
+
+
+_NO_RECORD = _Record(None, b"", frozenset())
+
+
+def _walk_anew(modules: Sequence[nn.Module], before: _Record) -> tuple[ModelState, _Record]:
+    """A walk is kept once two in a row have found the same containers.
+
+    So it passes over a collection of tensors that each call replaces, such as an LSTM's state.
+    """
+    reach = Reach(modules)
+    attributes = frozenset(map(id, filter(_has_only_tensors, reach.attributes)))
+    is_unsettled = before.walk is None and before is not _NO_RECORD
+    if replaced := attributes - before.attributes if is_unsettled else frozenset():
+        reach = Reach(modules, replaced)
+    reading = reach.listing(with_read_only=True).read()
+    walk = Walk(reach, reading, replaced)
+    lasts = walk.owned == before.owned and walk.can_be_kept()
+    return walk.state_in(reading), _Record(walk if lasts else None, walk.owned, attributes)
+
+
+def _has_only_tensors(value: Any) -> bool:
+    items = value.values() if type(value) is dict else value
+    return type(value) in (tuple, list, dict) and set(map(type, items)) <= {Tensor, type(None)}
 
 
 class _CallReach(Reach):
@@ -80,6 +106,7 @@ class _CallReach(Reach):
 
     def __init__(self, roots: list[Any], state: ModelState) -> None:
         walk, own = state.walk, state.walk.reach
+        roots += map(state.reading.items.__getitem__, walk.replaced_places)
         super().__init__(roots, own.seen)
         self.reading, self.restored, self.edits = state.reading, walk.restored, walk.edits
         self.version = hash((walk.values, state.kinds))
@@ -99,30 +126,34 @@ class Walk:
     It holds no attribute's tensor, which would stay alive, and no called module, which may own it.
     """
 
-    def __init__(self, reach: Reach, reading: Reading) -> None:
+    def __init__(self, reach: Reach, reading: Reading, replaced: Set[int]) -> None:
         self.reach, self._listing, items = reach, reading.listing, reading.items
         self.restored, self.grouping = reach.own_ids(), Grouping(reach.buffers)
         self.refreshed: object = None  # The modules' classes and the like, as the engine has them.
         self.edits: set[bool] = set()  # For the calls that were looked at: did they change it?
-        kinds = list(map(type, items))
-        found = compress(items, map(issubclass, kinds, repeat(nn.Module)))
-        self.children = list(found)
+        kinds, ids = list(map(type, items)), list(map(id, items))
+        self.children = list(compress(items, map(issubclass, kinds, repeat(nn.Module))))
         # A variable's tensor decides whether a replay puts the variable back.
         pinned = set(map(id, reading.parts[-1]))
         pinned.update(id(x) for each in reach.modules for x in private.members(each)[1].values())
         loose = {id(x) for x in reach.tensors if type(x) is Tensor and not vars(x)} - pinned
-        is_tensor = list(map(loose.__contains__, map(id, items)))
-        loose = set(map(id, compress(items, is_tensor)))  # Not a function's default value.
-        is_number = list(map(_NUMBERS.__contains__, kinds))
+        is_tensor = list(map(loose.__contains__, ids))
+        loose = set(compress(ids, is_tensor))  # Not a function's default value.
         self._tensor_places = list(compress(count(), is_tensor))
-        self._number_places = list(compress(count(), is_number))
-        self._is_fixed = list(map(operator.not_, map(operator.or_, is_tensor, is_number)))
+        self._number_places = list(compress(count(), map(_NUMBERS.__contains__, kinds)))
+        self.replaced_places = list(compress(count(), map(replaced.__contains__, ids)))
+        self._loose_places = self._tensor_places + self.replaced_places
+        self._loose_kinds = list(map(kinds.__getitem__, self._loose_places))
+        self._number_kinds = list(map(kinds.__getitem__, self._number_places))
+        self._is_fixed = [True] * len(items)
+        for place in self._loose_places + self._number_places:
+            self._is_fixed[place] = False
         self._fixed = tuple(compress(items, self._is_fixed))
-        self._number_kinds = list(compress(kinds, is_number))
         reach.seen -= loose
+        reach.attributes.clear()
         reach.tensors, reach.leaves = [x for x in reach.tensors if id(x) not in loose], []
         self._parameters = [each for each in reach.tensors if isinstance(each, nn.Parameter)]
-        tuples = compress(items, map(issubclass, kinds, repeat(tuple)))
+        tuples = compress(self._fixed, map(issubclass, map(type, self._fixed), repeat(tuple)))
         self.owned = cpython.ids((*reach.tensors, *reach.containers, *tuples))
         self._structure = self._hash_structure()
         self._note(reading)
@@ -137,11 +168,12 @@ class Walk:
         if reading is None or reading.key[0] != self._key[0]:
             return None
         # Even at the same address, as one that has been freed may have made room for another.
-        tensors = list(map(reading.items.__getitem__, self._tensor_places))
+        loose = list(map(reading.items.__getitem__, self._loose_places))
         is_short = reach.long and min(map(len, reach.long)) <= LONGEST
-        if is_short or not set(map(type, tensors)) <= {Tensor}:
+        if is_short or list(map(type, loose)) != self._loose_kinds:
             return None
         if reading.key != self._key:
+            tensors = loose[: len(self._tensor_places)]
             if not self._has_same_structure(reading) or any(map(vars, tensors)):
                 return None
             self._note(reading)
