@@ -47,8 +47,9 @@ _BF16 = torch.bfloat16
 # The name of the optimizer to which compact weights and their gradients claim to be fp32.
 _stepping: ContextVar[str | None] = ContextVar("stepping", default=None)
 _trained = WeakIdKeyDictionary()  # The 16-bit weights that have trained, and may be fp32 by now.
+_copies = WeakIdKeyDictionary()  # Their copies, each with its dtype.
 _searched: set[str] = set()  # The user's lines on which a search for copies has found none.
-_CASTS = ("to", "type", "bfloat16", "half")
+_CASTS = ("to", "type", "bfloat16")
 
 
 class CompactTensor(Compact):
@@ -136,6 +137,7 @@ def _adopt_copies(weights: Collection[Tensor]) -> set[int]:
             traced.install()
             each.__class__ = CopiedTensor if type(each) is Tensor else CopiedParameter
             pending.claim(each)
+            _copies[each] = each.dtype
         return set(map(autograd.storage_id, found))
 
 
@@ -290,6 +292,8 @@ def _set_data(func: Function, args: Args, kwargs: Kwargs) -> Any:
             data = bits.narrowed(data, dtype)
         elif is_alike and had_bits and not has_master(data):
             data = bits.narrowed(_replacement(data, tensor), dtype)
+        elif is_plain_half(data):
+            pending.report_loss(data)
         if had_bits and data.dtype is dtype and tensor.requires_grad:
             bits.make_room(data)  # A CUDA graph that is recorded next has to find them.
         return func(tensor, data)
@@ -299,6 +303,8 @@ def _replacement(data: Tensor, present: Tensor) -> Tensor:
     """In fp32. An embedding that is resized keeps the bits of the rows that it had."""
     if data.shape == present.shape:
         return _incoming(data, present)
+    if not present.numel():  # It has been offloaded.
+        pending.report_loss(data)
     common, wide = tuple(map(slice, map(min, data.shape, present.shape))), data.detach().float()
     wide[common] = bits.restored(data.detach()[common], present.detach()[common])
     return wide
@@ -339,7 +345,8 @@ def _shared(func: Function, args: Args, kwargs: Kwargs) -> Any:
 def _to_numpy(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """The array is a copy, so a write to it would be lost."""
     array = _on_masters(func, args, kwargs)
-    array.flags.writeable = not is_compact(args[0])
+    if is_compact(args[0]):
+        array.flags.writeable = False
     return array
 
 
@@ -396,8 +403,9 @@ def _on_masters(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _cast_back(result: Tensor, source: Tensor, wide: Tensor) -> Tensor:
-    """A cast of a weight itself to fp16, as for an export, is meant to round."""
-    if result.dtype is not _BF16 and (is_compact(source) or isinstance(source, nn.Parameter)):
+    """One to fp16 is meant to round, as for an export, unless it may be for an fp16 average."""
+    is_blend = not (is_compact(source) or isinstance(source, nn.Parameter))
+    if result.dtype is not _BF16 and not (is_blend and result.dtype in _copies.values()):
         return result
     bits.store(result, wide.to(result.device))
     _as_compact(result)
@@ -418,6 +426,9 @@ def _traced(func: Function, args: Args, kwargs: Kwargs) -> Any:
         return _untouched(func, args, kwargs)
     if kind == "other" or "out" in kwargs or kwargs.get("max_norm") or kwargs.get("inplace"):
         compiler.break_graph()
+    operands = tensors_in((args, kwargs))
+    if any(type(each) in (CompactTensor, CopiedTensor) for each in operands):
+        compiler.break_graph()  # torch's check of a new graph takes no subclass but a parameter.
     if kind == "like others" and _has_plain_half(args, kwargs):
         return _untouched(func, args, kwargs)
     with without_subclasses():
@@ -460,7 +471,7 @@ _TABLE: dict[Rule, str] = {
         has_names storage_type requires_grad_ detach_ retain_grad register_hook record_stream set_
         register_post_accumulate_grad_hook backward grad result_type __len__ __hash__ __dir__
         _has_compatible_shallow_copy_type _typed_storage _is_view _use_count __setstate__
-        _clear_non_serializable_cached_data
+        _clear_non_serializable_cached_data squeeze_ unsqueeze_ t_ transpose_ as_strided_ resize_
     """,
     _raw: "data_ptr const_data_ptr untyped_storage storage __dlpack__",
     _viewed: """

@@ -106,8 +106,7 @@ class Engine:
         tree = self.tree
         if not is_unchanged and tree.refresh(part):
             self.promote(self.promoted)
-        # A compact weight's low bits go with its memory, which the tree does not follow.
-        if self._stored.get((trains, self.mixed)) != tree.revision or self.storage.is_compact:
+        if self._stored.get((trains, self.mixed)) != tree.revision:
             self.storage.refresh(trains=trains, mixed=self.mixed)
             tree.refresh()  # So that it notices if the user undoes what that has done.
             self._stored[trains, self.mixed], self.device = tree.revision, self.storage.device()

@@ -53,6 +53,8 @@ EDITS = {
     "a cast": lambda p: p.copy_((p + 1e-5).to(p.dtype)),
     "casts": lambda p: setattr(p, "data", (p.float().t() * 1.0001).t().type(p.dtype)),
     "a cast of parts": lambda p: p.copy_(torch.cat([p[:2] + 1e-5, p[2:]]).to(p.device, p.dtype)),
+    "rounded on purpose": lambda p: p.copy_(p.float().half().float()),
+    "reshaped in place": lambda p: p.copy_((2 * p).t_().unsqueeze_(0)[0].t()),
     "normalised": lambda p: p.copy_(F.normalize(p)),
     **{each.__name__: each for each in (assigned, swapped, parked, item_assigned)},
 }
@@ -137,6 +139,21 @@ def test_a_plain_bf16_backup_is_reported_when_training_goes_on_from_it(caplog):
     assert torch.equal(weight, before) and not caplog.text and type(backup) is torch.Tensor
     weight.zero_().copy_(backup)
     assert "keep a backup with weight.detach().clone()" in caplog.text
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_weight_that_comes_back_from_a_plain_buffer_is_reported(index, caplog):
+    weight = list(pair()[0].parameters())[index]
+    buffer = torch.empty(weight.shape, dtype=weight.dtype).copy_(weight.data)
+    weight.data = torch.empty(0, dtype=weight.dtype)
+    weight.data = buffer
+    assert "keep a backup" in caplog.text
+
+
+def test_a_master_goes_through_numpy():
+    compact, plain = (model[0].weight.detach().float() for model in pair())
+    compact.numpy()[0] = plain.numpy()[0] = 1
+    assert torch.equal(compact, plain)
 
 
 def test_safetensors_says_that_it_rounds_until_the_model_is_unwrapped(caplog):

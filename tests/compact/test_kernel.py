@@ -10,7 +10,7 @@ import safetrain
 from safetrain.compact import gradients as sums
 from safetrain.compact import kernels
 from safetrain.compat import flat_graphs
-from tests.compact.rigs import DOORS, Run, error, gradients, masters, network
+from tests.compact.rigs import DOORS, Run, error, gradients, masters, network, pair
 
 
 @pytest.fixture(autouse=True)
@@ -127,3 +127,9 @@ def test_a_sum_of_many_gradients_is_fp32s_to_within_its_last_rounding(monkeypatc
         expected = torch.stack(parts).double().sum(0)
         assert ((total - expected).abs() <= expected * (2**-8 + 2**-12)).all()
     assert counter.frame_count == 1 and not kernels._uncompiled and not bucket[:3].any()
+
+
+def test_a_compiled_function_takes_views_of_weights_and_results_of_them():
+    compiled = torch.compile(lambda x: x.t() @ x, backend="aot_eager")
+    found, expected = ([compiled(x) for x in (m[0].weight.data, 2 * m[0].weight)] for m in pair())
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
