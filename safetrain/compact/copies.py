@@ -13,10 +13,49 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
-from safetrain.compact import pending
-from safetrain.compat import autograd
+from safetrain.compact import callers, pending, traced
+from safetrain.compact.masters import is_rounded
+from safetrain.compat import autograd, modes
 from safetrain.runtime.tensors import HALF, sample, tensors_in
+
+CLASSES: dict[type, type[Tensor]] = {}  # What a copy becomes. `tensors` defines them.
+_trained = WeakIdKeyDictionary()  # The 16-bit weights that have trained, and may be fp32 by now.
+_adopted = WeakIdKeyDictionary()  # Their copies, each with its dtype.
+_searched: set[str] = set()  # The user's lines on which a search has found none.
+
+
+def adopt_copies(weights: Collection[Tensor]) -> None:
+    """These weights are about to train, so their plain 16-bit copies keep low bits from now on.
+
+    A copy takes no more memory until it is edited, and its own model computes as before.
+    """
+    _trained.update(dict.fromkeys(weights))
+    _searched.clear()
+    _adopt(weights)
+
+
+def adopt_later_ones(operands: list[Tensor]) -> None:
+    """A line that blends weights with plain 16-bit values, or casts a blend, may be an average."""
+    is_due = _trained and (line := callers.line()) not in _searched
+    if is_due and _adopt(list(_trained)) <= set(map(autograd.storage_id, operands)):
+        _searched.add(line)
+
+
+def any_in(dtype: torch.dtype) -> bool:
+    return dtype in _adopted.values()
+
+
+def _adopt(weights: Collection[Tensor]) -> set[int]:
+    """Returns the copies' storages. What a pass has made plain is no copy."""
+    with modes.without_torch_function(), torch.no_grad():
+        found = [each for each in find(weights) if not is_rounded(each)]
+        for each in found:
+            traced.install()
+            each.__class__, _adopted[each] = CLASSES[type(each)], each.dtype
+            pending.claim(each)
+        return set(map(autograd.storage_id, found))
 
 
 def find(weights: Collection[Tensor]) -> Iterator[Tensor]:

@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from safetrain import emulation
 from safetrain.compact import bits, callers, copies, pending, saving, traced
@@ -25,7 +24,6 @@ from safetrain.compact.masters import (
     has_master,
     is_compact,
     is_plain_half,
-    is_rounded,
 )
 from safetrain.compat import autograd, compiler, modes, subclasses
 from safetrain.compat.subclasses import without_subclasses
@@ -46,9 +44,6 @@ Rule = Callable[[Function, Args, Kwargs], Any]
 _BF16 = torch.bfloat16
 # The name of the optimizer to which compact weights and their gradients claim to be fp32.
 _stepping: ContextVar[str | None] = ContextVar("stepping", default=None)
-_trained = WeakIdKeyDictionary()  # The 16-bit weights that have trained, and may be fp32 by now.
-_copies = WeakIdKeyDictionary()  # Their copies, each with its dtype.
-_searched: set[str] = set()  # The user's lines on which a search for copies has found none.
 _CASTS = ("to", "type", "bfloat16")
 
 
@@ -117,37 +112,7 @@ def _release(copy: Tensor) -> None:
 COMPACT = (CompactTensor, CompactParameter, CopiedTensor, CopiedParameter)
 # Tensors whose memory is their own, unlike that of a subclass that wraps others.
 ORDINARY = (Tensor, nn.Parameter, *COMPACT)
-
-
-def adopt_copies(weights: Collection[Tensor]) -> None:
-    """These weights are about to train, so their plain 16-bit copies keep low bits from now on.
-
-    A copy takes no more memory until it is edited, and its own model computes as before.
-    """
-    _trained.update(dict.fromkeys(weights))
-    _searched.clear()
-    _adopt_copies(weights)
-
-
-def _adopt_copies(weights: Collection[Tensor]) -> set[int]:
-    """Returns their storages. What a pass has made plain is no copy."""
-    with modes.without_torch_function(), torch.no_grad():
-        found = [each for each in copies.find(weights) if not is_rounded(each)]
-        for each in found:
-            traced.install()
-            each.__class__ = CopiedTensor if type(each) is Tensor else CopiedParameter
-            pending.claim(each)
-            _copies[each] = each.dtype
-        return set(map(autograd.storage_id, found))
-
-
-def _adopt_later_copies(operands: list[Tensor]) -> None:
-    """A line that blends weights with plain 16-bit values, or casts a blend, may be an average."""
-    if _trained and (line := callers.line()) not in _searched:
-        found = _adopt_copies(list(_trained))
-        with without_subclasses():
-            if found <= set(map(autograd.storage_id, operands)):
-                _searched.add(line)
+copies.CLASSES.update({Tensor: CopiedTensor, nn.Parameter: CopiedParameter})
 
 
 @contextlib.contextmanager
@@ -379,7 +344,7 @@ def _on_masters(func: Function, args: Args, kwargs: Kwargs) -> Any:
     with without_subclasses():
         sizes = [each.numel() for each in operands if isinstance(each, Compact)]
         if plain := [x for x in operands if is_plain_half(x) and x.numel() in sizes]:
-            _adopt_later_copies(plain)
+            copies.adopt_later_ones(plain)
         wide_args, wide_kwargs = map_call(masters.widen, args, kwargs)
     if not masters.pairs:
         return _untouched(func, args, kwargs)
@@ -405,11 +370,11 @@ def _on_masters(func: Function, args: Args, kwargs: Kwargs) -> Any:
 def _cast_back(result: Tensor, source: Tensor, wide: Tensor) -> Tensor:
     """One to fp16 is meant to round, as for an export, unless it may be for an fp16 average."""
     is_blend = not (is_compact(source) or isinstance(source, nn.Parameter))
-    if result.dtype is not _BF16 and not (is_blend and result.dtype in _copies.values()):
+    if result.dtype is not _BF16 and not (is_blend and copies.any_in(result.dtype)):
         return result
     bits.store(result, wide.to(result.device))
     _as_compact(result)
-    _adopt_later_copies([])
+    copies.adopt_later_ones([])
     return result
 
 

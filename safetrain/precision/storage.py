@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 from safetrain.compact import optimizers as stepping
 from safetrain.compact import parameters as compact
 from safetrain.compact import resuming, sharding
+from safetrain.compact.copies import adopt_copies
 from safetrain.compact.masters import is_compact
 from safetrain.compact.rounding import rounded
-from safetrain.compact.tensors import adopt_copies
 from safetrain.compat import distributed
 from safetrain.compat.subclasses import without_subclasses
 from safetrain.errors import ConfigError
