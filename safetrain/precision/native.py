@@ -5,6 +5,8 @@ Those can run with no function mode. Whatever is not listed here keeps it.
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -61,9 +63,21 @@ _PROPAGATING = _functions("""
     mul __mul__ __rmul__ add __add__ __radd__ sub __sub__
 """)
 # These turn an inf into a finite number, which is wrong if the overflow was scaled down since.
-SATURATING = _functions("tanh sigmoid hardtanh hardsigmoid relu6 softsign erf atan")
-# And these a +inf. Their -inf is usually a mask.
-SELECTING = _functions("clamp clip clamp_max min minimum amin argmax argmin topk sort argsort")
+# With each is what shows such an inf. Most must pass over the -inf of a mask.
+HIDING: dict[Function, Callable[[Tensor], Tensor]] = {
+    **dict.fromkeys(
+        _functions("tanh sigmoid hardtanh hardsigmoid relu6 softsign erf atan"),
+        functools.partial(torch.linalg.vector_norm, ord=math.inf),
+    ),
+    **dict.fromkeys(
+        _functions("clamp clip clamp_max min minimum amin argmax argmin topk sort argsort"),
+        torch.amax,
+    ),
+    **dict.fromkeys(_FLOORS := _functions("relu relu_ softplus elu exp"), torch.amin),
+}
+# A layer turns an inf into one of either sign for each output, and `_FLOORS` hide only -inf. With
+# this many outputs, all have the same sign by chance once in four billion.
+_WIDE_LAYER = 32
 _FUSED_IF_UNWATCHED = nn.TransformerEncoder, nn.TransformerEncoderLayer  # Outside CUDA.
 
 
@@ -85,8 +99,7 @@ class Learner(Observer):
         self._place = ""
         self._forward: Function | None = None  # Of the latest module to be called.
         self._new: set[int | None] = set()  # The storages that the call has allocated.
-        self._products = WeakIdKeyDictionary()  # Matmuls' results, with their versions.
-        self._bounded = WeakIdKeyDictionary()  # Likewise, those of saturating functions.
+        self._of_narrow_layers = WeakIdKeyDictionary()  # Their results.
         # For a tensor, a token of the one whose inf it would carry, and of the one it inverts.
         self._sources, self._inverted = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._divisors: dict[object, str] = {}  # By source: the module that may hide its inf.
@@ -146,21 +159,16 @@ class Learner(Observer):
         if func in emulation.MATMULS:  # Autocast would make a copy of a weight for each use.
             self._shared.update(id(each) for each in floats if mode.setup.weights.has_copy(each))
             return self._shared.isdisjoint(map(id, floats))
-        if self._checks_outputs and (func in SATURATING or func in SELECTING):
-            # A matmul sums in fp32, so its inf has the right sign and is truly huge.
-            is_exact = (self._products.get(each) == autograd.version(each) for each in floats)
-            return not floats or (func in SATURATING and all(is_exact))
-        return True
+        if not (self._checks_outputs and floats and func in HIDING):
+            return True
+        return func in _FLOORS and floats[0] not in self._of_narrow_layers
 
     def _follow(self, func: Function, kind: str | None, floats: list[Tensor], result: Any) -> bool:
         """True if this divides a tensor by its own norm, or may: an inf then becomes a NaN."""
         if not isinstance(result, Tensor):
             return False
-        if func in SATURATING:
-            self._bounded[result] = autograd.version(result)
-        elif func in emulation.MATMULS and floats:  # Any other input may have been inf already.
-            is_finite = self._bounded.get(floats[0], -1) == autograd.version(floats[0])
-            self._products[result] = autograd.version(result) if is_finite else -1
+        if kind == "layer" and len(floats) > 1 and len(floats[1]) < _WIDE_LAYER:
+            self._of_narrow_layers[result] = True
         if not (kind in ("division", "inverting") or func in _PROPAGATING):
             return False
         sources = {self._sources.setdefault(each, object()) for each in floats}

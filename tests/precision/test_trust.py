@@ -258,6 +258,7 @@ def test_a_first_edit_in_place_is_never_made_twice(gain, door, device):
 HIDING = {
     "a division": lambda m, x: m.last(x / m.first(x).abs().amax()),
     "a tanh after a small factor": lambda m, x: m.last((m.first(x) * (m.scale * 1e-6)).tanh()),
+    "a floor": lambda m, x: F.linear(x, m.last.weight.abs() / -1e4, 999 * m.scale).relu(),
     "a choice": lambda m, x: m.first(x).argmax(-1),
     "a lowest score": lambda m, x: -m.first(x).abs(),
 }
@@ -268,7 +269,7 @@ def test_an_evaluation_finds_an_overflow_that_its_code_hides(name, door, device)
     run = Run(door, device, HIDING[name])
     run.evaluate(steps=HEALTHY_STEPS)
     found, expected = run.evaluate(BEYOND_HALF), run.twin(BEYOND_HALF * run.x).detach()
-    assert "first" in run.guard.promoted and relative_error(found, expected) < 0.01
+    assert run.guard.promoted and relative_error(found, expected) < 0.01
 
 
 def test_a_model_whose_path_keeps_changing_is_seldom_replayed(door, device):

@@ -109,6 +109,7 @@ def modules():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    torch.use_deterministic_algorithms(DEVICE == "cuda", warn_only=True)
     with emulation.forced(native=True):
         outcomes = [*operators(), *modules()]
     print(len(outcomes), "calls", *sorted(set(filter(None, outcomes))), sep="\n")

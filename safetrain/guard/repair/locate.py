@@ -68,10 +68,8 @@ class Watch(Observer):
             sizes = (each.detach().abs().amax() for each in floats_in(args[:2]))
             mode.signals.doubts.extend(size.to(mode.dtype) for size in sizes)
         if mode.trusted is not None:  # Its outputs show any overflow that these do not hide.
-            if func in native.SATURATING or func in native.SELECTING:
-                for each in map(Tensor.detach, floats_in((args, kwargs))):
-                    size = each.amax() if func in native.SELECTING else each.norm(math.inf)
-                    mode.signals.doubts.append(size)
+            if (size_of := native.HIDING.get(func)) is not None:
+                mode.signals.doubts += [size_of(x.detach()) for x in floats_in((args, kwargs))]
             return proceed(func, args, kwargs)
         result = proceed(func, args, kwargs)
         if _may_overflow(mode, func, name, args):
