@@ -50,6 +50,8 @@ class Guard:
     def settle(self, batch: Batch) -> PassResult:
         """Run a batch, repair and audit it, and accept it. Unless it is ``ok``, it is dropped."""
         history = self.history
+        if batch.learns and not batch.parallel.many:
+            batch.snapshot.expect_no_replay()
         try:
             with batch:
                 result = self._run(batch, None)
@@ -64,6 +66,7 @@ class Guard:
                     record.faint_in_a_row = 0
                 is_new = batch.passes > 1 or not history.batches
                 if is_new if batch.is_whole else not history.tally.total:
+                    batch.before_replay()
                     self._count_compiled(batch, result)
                 batch.accept(result)
         except Dropped as dropped:
@@ -101,6 +104,7 @@ class Guard:
 
     def _repair_and_audit(self, batch: Batch, result: PassResult) -> PassResult:
         history, plan_before, repairs = self.history, self.engine.plan, self._repairs()
+        batch.before_replay()
         result = self._repair(batch, result)
         if batch.loss is not None and not result.in_fp32:
             record, repaired = history.record_of(batch), self.engine.plan is not plan_before

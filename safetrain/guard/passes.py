@@ -48,8 +48,8 @@ _FROM_A_REPLAY = (
     "do that before the call."
 )
 _UNSAVED = (
-    "It cannot be replayed, as a module has edited a tensor in place for the first time; that "
-    "module is watched from now on"
+    "It cannot be replayed, as a module has edited a tensor or an array in place for the first "
+    "time; that module is watched from now on"
 )
 
 
@@ -267,6 +267,7 @@ class Batch:
         result = self._fitting_pass(spec)
         if result.failure in (None, Failure.BACKWARD) and not result.doubtful:
             return result
+        self.before_replay()
         router = self.router
         if not (self.ranks.any(bool(router and router.trusted)) and self.replays):
             return result
@@ -277,6 +278,10 @@ class Batch:
         del result
         self.passes -= 1
         return self._fitting_pass(spec)
+
+    def before_replay(self) -> None:
+        if not self.snapshot.contents.copy_data_set():
+            self.replays, self.retries, self.why_no_replay = False, False, _UNSAVED
 
     def _fitting_pass(self, spec: PassSpec) -> PassResult:
         try:

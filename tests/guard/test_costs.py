@@ -4,6 +4,7 @@ import gc
 import sys
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -89,9 +90,10 @@ def test_a_call_of_a_part_costs_the_same_in_a_larger_model(has_grad, cost):
 
 
 @pytest.mark.parametrize("door", DOORS)
-def test_no_loop_over_modules_or_held_tensors_runs_in_python(door, cost):
-    pictures = [torch.zeros(3, 8, 8) for _ in range(1000)]
-    models = Stack(2, pictures[:1]), Stack(2, pictures)
+@pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
+def test_no_loop_over_modules_or_held_pictures_runs_in_python(zeros, door, cost):
+    pictures = [zeros((3, 32, 32)) for _ in range(1000)]
+    models = Stack(2, pictures[:30]), Stack(2, pictures)
     models[1].unused = nn.Sequential(*(nn.Linear(1, 1) for _ in range(50)))
     small, large = (cost(step_of(door, each, each)) for each in models)
     assert large["lines"] == small["lines"]

@@ -56,6 +56,11 @@ KINDS = {
     "class": (lambda: type("Settings", (), {"count": 0}), bump, lambda o: o.count),
     "array of a tensor": (lambda: torch.zeros(2), lambda t: t.numpy().__iadd__(1), torch.sum),
     "many lists": (lambda: [[] for _ in range(1000)], lambda b: b[7].append(1), lambda b: b[7]),
+    "many arrays": (
+        lambda: [np.zeros(100) for _ in range(1000)],
+        lambda b: b[7].__iadd__(1),
+        lambda b: b[7][0],
+    ),
     "slots": (Slotted, bump, lambda o: o.count),
 }
 
@@ -180,3 +185,28 @@ def test_collections_that_each_call_replaces_keep_their_gradients_and_are_put_ba
     kept, before = model.kept, list(map(id, model.kept))
     precision.backward(lambda: model(math.nan * x))
     assert precision.dropped and model.kept is kept and list(map(id, kept)) == before
+
+
+@pytest.mark.parametrize("door", DOORS)
+@pytest.mark.parametrize("replay", ["repair", "audit"])
+@pytest.mark.parametrize("editor", ["nobody", "the call", "its caller"])
+def test_a_late_edit_of_a_data_set_is_never_made_twice(editor, replay, door):
+    def forward(m, x):
+        if editor == "the call" and x[0, 0] > 0:
+            m.pictures[7] += 1
+        return m.head(m.norm(m.first(x))).square().mean()
+
+    torch.manual_seed(0)
+    layers = {"first": nn.Linear(4, 8), "norm": nn.LayerNorm(8), "head": nn.Linear(8, 1)}
+    model = Net(forward, pictures=[np.zeros(100) for _ in range(1000)], **layers)
+    precision, x = DOORS[door](model, audit_every=20 if replay == "audit" else 0), torch.rand(8, 4)
+    for _ in range(15):
+        precision.backward(lambda: model(-x))
+    for step in range(1, 31):
+        if editor == "its caller":
+            model.pictures[7] += 1
+        gain = BEYOND_HALF if replay == "repair" else 1
+        precision.backward(lambda: model(gain * x))
+        assert model.pictures[7][0] == (0 if editor == "nobody" else step)
+    assert precision.summary()["dropped_steps"] == (replay == "repair" and editor != "nobody")
+    assert precision.promoted == (["first"] if replay == "repair" else [])

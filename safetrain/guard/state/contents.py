@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import copy
 import operator
-import random
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-
 from safetrain.compat import modules as private
+from safetrain.guard.state.arrays import set_state, state_of
 from safetrain.guard.state.reach import LONGEST_COPIED, Reach
 from safetrain.runtime.listing import Attributes, Listing, Variable, plain_type
 
@@ -28,7 +26,16 @@ class Contents:
         if reach.long:
             self._copies = [(each, len(each)) for each in filter(_is_too_long, reach.long)]
             self._readings.append(Listing([x for x in reach.long if not _is_too_long(x)]).read())
-        self._states = list(map(_state_of, reach.stateful))
+        self._states = list(zip(reach.stateful, map(state_of, reach.stateful), strict=True))
+        self.uncopied = reach.data_set
+        if self.uncopied and not self.uncopied.is_constant:
+            self.copy_data_set()
+
+    def copy_data_set(self) -> bool:
+        """False if it has changed since it was last copied, perhaps in this call."""
+        data, self.uncopied = self.uncopied, None
+        self._states += data.copy() if data else ()
+        return not data or data.is_constant
 
     def __contains__(self, key: object) -> bool:
         """Whether the container with this id is put back."""
@@ -43,7 +50,7 @@ class Contents:
         now = copy.copy(self)
         now._readings = [each.listing.read() for each in self._readings]
         now._copies = [(each, items_of(each)) for each, _ in self._copies]
-        now._states = list(map(_state_of, self._reach.stateful))
+        now._states = [(each, state_of(each)) for each, _ in self._states]
         return now
 
     def changed(self, *, is_trusted: bool = False) -> list[tuple[Any, Any]]:
@@ -75,8 +82,8 @@ class Contents:
         for module in self._reach.lazy:
             if id(vars(module)) in kept and not private.is_lazy(vars(module)):
                 getattr(module, "reset_running_stats", lambda: None)()
-        for value, state in zip(self._reach.stateful, self._states, strict=True):
-            _set_state(value, state)
+        for value, state in self._states:
+            set_state(value, state)
 
 
 def _is_too_long(container: Any) -> bool:
@@ -131,29 +138,3 @@ def refill(container: Any, items: Any) -> None:
     elif len(container) != len(items) or not all(map(operator.is_, container, items)):
         plain.clear(container)
         (plain.update if plain is set else plain.extend)(container, items)
-
-
-def _state_of(value: Any) -> Any:
-    if isinstance(value, random.Random):
-        return value.getstate()
-    if isinstance(value, torch.Generator) or hasattr(value, "get_state"):
-        return value.get_state()
-    if hasattr(value, "bit_generator"):
-        return value.bit_generator.state
-    return value.tobytes() if _is_small_array(value) else None
-
-
-def _set_state(value: Any, state: Any) -> None:
-    if isinstance(value, random.Random):
-        value.setstate(state)
-    elif hasattr(value, "set_state"):
-        value.set_state(state)
-    elif hasattr(value, "bit_generator"):
-        value.bit_generator.state = state
-    elif state is not None and value.tobytes() != state:
-        value[...] = type(value)(value.shape, value.dtype, state)
-
-
-def _is_small_array(array: Any) -> bool:
-    plain = type(array).__name__ == "ndarray" and not array.dtype.hasobject
-    return plain and array.flags.writeable and array.size <= LONGEST_COPIED

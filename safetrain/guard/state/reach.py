@@ -63,10 +63,11 @@ class Reach:
     """
 
     # If it continues the walk of some modules: what that one's containers hold, the ids of those
-    # that a replay puts back, its buffers in groups, and `Snapshot.version`.
+    # that a replay puts back, its buffers in groups, its `DataSet`, and `Snapshot.version`.
     reading: Reading | None = None
     restored: Collection[int] = ()
     grouping: Grouping | None = None
+    data_set: Any = None
     version = 0
     edits: set[bool]
 

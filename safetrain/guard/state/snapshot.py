@@ -34,6 +34,7 @@ class Snapshot(Observer):
         self.contents, self.buffers = Contents(reach), Buffers(reach.buffers, reach.grouping)
         self._writes = Writes()
         self._counters = autograd.versions(reach.tensors)
+        self._expects_no_replay = False
         self._aliases: Sequence[Tensor] = ()
         self._changed: list[tuple[Any, Any]] | None = None  # Once a pass has been accepted.
         # Equal for two calls if the modules' Python state is, whatever their tensors' values.
@@ -51,6 +52,10 @@ class Snapshot(Observer):
     def follow(self, aliases: Sequence[Tensor]) -> None:
         """A pass gets these in the place of older tensors. They count its writes by themselves."""
         self._aliases = aliases
+
+    def expect_no_replay(self) -> None:
+        """The next pass starts with no copy of the arrays that calls have always left alone."""
+        self._expects_no_replay = True
 
     def has_unsaved_writes(self) -> bool:
         """Whether a tensor has been edited in place, by its version counter, and has no copy."""
@@ -74,6 +79,8 @@ class Snapshot(Observer):
 
     def on_start(self) -> None:
         self._writes.begin()
+        if self.contents.uncopied and not self._expects_no_replay:
+            self.contents.copy_data_set()
 
     def on_result(self, result: Tensor) -> None:
         self._writes.note_fresh(result)
@@ -106,7 +113,7 @@ class Snapshot(Observer):
         return now
 
     def restore(self) -> None:
-        self._changed, self._aliases = None, ()
+        self._changed, self._aliases, self._expects_no_replay = None, (), False
         self.contents.restore()
         self._writes.restore()
         self.buffers.restore()

@@ -5,15 +5,16 @@ from __future__ import annotations
 import marshal
 import operator
 from collections.abc import Iterable, Sequence, Set
-from itertools import compress, count, repeat
+from itertools import compress, count, filterfalse, repeat
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from safetrain.compat import cpython, modes
 from safetrain.compat import modules as private
+from safetrain.guard.state.arrays import DataSet, is_small_array
 from safetrain.guard.state.buffers import Grouping
-from safetrain.guard.state.reach import ATOMS, LONGEST, Reach, is_leaf
+from safetrain.guard.state.reach import ATOMS, LONGEST, LONGEST_COPIED, Reach, is_leaf
 from safetrain.precision.engine import Engine
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.listing import Reading
@@ -109,7 +110,7 @@ class _CallReach(Reach):
         roots += map(state.reading.items.__getitem__, walk.replaced_places)
         super().__init__(roots, own.seen)
         self.reading, self.restored, self.edits = state.reading, walk.restored, walk.edits
-        self.version = hash((walk.values, state.kinds))
+        self.version, self.data_set = hash((walk.values, state.kinds)), walk.data_set
         self.grouping = None if self.buffers else walk.grouping
         self.buffers[:0] = own.buffers
         self.tensors += state.tensors
@@ -131,6 +132,10 @@ class Walk:
         self.restored, self.grouping = reach.own_ids(), Grouping(reach.buffers)
         self.refreshed: object = None  # The modules' classes and the like, as the engine has them.
         self.edits: set[bool] = set()  # For the calls that were looked at: did they change it?
+        self.data_set, arrays = None, list(filter(is_small_array, reach.stateful))
+        if sum(each.size for each in arrays) > LONGEST_COPIED:
+            self.data_set = DataSet(arrays)
+            reach.stateful = list(filterfalse(is_small_array, reach.stateful))
         kinds, ids = list(map(type, items)), list(map(id, items))
         self.children = list(compress(items, map(issubclass, kinds, repeat(nn.Module))))
         # A variable's tensor decides whether a replay puts the variable back.
