@@ -133,12 +133,12 @@ class Learner(Observer):
         self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
     ) -> Any:
         place, agrees = self._place, False
-        if mode.fp32 or modes.function_transforms_active():  # As inside a distribution.
+        if modes.function_transforms_active():
             self.watched.add(place)
             return proceed(func, args, kwargs)
         operands, kind = list(tensors_in((args, kwargs))), operators.classes().get(func)
         floats = [each for each in operands if each.dtype in CASTABLE]
-        is_plain = self._is_plain(mode, func, floats)
+        is_plain = self._is_plain(mode, func, floats) and not mode.fp32  # As in a distribution.
         doubts, notes = len(mode.signals.doubts), _footprint(mode)
         try:
             result = proceed(func, args, kwargs)
