@@ -1,5 +1,6 @@
 """What else takes part in a call and its backward pass: dispatch modes, functions and graphs."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -32,6 +33,11 @@ def compiler_has_cuda_graphs() -> bool:
     manager = require(f"{name}.get_manager", "torch.compile")
     devices = range(torch.cuda.device_count())
     return any(manager(each, create_if_none_exists=False) is not None for each in devices)
+
+
+def sparing_cuda_graphs() -> contextlib.AbstractContextManager[Any]:
+    """Run eagerly if there are any: a further run would overwrite results that the caller holds."""
+    return compiler.eagerly() if compiler_has_cuda_graphs() else contextlib.nullcontext()
 
 
 def ends_a_recomputation(error: BaseException) -> bool:

@@ -51,7 +51,7 @@ def _attempt(run: Callable[[Batch], bool | None], batch: Batch) -> bool | None:
     """None if it runs out of memory. A call that fails otherwise is left to fail for real."""
     try:
         # A FLOP counter or a selective checkpoint around the call expects its operators once.
-        with dispatch.without_dispatch_modes():
+        with dispatch.without_dispatch_modes(), dispatch.sparing_cuda_graphs():
             return run(batch)
     except Exception as error:
         if isinstance(error, SafetrainError) or not is_alive(batch.engine.device):

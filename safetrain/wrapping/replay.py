@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safetrain.compat import autograd, compiler, dispatch
+from safetrain.compat import autograd, dispatch
 from safetrain.guard import gradients
 from safetrain.guard.audit.comparison import TOLERANCE
 from safetrain.guard.gradients import Graph
@@ -93,11 +93,7 @@ class Replay:
         Its graph ends in the first call's leaves if it ``is_cut``, and else joins the caller's.
         """
         leaves = self._leaves if is_cut else {id(x): x for x in self._originals.values()}
-        # A CUDA graph's next run would overwrite the outputs that the caller holds.
-        eagerly = (
-            compiler.eagerly if dispatch.compiler_has_cuda_graphs() else contextlib.nullcontext
-        )
-        with eagerly(), Call(engine, *self._call, leaves) as call:
+        with dispatch.sparing_cuda_graphs(), Call(engine, *self._call, leaves) as call:
             try:
                 yield call
             finally:
