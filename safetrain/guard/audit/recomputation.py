@@ -33,23 +33,19 @@ _peaks: dict[torch.device, tuple[int, int]] = {}  # After the latest audit, and 
 
 @contextlib.contextmanager
 def training_peak(device: torch.device) -> Iterator[int]:
-    """For an audit: the most memory that anything else has needed, if the device keeps count."""
-    if not _keeps_count(device):
-        yield 0
-        return
-    read = torch.get_device_module(device).max_memory_allocated
-    peak = read(device)
+    """For an audit: the most memory that anything else has needed, or 0 if that is not known."""
+    peak = _statistic("max_memory_allocated", device)
     after_audit, before_audit = _peaks.get(device, (None, 0))
     peak = before_audit if peak == after_audit else peak
     yield peak
-    _peaks[device] = read(device), peak
+    _peaks[device] = _statistic("max_memory_allocated", device), peak
 
 
 def trial(batch: Batch, budget: int, plan: Plan, *more: Observer, **options: Any) -> PassResult:
     """``Batch.trial`` in about ``budget`` bytes of the device. With 0, in as few as it can."""
     device = batch.engine.device
     # FSDP frees the weights that a repeated call would read.
-    if _keeps_count(device) and not batch.parallel.sharded:
+    if device.type not in ("cpu", "meta") and not batch.parallel.sharded:
         with contextlib.closing(_Recomputation(device, budget)) as first:
             result = batch.trial(plan, first, *more, **options)
         if result.failure is not Failure.ERROR or not first.has_freed:
@@ -70,10 +66,11 @@ def counted(batch: Batch) -> Tally:
     return tally
 
 
-def _keeps_count(device: torch.device) -> bool:
-    return device.type != "meta" and hasattr(
-        torch.get_device_module(device), "max_memory_allocated"
-    )
+def _statistic(name: str, device: torch.device) -> int:
+    try:
+        return int(getattr(torch.get_device_module(device), name)(device))
+    except (AttributeError, RuntimeError):  # A plugged-in allocator keeps none.
+        return 0
 
 
 class _Recomputation(Observer):
@@ -83,7 +80,7 @@ class _Recomputation(Observer):
         self._device, self._budget, self.has_freed = device, budget, False
 
     def on_start(self) -> None:
-        allocated = torch.get_device_module(self._device).memory_allocated(self._device)
+        allocated = _statistic("memory_allocated", self._device)
         # The other half is for the tensors that backward itself makes.
         self._room, self._kept = (self._budget - allocated) / 2, 0
         self._inputs: weakref.WeakKeyDictionary[Any, weakref.WeakSet[_Value]]  # By storage.
