@@ -54,19 +54,16 @@ def step(optimizer: Any, group: dict[str, Any], weights: list[Tensor]) -> None:
         return
     scale = float(getattr(optimizer, "grad_scale", None) or 1)
     total = sum(sum(map(Tensor.numel, each["params"])) for each in optimizer.param_groups)
-    states = [_state_of(optimizer.state[each], each) for each in weights]
-    foreach.add_(counts := [each["step"] for each in states], 1)
-    rows: dict[tuple[float, torch.device], list[kernels.Row]] = defaultdict(list)
-    lows = list(map(bits.make_room, weights))
-    for weight, low, state, count in zip(
-        weights, lows, states, torch.stack(counts).tolist(), strict=True
-    ):
-        operands = _like(weight, weight.grad), weight, low, state["exp_avg"], state["exp_avg_sq"]
-        rows[count, weight.device].append(kernels.flattened(operands))
-    for (count, device), alike in rows.items():
-        numbers = _numbers(group, scale, int(count), device)
-        kernels.run(update, alike, kernels.piece_of(total), numbers)
-    torch.autograd.graph.increment_version([*weights, *lows])
+    # The compiler tunes its kernel for the first size that it meets.
+    weights = sorted(weights, key=Tensor.numel, reverse=True)
+    foreach.add_(counts := [_count_in(optimizer.state[each]) for each in weights], 1)
+    by_count: dict[tuple[float, torch.device], list[Tensor]] = defaultdict(list)
+    for weight, count in zip(weights, torch.stack(counts).tolist(), strict=True):
+        by_count[count, weight.device].append(weight)
+    for (count, device), alike in by_count.items():
+        rows = (_operands(each, optimizer.state[each]) for each in alike)
+        kernels.run(update, rows, kernels.piece_of(total), _numbers(group, scale, count, device))
+    torch.autograd.graph.increment_version(weights)
     if scale != 1:
         foreach.div_([each.grad for each in weights], scale)
 
@@ -85,14 +82,20 @@ def suits(weight: Tensor) -> bool:
     return weight.dtype is torch.bfloat16 and not is_sparse and kernels.is_dense(weight)
 
 
-def _state_of(state: dict[str, Any], weight: Tensor) -> dict[str, Any]:
-    """The count stays on the host, where it is read without a wait."""
+def _count_in(state: dict[str, Any]) -> Tensor:
+    """It stays on the host, where it is read without a wait."""
     count = state.get("step", 0.0)
     if not (type(count) is Tensor and count.is_cpu and count.dtype is torch.float32):
-        state["step"] = torch.as_tensor(count, dtype=torch.float32, device="cpu")
+        count = state["step"] = torch.as_tensor(count, dtype=torch.float32, device="cpu")
+    return count
+
+
+def _operands(weight: Tensor, state: dict[str, Any]) -> kernels.Row:
     for name in MOMENTS:
         state[name] = _like(weight, state[name]) if name in state else torch.zeros_like(weight)
-    return state
+    torch.autograd.graph.increment_version(low := bits.make_room(weight))
+    moments = state["exp_avg"], state["exp_avg_sq"]
+    return kernels.flattened((_like(weight, weight.grad), weight, low, *moments))
 
 
 def _like(weight: Tensor, tensor: Any) -> Tensor:
@@ -101,7 +104,7 @@ def _like(weight: Tensor, tensor: Any) -> Tensor:
     return tensor if is_alike else torch.empty_like(weight).copy_(tensor)
 
 
-def _numbers(group: dict[str, Any], scale: float, step: int, device: torch.device) -> Tensor:
+def _numbers(group: dict[str, Any], scale: float, step: float, device: torch.device) -> Tensor:
     rate, decay = float(group["lr"]), float(group["weight_decay"])
     beta1, beta2 = map(float, group["betas"])
     is_decoupled = group["decoupled_weight_decay"]

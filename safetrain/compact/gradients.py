@@ -17,7 +17,7 @@ from torch.utils.hooks import unserializable_hook
 
 from safetrain.compact import bits, kernels
 from safetrain.compact.tensors import CompactParameter
-from safetrain.compat import autograd, modes
+from safetrain.compat import autograd, compiler, modes
 
 _KEY = "sums_exactly"
 _LOW = "low_bits_of_sum"
@@ -42,6 +42,7 @@ def _is_ours(hook: Any) -> bool:
     return getattr(hook, "func", None) is _prepare
 
 
+@compiler.never_compile_alone
 def add_(total: Tensor, gradient: Tensor) -> None:
     """``total.add_(gradient)``, for gradients of any kind."""
     with modes.without_torch_function():
@@ -128,6 +129,7 @@ def _is_narrow(gradient: Tensor) -> bool:
     return is_dense and gradient.dtype is torch.bfloat16
 
 
+@compiler.never_compile_alone
 def _prepare(reference: weakref.ref[Tensor], gradient: Tensor | None) -> None:
     """A tensor's hook also runs for ``autograd.grad``, and the user's may follow. A node's is last.
 
@@ -140,6 +142,7 @@ def _prepare(reference: weakref.ref[Tensor], gradient: Tensor | None) -> None:
                 node.metadata[_KEY] = node.register_prehook(functools.partial(_add, reference))
 
 
+@compiler.never_compile_alone
 def _add(reference: weakref.ref[Tensor], given: tuple[Tensor | None]) -> tuple[Tensor] | None:
     """Autograd then adds zeros, and runs the hooks that follow accumulation."""
     with modes.without_torch_function():

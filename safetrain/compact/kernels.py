@@ -59,13 +59,15 @@ def chunks(
     yield from [chunk] if chunk else []
 
 
-def run(function: Callable[..., None], rows: list[Row], piece: int, *numbers: Tensor) -> None:
+def run(function: Callable[..., None], rows: Iterable[Row], piece: int, *numbers: Tensor) -> None:
     """On one device. The function writes to each operand of a row but the first."""
-    limit = min(piece // _LEAST_JOINED, _LARGEST_JOINED)
-    # The compiler tunes its kernel for the first size that it meets.
-    for row in sorted((each for each in rows if _size(each) > limit), key=_size, reverse=True):
-        _call(function, row, piece, numbers)
-    for chunk in chunks((each for each in rows if _size(each) <= limit), _size, piece):
+    limit, small = min(piece // _LEAST_JOINED, _LARGEST_JOINED), []
+    for row in rows:  # The device works on each while the host prepares the next.
+        if _size(row) > limit:
+            _call(function, row, piece, numbers)
+        else:
+            small.append(row)
+    for chunk in chunks(small, _size, piece):
         if len(chunk) == 1:
             _call(function, chunk[0], piece, numbers)
             continue

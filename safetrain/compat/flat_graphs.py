@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from safetrain.compat import compiler
-from safetrain.compat.lookup import require
+from safetrain.compat.lookup import function, require
+
+_FEATURE = "compiling the update of compact weights"
+_dispatch_modes = function("torch._C._len_torch_dispatch_stack", _FEATURE)
 
 
 class FlatGraph:
@@ -16,16 +19,16 @@ class FlatGraph:
     Only that length may change between calls. They run without gradients, and return nothing.
     """
 
-    def __init__(self, function: Callable[..., None]) -> None:
-        self._checked = torch.compile(function, backend=self._compile, dynamic=True, fullgraph=True)
+    def __init__(self, source: Callable[..., None]) -> None:
+        self._checked = torch.compile(source, backend=self._compile, dynamic=True, fullgraph=True)
         self._graph: Callable[..., Any] | None = None
         self._order: list[int] = []  # The graph's inputs, among the arguments and then the length.
         self._arguments: list[Tensor] = []  # During a checked call.
 
     @staticmethod
     def serves(length: int) -> bool:
-        """The compiler treats 0 and 1 apart, and indexes with 32 bits."""
-        return 1 < length < 2**31
+        """The compiler treats 0 and 1 apart, indexes with 32 bits, and refuses a dispatch mode."""
+        return 1 < length < 2**31 and not _dispatch_modes()
 
     def __call__(self, flat: Sequence[Tensor], fixed: Sequence[Tensor]) -> None:
         if self._graph is not None:
@@ -53,6 +56,6 @@ class FlatGraph:
 
 
 def backend() -> Any:
-    lookup = require("torch._dynamo.lookup_backend", "compiling the update of compact weights")
+    lookup = require("torch._dynamo.lookup_backend", _FEATURE)
     # Older versions have no such setting.
     return lookup(getattr(torch.compiler, "get_default_backend", lambda: "inductor")())

@@ -1,16 +1,18 @@
 """Adam's compiled kernel, and compact weights in a compiled model."""
 
+import contextlib
 import logging
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.flop_counter import FlopCounterMode
 
 import safetrain
 from safetrain.compact import gradients as sums
 from safetrain.compact import kernels
 from safetrain.compat import flat_graphs
-from tests.compact.rigs import DOORS, Run, error, gradients, masters, network, pair
+from tests.compact.rigs import DOORS, Run, batch, error, gradients, masters, network, pair
 
 
 @pytest.fixture(autouse=True)
@@ -133,3 +135,18 @@ def test_a_compiled_function_takes_views_of_weights_and_results_of_them():
     compiled = torch.compile(lambda x: x.t() @ x, backend="aot_eager")
     found, expected = ([compiled(x) for x in (m[0].weight.data, 2 * m[0].weight)] for m in pair())
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_sums_and_updates_run_under_a_dispatch_mode_or_in_a_compiled_step(monkeypatch, is_compiled):
+    def step(run):
+        for index in range(2):
+            run.backward(*batch(index))
+        run.optimizer.step()
+
+    use(monkeypatch, lambda graph, _: graph)
+    expected, found = (Run("wrap", network()) for _ in range(2))
+    with contextlib.nullcontext() if is_compiled else FlopCounterMode(display=False):
+        (torch.compile(step, backend="eager") if is_compiled else step)(found)
+    step(expected)
+    assert error(*(masters(x.model) - masters(network()) for x in (found, expected))) < 0.01
