@@ -123,19 +123,20 @@ def test_a_frozen_copy_inside_the_model_follows_it(door):
 
 
 @pytest.mark.parametrize("weights", WEIGHTS)
-def test_a_reference_model_computes_and_trains_as_before(weights):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_reference_model_computes_and_trains_as_before(weights, dtype):
     def trained(model):
-        optimizer = torch.optim.AdamW(model.parameters())
+        optimizer = torch.optim.AdamW(model.parameters(), eps=1e-4)
         model(x).sum().backward()
         optimizer.step()
         return masters(model)
 
-    x = batch(0)[0].bfloat16()
-    expected, after_a_step = network().bfloat16()(x).detach(), trained(network().bfloat16())
-    reference = network().bfloat16()
-    Run("wrap", network().bfloat16(), weights=weights).train(range(1))
+    x = batch(0)[0].to(dtype)
+    expected, after_a_step = network().to(dtype)(x).detach(), trained(network().to(dtype))
+    reference = network().to(dtype)
+    Run("wrap", network().to(dtype), weights=weights).train(range(1))
     for call in (reference, torch.compile(reference, backend="aot_eager", fullgraph=True)):
-        assert call(x).dtype is torch.bfloat16 and torch.equal(call(x), expected)
+        assert call(x).dtype is dtype and torch.equal(call(x), expected)
     assert torch.equal(trained(reference), after_a_step)
     assert all(type(each) is nn.Parameter for each in reference.parameters())
 

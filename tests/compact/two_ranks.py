@@ -173,7 +173,10 @@ def masters_of_promoted(door, dtype, **policy):
     with torch.no_grad(), contextlib.nullcontext() if door == "wrap" else guard.autocast():
         found = model(x)
     assert error(found, expected.detach()) < 0.05
-    backward(lambda: model(x[:1]).sum() + model(x[1:]).sum())
+    for is_last in (False, True):
+        model.set_requires_gradient_sync(is_last or door != "wrap")
+        model.blocks[1].unshard()
+        backward(lambda: model(x[:1]).sum() / 2 + model(x[1:]).sum() / 2)
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
         assert error(ours.grad.full_tensor(), theirs.grad) < 0.1
     assert seen == {(torch.float32, dtype)}
