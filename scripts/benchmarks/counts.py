@@ -21,6 +21,12 @@ from contenders import CONTENDERS, Plain
 from networks import Workload
 
 SETTLED = 3  # Steps, after which the loss scale and the optimizer's state exist.
+LARGE_BATCHES: dict[str, Callable[[], tuple[torch.Tensor, ...]]] = {
+    "edsr": lambda: (torch.rand(8, 3, 24, 24), torch.rand(8, 3, 48, 48)),
+    "transformer": lambda: (torch.randint(4, (128, 8)), torch.randint(4, (1024,))),
+    "resnet": lambda: (torch.randn(64, 3, 16, 16), torch.randint(10, (64,))),
+    "rssm": lambda: (*torch.randn(2, 8, 512, 4), torch.rand(8, 512) < 0.02),
+}
 
 
 def settled(name: str, workload: Workload, **options: int) -> Plain:
@@ -58,6 +64,27 @@ def peak_bytes(name: str, *, audited: bool) -> int:
     return torch.cuda.max_memory_allocated() - idle
 
 
+def in_an_audit(kind: str, model: str, name: str) -> int:
+    """In an audited step. torch.amp has none, so its step is a usual one."""
+    options = {"audit_every": 1} if name in console.DOORS else {}
+    contender = settled(name, workloads.build(model, "tiny", device="cuda"), **options)
+    with simulated_cuda.counting() as counts:
+        contender.step()
+    return counts[kind].total()
+
+
+def peak_in_audits(model: str, name: str) -> int:
+    """From the first step on, with a batch so large that the activations outweigh the weights."""
+    gc.collect()
+    idle = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    workload = workloads.build(model, "tiny", depth=2)
+    workload.batch = LARGE_BATCHES[model]()
+    options = {"audit_every": 1} if name in console.DOORS else {}
+    settled(name, workload.to("cuda"), **options)
+    return torch.cuda.max_memory_allocated() - idle
+
+
 def print_counts(model: str, figure: str, count: Callable[[str], int], *, ratio: bool) -> None:
     amp, ours = count("amp-fp16"), map(count, console.DOORS)
     cells = (f"{each / amp:.2f} ({each:,})" if ratio else each for each in ours)
@@ -69,9 +96,12 @@ def main(models: list[str]) -> None:
         "launches in a step": functools.partial(in_a_step, "launch"),
         "waits in a step": functools.partial(in_a_step, "sync"),
         "waits in an evaluation call": waits_in_evaluation,
+        "launches in an audited step": functools.partial(in_an_audit, "launch"),
+        "waits in an audited step": functools.partial(in_an_audit, "sync"),
+        "peak bytes in audits of a large batch": peak_in_audits,
     }
     for figure, count in figures.items():
-        ratio = figure.startswith("launches")  # torch.amp may have no waits to divide by.
+        ratio = not figure.startswith("waits")  # torch.amp may have none to divide by.
         for model in models:
             print_counts(model, figure, functools.partial(count, model), ratio=ratio)
     for audited in (False, True):

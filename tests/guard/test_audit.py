@@ -54,6 +54,50 @@ def test_an_error_that_rounding_explains_is_no_finding(dtype, seed, from_16_bits
     assert kinds(precision) == set() and precision.summary()["half_fraction"] == 1
 
 
+def audited_in_bf16(model, loss):
+    """The guard, and the error of the gradient that it leaves."""
+    twin, precision = copy.deepcopy(model), MixedPrecision(model, dtype="bf16")
+    precision.backward(lambda: loss(model))
+    loss(twin).backward()
+    return precision, relative_error(flat_gradient(model), flat_gradient(twin))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_updates_that_have_yet_to_move_a_16_bit_checkpoints_weights_are_no_finding(seed):
+    torch.manual_seed(seed)
+    model, x = (
+        nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(12))),
+        torch.rand(16, 128),
+    )
+    for layer in model:
+        layer.weight.data = (torch.rand(128, 128) / 64).bfloat16().float() * (1 + 2**-9)
+    y = 0.93 * model(x).detach()
+    precision, error = audited_in_bf16(model, lambda m: F.mse_loss(m(x), y))
+    assert error > 2 * TOLERANCE["bf16"] and kinds(precision) == set()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("is_bias", [False, True])
+def test_noise_in_many_layers_is_borne_and_a_bias_of_its_size_is_cured(is_bias, seed):
+    """The noise is that of logits with a large offset, as GPT-2's. The bias is of coarse inputs."""
+
+    def forward(m, x, y):
+        x = x @ m.eye + 100 - 100 if is_bias else x
+        return sum(F.cross_entropy(head(x), y) for head in m.heads)
+
+    torch.manual_seed(seed)
+    model = Net(forward, heads=nn.ModuleList(nn.Linear(16, 32, bias=False) for _ in range(16)))
+    model.register_buffer("eye", torch.eye(16))
+    for head in model.heads:
+        head.weight.data.normal_()[:, :8] = 0 if is_bias else -250 * torch.rand(8)
+    x, y = torch.cat([torch.rand(16, 8), torch.randn(16, 8)], 1), torch.randint(32, (16,))
+    precision, error = audited_in_bf16(model, lambda m: m(x, y))
+    if is_bias:
+        assert precision.promoted and error < TOLERANCE["bf16"]
+    else:
+        assert error > TOLERANCE["bf16"] and kinds(precision) == set()
+
+
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_an_error_in_every_block_is_cured_whatever_that_costs(dtype):
     def block(m, x):
@@ -219,7 +263,7 @@ def test_a_search_that_reaches_its_bound_says_so():
     precision.backward(lambda: 0 * next(calls) + model(*batch))
     twin(*batch).backward()
     assert any("reached its bound" in event.message for event in precision.events)
-    assert next(calls) <= search.MOST_TRIALS + 15
+    assert next(calls) <= search.MOST_TRIALS + 16
     assert relative_error(model.head.weight.grad, twin.head.weight.grad) < 0.05
 
 

@@ -14,7 +14,8 @@ import torch
 from safetrain.errors import SafetrainError
 from safetrain.guard import gradients, messages
 from safetrain.guard.audit import cure
-from safetrain.guard.audit.comparison import MOSTLY_WRONG, Comparison, Errors, Trial
+from safetrain.guard.audit.comparison import MOSTLY_WRONG, Comparison, Trial
+from safetrain.guard.audit.errors import Errors
 from safetrain.guard.audit.measuring import Measured, Passes
 from safetrain.guard.audit.observers import Census
 from safetrain.guard.audit.recomputation import training_peak
@@ -103,7 +104,7 @@ class _Audit:
             error = comparison.reference.error
             cause = f"raised {quoted(error)}" if error else "is not finite"
             return self.skipped(f"replays the batch in fp32, which {cause}")
-        trial = Trial(found.result, errors)
+        trial = Trial(found, errors)
         # So far it may be another dropout mask, a compiler's order, or a near tie.
         if errors.excess(comparison.tolerated) > usual:
             trial = comparison.fitting_trial(self._engine.plan, scale)
@@ -126,7 +127,7 @@ class _Audit:
         return self._demotions(comparison, trial.result.scale, excess)
 
     def _examine(self, comparison: Comparison, trial: Trial, excess: float) -> list[Finding]:
-        """Nothing, if rounding explains the error and it has no local cause."""
+        """Nothing, if the error has no local cause and is rounding's usual noise."""
         batch, outcome, tolerated = self._batch, self.outcome, comparison.tolerated
         outcome.error = outcome.incurable = 0.0
         if comparison.trial(comparison.plan, 1.0).errors.excess(tolerated) > excess / _RENEWED:
@@ -136,13 +137,14 @@ class _Audit:
             return [Finding(Verdict.SCALE_TOO_LOW, higher)]
         errors, limits = trial.errors, comparison.explained(trial.errors)
         is_explained = errors.excess(limits) <= 1
-        is_bearable = is_explained and max(errors.gradient, errors.outputs) < MOSTLY_WRONG
+        is_mostly_right = max(errors.gradient, errors.outputs) < MOSTLY_WRONG
         if not is_explained and (names := _no_longer_linear(batch, trial.result.scale)):
             return [Finding(Verdict.NOT_LINEAR, trial.result.scale, functions=names)]
-        found = cure.find_local(
-            comparison, trial, [] if is_bearable else cure.negligible(comparison)
-        )
-        if is_explained and found is None:
+        free = [] if is_explained and is_mostly_right else cure.negligible(comparison)
+        found = cure.find_local(comparison, trial, free)
+        if found is None and (
+            is_explained or (is_mostly_right and comparison.is_noise(trial, limits))
+        ):
             outcome.incurable = excess if excess > cure.GROSS else 0.0
             return []
         found = found or cure.find(comparison, trial, cure.candidates(comparison), limits)

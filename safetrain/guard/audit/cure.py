@@ -8,7 +8,8 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from safetrain.guard.audit.comparison import Comparison, Errors, Trial
+from safetrain.guard.audit.comparison import Comparison, Trial
+from safetrain.guard.audit.errors import Errors
 from safetrain.guard.repair import search
 from safetrain.guard.repair.locate import Site
 
