@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from safetrain.capture.steps import Capturable, Graphs
+from safetrain.compat import compiler
 from safetrain.compat.optimizers import innermost
 from safetrain.errors import ConfigError
 from safetrain.guard.autocast import Autocast, AutocastGuard
@@ -94,6 +95,7 @@ class MixedPrecision(Controls):
                 functools.partial(_after_step, weakref.ref(self._guard), index)
             )
 
+    @compiler.never_compile_alone
     def backward(
         self,
         fn_or_loss: Callable[[], Any] | Tensor,
@@ -106,6 +108,8 @@ class MixedPrecision(Controls):
         A function returns a loss or ``(loss, extras)``, and may be called several times. A loss
         from ``autocast()`` cannot be replayed. A dropped batch gives a non-finite loss.
         """
+        if torch.compiler.is_dynamo_compiling():
+            compiler.break_graph("compile the model or the loss, and not the call to backward()")
         if inputs is not None and not isinstance(inputs, Tensor):
             inputs = list(inputs)
         engine, blocks = self._engine, self._blocks

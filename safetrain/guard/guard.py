@@ -145,6 +145,8 @@ class Guard:
         return True
 
     def _audit(self, batch: Batch, result: PassResult) -> PassResult:
+        self.engine.trust.renew()  # Under `wrap`, the real pass follows.
+        has_trusted = batch.ranks.any(bool(batch.router and batch.router.trusted))
         # A FLOP counter around the batch is to see its operators once.
         with dispatch.without_dispatch_modes(), batch.aside(result):
             outcome = audit.audit(batch, self.history, result)
@@ -159,6 +161,9 @@ class Guard:
         self.audits += batch.differentiates and all(
             finding.verdict is not Verdict.UNAUDITED for finding in findings
         )
+        if has_trusted and outcome.needs_evidence:  # The findings are of a watched pass.
+            result.gradients.clear()
+            result = self._repair(batch, self._run(batch, result.scale))
         for finding in findings:
             latest, result = result, RESPONSES[finding.verdict](self, batch, finding, result)
             if result is not latest:

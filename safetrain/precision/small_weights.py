@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +19,8 @@ from safetrain.runtime.tensors import Args, Function
 
 # A GPU casts this many elements in about the 5 microseconds that the host takes to launch that.
 _LARGEST = 2**22
+# In eighths, the 16-bit gradients add 6% to the fp32 ones' memory. Less than 128 kB is no matter.
+_PARTS, _LEAST_PART = 8, 2**16
 _FORWARDS = {kind: kind.forward for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)}
 _weight_and_bias = operator.itemgetter("weight", "bias")
 
@@ -74,8 +78,23 @@ class _CopyTogether(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         is_plain = set(map(type, gradients)) == {Tensor} and not torch.is_grad_enabled()
         if is_plain and not autograd.is_batched(gradients[0]):
-            return None, *_cast(gradients, torch.float32)
+            return None, *_widened(gradients)
         return None, *(None if each is None else each.float() for each in gradients)
+
+
+def _widened(gradients: Sequence[Tensor]) -> list[Tensor]:
+    """Autograd holds them all until the last is cast, so many are cast and freed in parts."""
+    with modes.without_torch_function():
+        ends = list(itertools.accumulate(map(Tensor.numel, gradients)))
+        size, start, found = max(ends[-1] // _PARTS, _LEAST_PART), 0, []
+        while start < len(gradients):
+            stop = bisect.bisect_left(ends, size + (start and ends[start - 1])) + 1
+            found += _cast(gradients[start:stop], torch.float32)
+            for each in gradients[start:stop] if stop < len(gradients) else ():
+                if each.ndim > 1:  # A bias's may be the layer's own incoming gradient.
+                    autograd.base(each).data = each.data = each.new_empty(0)
+            start = stop
+    return found
 
 
 def _cast(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:

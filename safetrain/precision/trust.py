@@ -40,6 +40,7 @@ class Record:
     # For each path through the code: how many autograd nodes and hooks it makes.
     paths: set[tuple[int, int]] = field(default_factory=set)
     calls: int = 0
+    renewals: int = 0  # The model's, when it was last learnt from.
     lessons: int = QUIET_CALLS + 1  # Calls that are still to be learnt from.
     pause: int = 0  # Calls that are to be watched after those, and not learnt from.
     penalty: int = 0  # The pause after a surprise. It keeps their replays to a few percent.
@@ -51,11 +52,11 @@ class Trust:
 
     records: dict[Hashable, Record] = field(default_factory=dict)
     shared: set[int] = field(default_factory=set)  # The ids of weights that several calls read.
+    renewals: int = 0
 
     def renew(self) -> None:
         """Have the next call of each kind watched."""
-        for record in self.records.values():
-            record.lessons = record.lessons or 1
+        self.renewals += 1
 
 
 class Router:
@@ -93,7 +94,8 @@ class Router:
             if (record := self._record_of(mode, place, args, kwargs)) is None:
                 return forward(*args, **kwargs)
             record.calls += 1
-            if record.lessons or record.calls % PERIOD == 0 or not self._trusts:
+            is_due = record.calls % PERIOD == 0 or record.renewals != self._trust.renewals
+            if record.lessons or is_due or not self._trusts:
                 return self._learn(mode, record, place, functools.partial(forward, *args, **kwargs))
             if record.pause:
                 record.pause -= 1
@@ -139,7 +141,7 @@ class Router:
         self, mode: PrecisionMode, record: Record, place: str, call: Callable[[], Any]
     ) -> Any:
         trust, before = self._trust, _counters()
-        shared = len(trust.shared)
+        shared, record.renewals = len(trust.shared), trust.renewals
         learner = Learner(trust.shared, self._is_saved, checks_outputs=self._checks_outputs)
         mode.route = learner.route
         with mode.observed_by(learner):

@@ -167,3 +167,14 @@ def test_a_parameter_that_a_graph_updates_moves_once_and_not_for_a_bad_batch(upd
     for gain in (1, math.nan):
         rig.precision.backward(lambda gain=gain: rig.loss(gain, model=model))
     assert rig.precision.dropped and codes.tolist() == [1, 1]
+
+
+def test_a_compiled_step_around_backward_stays_in_16_bits():
+    rig = Rig()
+
+    @torch.compile(backend="aot_eager")
+    def step(x):
+        rig.precision.backward(lambda: 0.1 * (rig.model(x) - rig.y).square().mean())
+
+    step(rig.x)
+    assert 1e-5 < rig.gradient_error(weight=0.1) < 0.01 and not rig.precision.events

@@ -294,3 +294,28 @@ def test_a_replaced_forward_is_never_passed_over(door, device):
         model.first.forward = lambda x, layer=model.first: F.linear(x, layer.weight, layer.bias) * 2
     run.train()
     assert run.error() < 0.01
+
+
+def test_an_audit_gives_its_batch_the_table(door, device):
+    """Nothing else shows a number that the code reads from a tensor."""
+
+    def forward(m, x):
+        factor = 1e-9 if is_odd(x) else 0.5
+        return m.last(m.first(x) * factor * m.scale / factor)
+
+    run = Run(door, device, forward, audit_every=HEALTHY_STEPS + 1)
+    run.train(steps=HEALTHY_STEPS)
+    for _ in range(2):
+        run.train(-1.0)
+        assert run.error(-1.0) < 0.01 and not run.guard.promoted
+
+
+def test_many_small_weights_get_their_own_gradients(door, device):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(200, 200, bias=bool(i % 2)) for i in range(7))).to(device)
+    guard, x, found = door(model, audit_every=0), torch.randn(200, device=device), []
+    for _ in range(8):
+        model.zero_grad()
+        guard.backward(lambda: model(x).float().square().sum() / 100)
+        found.append(flat_gradient(model))
+    assert torch.equal(found[2], found[-1])
