@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import random
 import weakref
 
@@ -155,6 +156,10 @@ STATEMENTS = [
     lambda m, x, earlier: m.layer(x).relu_(),
     lambda m, x, earlier: m.norm(x).add_(earlier),
     lambda m, x, earlier: F.dropout(x, 0.3).tanh(),
+    lambda m, x, earlier: F.rrelu(x, training=True),
+    lambda m, x, earlier: F.scaled_dot_product_attention(
+        x[None], x[None], earlier[None], None, 0.2
+    )[0],
     lambda m, x, earlier: x * earlier.sigmoid(),
     lambda m, x, earlier: torch.cat(x.chunk(2, 1)[::-1], 1).T.contiguous().T.cos(),
     lambda m, x, earlier: (x * random.random()).unsqueeze_(0).softmax(-1)[0],
@@ -203,3 +208,31 @@ def test_recomputation_gives_the_same_bits_and_leaves_nothing(seed, monkeypatch)
     finally:
         gc.enable()
     assert same and all(same) and len(repeats) > 4
+
+
+_calls = itertools.count()
+
+
+@torch.library.custom_op("cases::mask_by_a_counter", mutates_args=())
+def mask_by_a_counter(x: torch.Tensor) -> torch.Tensor:
+    """As a kernel with a generator of its own, which the model seeds in each call."""
+    return x * (next(_calls) % 3)
+
+
+mask_by_a_counter.register_autograd(lambda context, gradient: gradient)
+
+
+@pytest.mark.parametrize("door", DOORS)
+def test_a_kernel_that_cannot_be_repeated_raises_no_alarm(door, monkeypatch):
+    def forward(m, x):
+        globals()["_calls"] = itertools.count(1)
+        for layer in m.layers:
+            x = x + layer(mask_by_a_counter(x)).tanh()
+        return x
+
+    torch.manual_seed(0)
+    model = Net(forward, layers=nn.ModuleList(nn.Linear(8, 8) for _ in range(10))).cuda()
+    monkeypatch.setattr(recomputation, "_statistic", lambda name, device: 0)
+    precision, x = DOORS[door](model), torch.randn(64, 8).cuda()
+    precision.backward(lambda: model(x).square().mean() / 64)
+    assert {event.kind for event in precision.events} <= {"rescaled"}

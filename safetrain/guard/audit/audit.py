@@ -123,7 +123,10 @@ class _Audit:
         elif excess <= _RENEWED * outcome.incurable:
             outcome.incurable = min(outcome.incurable, excess)
         elif findings := self._examine(comparison, trial, excess):
-            return findings
+            if not (passes.recomputes and _is_misled_by_recomputation(comparison, excess)):
+                return findings
+            passes.recomputes, outcome.error, outcome.incurable = False, 0.0, 0.0
+            return self._compare(passes, found)
         return self._demotions(comparison, trial.result.scale, excess)
 
     def _examine(self, comparison: Comparison, trial: Trial, excess: float) -> list[Finding]:
@@ -195,6 +198,13 @@ class _Audit:
                 self.outcome.still_needed += group
         sites = [Site(due[pattern]) for pattern in released]
         return [Finding(Verdict.HEADROOM, sites=sites)] if sites else []
+
+
+def _is_misled_by_recomputation(comparison: Comparison, excess: float) -> bool:
+    """A kernel may keep state that no repeated call restores, so a finding needs a plain pass."""
+    with torch.autograd.graph.save_on_cpu():  # Nothing is recomputed under it.
+        plain = comparison.trial(comparison.plan, 1.0)
+    return plain.result.ok and plain.errors.excess(comparison.tolerated) > excess / _RENEWED
 
 
 def _no_longer_linear(batch: Batch, scale: float) -> list[str]:

@@ -36,7 +36,7 @@ class Passes:
 
     def __init__(self, batch: Batch, peak: int) -> None:
         self.batch, self._project, parallel = batch, Projection(), batch.parallel
-        self._peak = peak
+        self._peak, self.recomputes = peak, batch.differentiates and recomputation.applies_to(batch)
         # DDP and FSDP have to find the gradients in `.grad`. A wrapped call's never get there.
         is_alone = not (parallel.reduces_in_place or parallel.sharded)
         frees = is_alone and batch.differentiates and batch.is_whole
@@ -54,12 +54,12 @@ class Passes:
         return Measured(dataclasses.replace(result, gradients={}, output=None), sketches, values)
 
     def run(self, plan: Plan, scale: float, *observers: Observer, probe: bool = False) -> Measured:
-        batch = self.batch
-        trial = functools.partial(
-            recomputation.trial, batch, self._peak, plan, backward=batch.differentiates
-        )
+        batch, trial = self.batch, self.batch.trial
+        if self.recomputes:
+            trial = functools.partial(recomputation.trial, batch, self._peak)
+        options = {"scale": scale, "probe": probe, "backward": batch.differentiates}
         with Sketcher(self._project, self._freed.values()).attached() as sketcher:
-            measured = self.measure(trial(*observers, sketcher, scale=scale, probe=probe))
+            measured = self.measure(trial(plan, *observers, sketcher, **options))
         if sketcher.in_parts:
             self._freed = {key: x for key, x in self._freed.items() if key not in sketcher.in_parts}
             return self.run(plan, scale, *observers, probe=probe)

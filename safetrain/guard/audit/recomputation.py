@@ -43,14 +43,17 @@ def training_peak(device: torch.device) -> Iterator[int]:
 
 def trial(batch: Batch, budget: int, plan: Plan, *more: Observer, **options: Any) -> PassResult:
     """``Batch.trial`` in about ``budget`` bytes of the device. With 0, in as few as it can."""
-    device = batch.engine.device
-    # FSDP frees the weights that a repeated call would read.
-    if device.type not in ("cpu", "meta") and not batch.parallel.sharded:
-        with contextlib.closing(_Recomputation(device, budget)) as first:
+    if applies_to(batch):
+        with contextlib.closing(_Recomputation(batch.engine.device, budget)) as first:
             result = batch.trial(plan, first, *more, **options)
         if result.failure is not Failure.ERROR or not first.has_freed:
             return result
     return batch.trial(plan, *more, **options)
+
+
+def applies_to(batch: Batch) -> bool:
+    """FSDP frees the weights that a repeated call would read."""
+    return batch.engine.device.type not in ("cpu", "meta") and not batch.parallel.sharded
 
 
 def counted(batch: Batch) -> Tally:
@@ -204,7 +207,7 @@ class _Call(NamedTuple):
     fp32: bool
     is_table_on: bool
     device: torch.device
-    random_state: Tensor
+    random_state: tuple[Tensor, Tensor]
     operands: list[_Value]
     results: list[_Value]
 
@@ -214,15 +217,15 @@ class _Call(NamedTuple):
         operands = map(tensors.__getitem__, self.operands)
         saved: list[Tensor] = []
         call = self.func, *map_call(lambda _: next(operands), *self.template)
-        generators, present = torch.get_device_module(self.device), _random_state(self.device)
-        generators.set_rng_state(self.random_state, self.device)
+        present = _random_state(self.device)
+        _set_random_state(self.random_state, self.device)
         with (
             torch.enable_grad(),
             table(self.mode, on=self.is_table_on),
             saved_tensors_hooks(lambda each: saved.append(each.detach()), lambda _: _OPERAND),
         ):
             result = call_in_scope(self.mode, self.fp32, self.proceed, call, {})
-        generators.set_rng_state(present, self.device)
+        _set_random_state(present, self.device)
         tensors.update(zip(self.results, tensors_in(result), strict=True))
         return [saved.pop(0) for _ in range(len(saved))]  # The new graph holds that list.
 
@@ -283,8 +286,14 @@ class _Segment:
                     tensors.pop(value, None)
 
 
-def _random_state(device: torch.device) -> Tensor:
-    return torch.get_device_module(device).get_rng_state(device)
+def _random_state(device: torch.device) -> tuple[Tensor, Tensor]:
+    """The host's too, from which some kernels are seeded."""
+    return torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_random_state(state: tuple[Tensor, Tensor], device: torch.device) -> None:
+    torch.set_rng_state(state[0])
+    torch.get_device_module(device).set_rng_state(state[1], device)
 
 
 def _view(tensor: Tensor) -> tuple[Any, ...]:
