@@ -156,6 +156,8 @@ class Learner(Observer):
 
     def _is_plain(self, mode: PrecisionMode, func: Function, floats: list[Tensor]) -> bool:
         """False for a call whose operands need the mode, whatever dtype it computes in."""
+        if is_on(mode.device) and torch.get_autocast_dtype(mode.device) is not mode.dtype:
+            return False  # The table does not follow a block of the model's own.
         if func in emulation.MATMULS:  # Autocast would make a copy of a weight for each use.
             self._shared.update(id(each) for each in floats if mode.setup.weights.has_copy(each))
             return self._shared.isdisjoint(map(id, floats))

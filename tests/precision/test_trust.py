@@ -155,7 +155,16 @@ def _gaussian():
     return Net(forward, mean=nn.Linear(8, 8), spread=nn.Linear(8, 8))
 
 
+def _with_a_block():
+    def forward(m, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return m.last(m.first(x))
+
+    return Net(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8))
+
+
 MODELS = {
+    "own autocast block": _with_a_block,
     "transformer": _transformer,
     "convolutions": _convolutions,
     "recurrent": _recurrent,
