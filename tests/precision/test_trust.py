@@ -200,6 +200,18 @@ def test_trusted_steps_have_the_bits_of_watched_ones(name, door, device, monkeyp
     assert events == expected_events
 
 
+def test_a_models_own_block_changes_no_dtype(door, device):
+    seen = Modes()
+
+    def forward(m, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            seen.seen.append((hidden := m.first(x)).dtype)
+        return hidden
+
+    Run(door, device, forward, audit_every=0).train(steps=8)
+    assert set(seen.seen) == {torch.float16}
+
+
 def _late(fault):
     return lambda m, x: m.last(fault(m.first(x)) if is_odd(x) else m.first(x))
 

@@ -103,7 +103,8 @@ def layer(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> An
     args = (x, weight, bias, *args[3:])
     if mode.hooks["on_matmul"] or not emulation.has_native(mode.device, mode.dtype):
         return _counted(mode, func, args, kwargs)
-    result = func(*args)  # Autocast finds nothing left to do.
+    with modes.without_autocast():  # A block of the model's own may name another dtype.
+        result = func(*args)
     for hook in mode.hooks["on_result"]:
         hook(result)
     return result
