@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,7 @@ _CONVERTED = _functions("""
     prelu embedding_bag pad constant_pad_nd index_copy max_pool3d max_pool3d_with_indices
     adaptive_max_pool3d adaptive_max_pool3d_with_indices instance_norm
 """)
+_PROMOTING = _functions("cat concat concatenate stack")  # As when a cache of keys is in fp32.
 _UNCONVERTED = {"conversion", "embedding", "method", "aliasing", "editing"}
 _SAME_DTYPE = {"activation", "dropout", "narrow", "joining"}
 _ARITHMETIC = {"arithmetic", "multiplication", "division", "ordering"}
@@ -93,7 +95,8 @@ class Learner(Observer):
     ) -> None:
         self.seen: set[str] = set()
         self.watched: set[str] = set()
-        self.small_layers: set[str] = set()  # Those whose weights could be cast before the call.
+        self._layers: dict[str, list[int]] = {}  # The small ones, with their weights' ids.
+        self._uses: Counter[int] = Counter()  # Of each parameter, in the graph.
         self._edits_a_weight = False
         self._shared, self._is_saved, self._checks_outputs = shared, is_saved, checks_outputs
         self._place = ""
@@ -119,7 +122,11 @@ class Learner(Observer):
             self._place, self._forward = outer, None
             if not outer:
                 self.watched.update(self._divisors.values())
-                self.small_layers = set() if self._edits_a_weight else self.small_layers
+
+    def small_layers(self) -> set[str]:
+        """Those whose weights can be cast first. A tied one's sum would get another order."""
+        layers = {} if self._edits_a_weight else self._layers
+        return {place for place, ids in layers.items() if all(self._uses[x] == 1 for x in ids)}
 
     def before_write(self, target: Tensor) -> None:
         if _storage(target) not in self._new and not self._is_saved(target):
@@ -147,10 +154,12 @@ class Learner(Observer):
             agrees = agrees and (is_shown or len(mode.signals.doubts) == doubts)
             agrees = agrees and _is_native(mode, func, kind, floats, args, kwargs, result)
             if kind == "layer" and is_on(mode.device) and is_small_layer(self._forward, args):
-                self.small_layers.add(place)
+                self._layers[place] = list(map(id, floats[1:]))
         finally:
             if not agrees:
                 self.watched.add(place)
+        if any(each.requires_grad for each in tensors_in(result)):
+            self._uses.update(id(each) for each in floats if isinstance(each, nn.Parameter))
         self._new |= set(map(_storage, tensors_in(result))) - {None, *map(_storage, operands)}
         return result
 
@@ -215,7 +224,8 @@ def _is_native(
         is_gate = kind == "multiplication" and len(dtypes) > 1 and result.dtype in HALF
         return is_wide or not (is_gate or needs_range(mode, args, kwargs))
     if kind in _SAME_DTYPE and func not in _CONVERTED:
-        return is_wide or (len(dtypes) == 1 and not needs_range(mode, (), kwargs))
+        is_alike = len(dtypes) == 1 or (func in _PROMOTING and not result.requires_grad)
+        return is_wide or (is_alike and not needs_range(mode, (), kwargs))
     if is_wide:
         return func in _LEFT_IN_FP32 or (not floats and kind in ("wide", "drawing", "hiding"))
     is_usual = kwargs.get("dtype") in (None, torch.float32) and (len(args) <= 2 or kind == "wide")

@@ -149,8 +149,9 @@ class Router:
         is_new = not learner.watched <= record.watched or not record.paths
         record.watched |= learner.watched
         record.trusted = frozenset((record.trusted | learner.seen) - record.watched)
-        earlier = learner.small_layers if record.small_layers is None else record.small_layers
-        record.small_layers = sorted(record.trusted.intersection(earlier, learner.small_layers))
+        layers = learner.small_layers() & record.trusted
+        earlier = layers if record.small_layers is None else record.small_layers
+        record.small_layers = sorted(layers.intersection(earlier))
         record.paths.add(_path(before))
         record.lessons = QUIET_CALLS if is_new else max(0, record.lessons - 1)
         if len(trust.shared) > shared:

@@ -163,7 +163,18 @@ def _with_a_block():
     return Net(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8))
 
 
+def _tied():
+    def forward(m, x):
+        words = x.argmax(-1)
+        return m.head(m.first(x + m.words(words)) + m.words(7 - words))
+
+    model = Net(forward, words=nn.Embedding(8, 8), first=nn.Linear(8, 8), head=nn.Linear(8, 8))
+    model.head.weight = model.words.weight
+    return model
+
+
 MODELS = {
+    "tied": _tied,
     "own autocast block": _with_a_block,
     "transformer": _transformer,
     "convolutions": _convolutions,
