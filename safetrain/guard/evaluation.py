@@ -58,7 +58,7 @@ class Evaluation(Batch):
     def objective(self, computed: Any, spec: PassSpec) -> Objective:
         # -inf is how logits are masked. It may be an overflow where no operator was watched.
         ranges = [each.aminmax() for each in reals_in(computed)]
-        doubts = [lowest for lowest, _ in ranges] if self.router and self.router.trusted else []
+        doubts = [-lowest for lowest, _ in ranges] if self.router and self.router.trusted else []
         return Objective(computed, [highest for _, highest in ranges], doubts)
 
     def counts(self, history: Any) -> bool:

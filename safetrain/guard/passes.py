@@ -104,7 +104,7 @@ class Objective(NamedTuple):
 
     output: Any
     checks: list[Tensor]  # Scalars, none of which may be NaN or +inf.
-    doubts: Sequence[Tensor] = ()  # If one is not finite, an overflow is suspected.
+    doubts: Sequence[Tensor] = ()  # Likewise, or an overflow is suspected.
     roots: Sequence[Any] = ()  # Tensors or gradient edges.
     seeds: Callable[[float], list[Tensor]] = lambda scale: []  # Their gradients at a loss scale.
     graph: Graph | None = None  # What lies behind them, if that is known.
@@ -166,7 +166,7 @@ class Checks:
             [
                 not (self._buffers.passes(buffer_norms) and all(c < math.inf for c in checks)),
                 not all(map(math.isfinite, norms)),
-                not all(map(math.isfinite, doubts)),
+                not all(each < math.inf for each in doubts),
                 self.unchecked.untested,
                 sum(map(operator.mul, norms, norms)),
                 *(place in crowded for place in self._watched),

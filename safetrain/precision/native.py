@@ -75,7 +75,7 @@ HIDING: dict[Function, Callable[[Tensor], Tensor]] = {
         _functions("clamp clip clamp_max min minimum amin argmax argmin topk sort argsort"),
         torch.amax,
     ),
-    **dict.fromkeys(_FLOORS := _functions("relu relu_ softplus elu exp"), torch.amin),
+    **dict.fromkeys(_FLOORS := _functions("relu relu_ softplus elu exp"), lambda x: -x.amin()),
 }
 # A layer turns an inf into one of either sign for each output, and `_FLOORS` hide only -inf. With
 # this many outputs, all have the same sign by chance once in four billion.

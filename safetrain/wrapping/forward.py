@@ -62,7 +62,7 @@ class Forward(Batch):
         ranges = ranges_of(outputs.tensors, outputs.own)
         # -inf may be a mask. And what is not differentiated, such as a metric, may be NaN.
         trained = {key: each for key, each in ranges.items() if outputs.tensors[key].requires_grad}
-        doubts = {(key, 0): lowest for key, (lowest, _) in ranges.items()}
+        doubts = {(key, 0): -lowest for key, (lowest, _) in ranges.items()}
         doubts |= {
             (key, 1): highest
             for key, (_, highest) in ranges.items()
@@ -120,7 +120,7 @@ class Forward(Batch):
             # A mask that was doubted in every call would make the guard deaf to real doubts.
             doubts = self.latest.doubts
             values = zip(doubts, to_host(list(doubts.values())), strict=True)
-            self._record.masked |= {key for key, value in values if not math.isfinite(value)}
+            self._record.masked |= {key for key, value in values if not value < math.inf}
 
     def discard(self) -> bool:
         self.rewind()
