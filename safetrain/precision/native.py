@@ -55,6 +55,8 @@ _CONVERTED = _functions("""
     adaptive_max_pool3d adaptive_max_pool3d_with_indices instance_norm
 """)
 _PROMOTING = _functions("cat concat concatenate stack")  # As when a cache of keys is in fp32.
+# Code that reads a value may take another path on the next batch. It waits for the device anyway.
+_READS = _functions("__bool__ __int__ __float__ __index__ __contains__ item tolist equal allclose")
 _UNCONVERTED = {"conversion", "embedding", "method", "aliasing", "editing"}
 _SAME_DTYPE = {"activation", "dropout", "narrow", "joining"}
 _ARITHMETIC = {"arithmetic", "multiplication", "division", "ordering"}
@@ -207,6 +209,8 @@ def _is_native(
     result: Any,
 ) -> bool:
     """Whether torch.autocast would have launched the same kernels for this call."""
+    if func in _READS:
+        return False
     if kind is None or kind in _UNCONVERTED:
         return type(func) not in REGISTERED
     dtypes = {each.dtype for each in floats}

@@ -20,7 +20,7 @@ import workloads
 from contenders import CONTENDERS, Plain
 from networks import Workload
 
-SETTLED = 3  # Steps, after which the loss scale and the optimizer's state exist.
+SETTLED = 5  # Steps, after which the modules are trusted, and no audit is due.
 LARGE_BATCHES: dict[str, Callable[[], tuple[torch.Tensor, ...]]] = {
     "edsr": lambda: (torch.rand(8, 3, 24, 24), torch.rand(8, 3, 48, 48)),
     "transformer": lambda: (torch.randint(4, (128, 8)), torch.randint(4, (1024,))),

@@ -34,7 +34,7 @@ def door(request):
 
 
 class Run:
-    """A model beside its fp32 twin. Its input's first element tells its code what to do."""
+    """A model beside its fp32 twin. A negative gain stands for an odd number of rows."""
 
     def __init__(self, door, device, function, **policy):
         torch.manual_seed(0)
@@ -44,7 +44,7 @@ class Run:
         self.guard = door(self.model, **policy)
 
     def loss(self, model, gain=1.0, *args):
-        return model(gain * self.x, *args).float().square().mean()
+        return model(abs(gain) * self.x[gain < 0 :], *args).float().square().mean()
 
     def train(self, gain=1.0, *args, steps=1):
         for _ in range(steps):
@@ -76,7 +76,7 @@ class Modes:
 
 def is_odd(x):
     """A branch that no attribute and no kind of argument gives away."""
-    return bool(x[0, 0] < 0)
+    return len(x) % 2
 
 
 def test_only_the_module_that_needs_the_table_keeps_the_mode(door, device):
@@ -234,7 +234,7 @@ def _hooked(hidden):
 
 def _counted(hidden):
     rows = torch.zeros(4096, dtype=torch.long, device=hidden.device)
-    total = torch.zeros_like(hidden[:1]).index_add_(0, rows, hidden.abs().repeat(128, 1) + 1)
+    total = torch.zeros_like(hidden[:1]).index_add_(0, rows, hidden.abs().repeat(133, 1)[:4096] + 1)
     return hidden * total / 4096
 
 
@@ -304,18 +304,28 @@ def test_an_evaluation_finds_an_overflow_that_its_code_hides(name, door, device)
     assert run.guard.promoted and relative_error(found, expected) < 0.01
 
 
+def test_code_that_branches_on_a_value_keeps_the_table_without_gradients(door, device):
+    def forward(m, x):
+        hidden = m.first(x)
+        return m.last(hidden * 1e-9 * 1e9 if x.amax() > 1 else hidden)
+
+    run = Run(door, device, forward)
+    run.evaluate(steps=HEALTHY_STEPS)
+    assert relative_error(run.evaluate(2.0), run.twin(2 * run.x).detach()) < 0.01
+
+
 def test_a_model_whose_path_keeps_changing_is_seldom_replayed(door, device):
     calls = Modes()
 
     def forward(m, x):
         hidden = calls.note(m.first(x))
-        for _ in range(int(x[0, 0] * 1e4) % 97):
+        for _ in range(random.randrange(97)):
             hidden = hidden + 0
         return m.last(hidden)
 
     run = Run(door, device, forward, audit_every=0)
-    for step in range(100):
-        run.train(1 + step / 50)
+    random.seed(0)
+    run.train(steps=100)
     assert len(calls.seen) <= 110
 
 
@@ -329,7 +339,7 @@ def test_a_replaced_forward_is_never_passed_over(door, device):
 
 
 def test_an_audit_gives_its_batch_the_table(door, device):
-    """Nothing else shows a number that the code reads from a tensor."""
+    """Nothing else shows a number that follows from a shape."""
 
     def forward(m, x):
         factor = 1e-9 if is_odd(x) else 0.5
