@@ -17,12 +17,12 @@ TOTAL_MEMORY = 2**36
 def _build():
     torch = Path(importlib.util.find_spec("torch").origin).parent
     source = Path(__file__).with_name("device.cpp")
-    recipe = source.read_text() + str(torch) + importlib.metadata.version("torch")
+    flags = ["-std=c++20", "-O2", "-w", "-shared", "-fPIC", f"-I{torch}/include"]
+    recipe = source.read_text() + str(flags) + importlib.metadata.version("torch")
     built = source.parent / "__pycache__" / f"{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
     if not built.exists():
         built.parent.mkdir(exist_ok=True)
         partial = built.with_suffix(f".{os.getpid()}")  # Another process may be building it too.
-        flags = ["-std=c++20", "-O0", "-w", "-shared", "-fPIC", f"-I{torch}/include"]
         links = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-ltorch_cpu", "-lc10"]
         subprocess.run(["g++", *flags, source, "-o", partial, *links], check=True)
         partial.replace(built)
