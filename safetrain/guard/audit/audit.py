@@ -29,6 +29,7 @@ from safetrain.runtime import spare_memory
 from safetrain.runtime.tensors import to_host
 
 _RENEWED = 2  # An error that had no cure is looked into again once it has grown this much.
+_UNCHANGED = 1.1  # A sketch's estimate of an error is good to about a tenth.
 _DEMOTION_TRIALS = 4  # All the places that are due together, and then three of them singly.
 
 
@@ -113,6 +114,8 @@ class _Audit:
                 return [Finding(Verdict.OVERFLOW, sites=sites)]
             if trial.result.failure is Failure.ERROR:
                 return self.skipped("replays the batch in 16 bits, which raised an error")
+            if trial.result.ok:  # What only the trial shows is its own luck, and harms no update.
+                trial = trial._replace(errors=trial.errors.merged(errors, min))
         step, errors = self._history.step, trial.errors
         if self._batch.differentiates:
             outcome.measured = Audit(step, "gradient", errors.gradient)
@@ -143,14 +146,14 @@ class _Audit:
         is_mostly_right = max(errors.gradient, errors.outputs) < MOSTLY_WRONG
         if not is_explained and (names := _no_longer_linear(batch, trial.result.scale)):
             return [Finding(Verdict.NOT_LINEAR, trial.result.scale, functions=names)]
-        free = [] if is_explained and is_mostly_right else cure.negligible(comparison)
-        found = cure.find_local(comparison, trial, free)
+        search = cure.Search(comparison, trial)
+        found = search.local(with_cheapest=not (is_explained and is_mostly_right))
         if found is None and (
             is_explained or (is_mostly_right and comparison.is_noise(trial, limits))
         ):
             outcome.incurable = excess if excess > cure.GROSS else 0.0
             return []
-        found = found or cure.find(comparison, trial, cure.candidates(comparison), limits)
+        found = found or search.at_any_cost(limits)
         what, size = _worst(comparison, errors, tolerated)
         fault = f"the {self._engine.dtype} {what} differs from fp32's by {size:.0%}"
         # A kernel that refuses fp32 would refuse a whole model in fp32 too.
@@ -190,7 +193,7 @@ class _Audit:
             largest = max(to_host(census.sizes), default=0.0)
             has_headroom = not self._batch.ranks.any(MARGIN * largest > FP16_MAX)
             # Far within the limit, so that it stays demoted, or else hardly worse than before.
-            if has_headroom and left <= max(cure.CURED / 2, 1.1 * excess):
+            if has_headroom and left <= max(cure.CURED / 2, _UNCHANGED * excess):
                 released += group
                 if len(released) == len(due):
                     break

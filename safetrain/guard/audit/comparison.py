@@ -95,7 +95,7 @@ class Comparison:
             # Where rounding alone scrambles a gradient, its error says nothing more.
             gradient = _EXPLAINED * gradient if gradient < MOSTLY_WRONG else LARGEST
             each = {key: max(gradient, _EXPLAINED * error) for key, error in parameters.items()}
-            limits = limits.or_up_to(Errors(gradient, each, _EXPLAINED * outputs))
+            limits = limits.merged(Errors(gradient, each, _EXPLAINED * outputs), max)
             if errors.excess(limits) <= 1:
                 break
         return limits
@@ -114,7 +114,7 @@ class Comparison:
             if not other.result.ok:
                 break
             # No later step makes up for an output.
-            limits = limits.or_up_to(baseline.errors(other.measured)._replace(outputs=0.0))
+            limits = limits.merged(baseline.errors(other.measured)._replace(outputs=0.0), max)
             if faulty.errors.excess(limits) <= 1:
                 return True
         return False

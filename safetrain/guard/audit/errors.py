@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -39,10 +39,9 @@ class Errors(NamedTuple):
         each = (error / limits.parameters[key] for key, error in self.parameters.items())
         return max(self.gradient / limits.gradient, self.outputs / limits.outputs, *each)
 
-    def or_up_to(self, other: Errors) -> Errors:
-        """The larger of each two limits."""
-        each = {key: max(own, other.parameters[key]) for key, own in self.parameters.items()}
-        return Errors(max(self.gradient, other.gradient), each, max(self.outputs, other.outputs))
+    def merged(self, other: Errors, pick: Callable[[float, float], float]) -> Errors:
+        each = {key: pick(own, other.parameters[key]) for key, own in self.parameters.items()}
+        return Errors(pick(self.gradient, other.gradient), each, pick(self.outputs, other.outputs))
 
 
 FAILED = Errors(math.inf, {}, math.inf)
