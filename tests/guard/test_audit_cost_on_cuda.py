@@ -169,6 +169,29 @@ STATEMENTS = [
 ]
 
 
+def assert_recomputed_exactly(model, loss, monkeypatch):
+    """In 16 bits and in fp32, with no memory to spare."""
+    if not is_simulated():
+        pytest.skip("real kernels add in any order")
+
+    def compare(batch, history, result):
+        for plan in (batch.engine.plan, batch.all_fp32()):
+            plain = batch.trial(plan, scale=1.0)
+            buffers, passes = [each.clone() for each in model.buffers()], batch.passes
+            found = recomputation.trial(batch, 0, plan, scale=1.0)
+            assert found.ok and batch.passes == passes + 1
+            for key, (_, gradient) in plain.gradients.items():
+                same.append(torch.equal(found.gradients[key][1], gradient))
+            same.extend(map(torch.equal, model.buffers(), buffers))
+        return audit.Outcome(0.0, 0.0, False)
+
+    same, repeats, repeat = [], [], recomputation._Segment.repeat
+    monkeypatch.setattr(audit, "audit", compare)
+    monkeypatch.setattr(recomputation._Segment, "repeat", lambda s: repeats.append(repeat(s)))
+    MixedPrecision(model, dtype="bf16").backward(loss)
+    assert same and all(same) and len(repeats) > 4
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_recomputation_gives_the_same_bits_and_leaves_nothing(seed, monkeypatch):
     draw = random.Random(seed)
@@ -182,32 +205,30 @@ def test_recomputation_gives_the_same_bits_and_leaves_nothing(seed, monkeypatch)
         references.extend(weakref.ref(each.untyped_storage()) for each in results)
         return results[-1].square().mean()
 
-    def compare(batch, history, result):
-        for plan in (batch.engine.plan, batch.all_fp32()):
-            plain = batch.trial(plan, scale=1.0)
-            buffers, passes = [each.clone() for each in model.buffers()], batch.passes
-            found = recomputation.trial(batch, 0, plan, scale=1.0)
-            assert found.ok and batch.passes == passes + 1
-            for key, (_, gradient) in plain.gradients.items():
-                same.append(torch.equal(found.gradients[key][1], gradient))
-            same.extend(map(torch.equal, model.buffers(), buffers))
-        return audit.Outcome(0.0, 0.0, False)
-
     torch.manual_seed(seed)
     layers = {"norm": nn.BatchNorm1d(8), "attention": nn.MultiheadAttention(8, 2, dropout=0.2)}
-    model, same, references, repeats = Net(forward, layer=nn.Linear(8, 8), **layers), [], [], []
+    model, references = Net(forward, layer=nn.Linear(8, 8), **layers), []
     model.register_buffer("table", torch.randn(16, 8))
-    model, x, repeat = model.cuda(), torch.randn(16, 8).cuda(), recomputation._Segment.repeat
-    monkeypatch.setattr(audit, "audit", compare)
-    monkeypatch.setattr(recomputation._Segment, "repeat", lambda s: repeats.append(repeat(s)))
-    precision = MixedPrecision(model, dtype="bf16")
+    model, x = model.cuda(), torch.randn(16, 8).cuda()
     gc.disable()
     try:
-        precision.backward(lambda: model(x))
+        assert_recomputed_exactly(model, lambda: model(x), monkeypatch)
         assert all(each() is None for each in references)
     finally:
         gc.enable()
-    assert same and all(same) and len(repeats) > 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bert", "gpt2", "llama"])
+def test_so_it_does_in_transformers_with_dropout_and_a_cache(kind, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 16}
+    config = transformers.AutoConfig.for_model(kind, **sizes, num_hidden_layers=4)
+    config.attention_dropout = 0.1
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).cuda().train()
+    words = torch.randint(16, (2, 4)).cuda()
+    assert_recomputed_exactly(model, lambda: model(words, labels=words).loss, monkeypatch)
 
 
 _calls = itertools.count()
