@@ -148,7 +148,7 @@ class _GuardedForward(StandIn):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, mode = self.module, None if is_dynamo_compiling() else thread.resting
-        scopes = mode.setup.scopes if mode and mode.setup.scopes is self.guard.scopes else None
-        if scopes and not self.replaced and scopes.tree.names.get(id(module)) in thread.trusted:
+        is_own = mode is not None and mode.setup.scopes is self.guard.scopes and not self.replaced
+        if mode and is_own and mode.setup.scopes.tree.names.get(id(module)) in mode.trusted:
             return type(module).forward(module, *args, **kwargs)
         return self.guard.call(module, self.__wrapped__, *args, **kwargs)

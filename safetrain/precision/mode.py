@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,6 +65,7 @@ class Observer:
     """Watches a pass. A mode calls only the methods that a subclass overrides."""
 
     inspects = False  # Whether it has to see the calls inside distributions, which are in fp32.
+    functions: Container[Function] = ()  # Those that it sees in a trusted call too.
 
     def on_start(self) -> None:
         """A pass begins. It may be a second attempt, after the first ran out of memory."""
@@ -154,6 +155,9 @@ class PrecisionMode(TorchFunctionMode):
             hook()
         self._outer_backward = autograd.running_backward()
         self._around = self.hooks["call"]
+        self.observed_if_trusted: Container[Function] = ()
+        for observer in observers if self._around else ():
+            self.observed_if_trusted = observer.functions or self.observed_if_trusted
         self.inspects = bool(self._around) and any(each.inspects for each in observers)
 
     @contextlib.contextmanager
@@ -183,7 +187,7 @@ class PrecisionMode(TorchFunctionMode):
             rule = self.setup.rules_by_name.get(_adopt_graph_and_classify(func))
             if rule is not None and kwargs and kwargs.get("out") is not None:
                 return into_out(rule, self, func, args, kwargs)
-        elif self._around:
+        elif self._around and (self.trusted is None or func in self.observed_if_trusted):
             return self._observed(0, func, args, kwargs or {})
         elif kwargs or type(func) in REGISTERED:
             return self._apply(func, args, kwargs or {})

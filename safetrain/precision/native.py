@@ -26,23 +26,23 @@ from safetrain.precision.small_weights import is_small_layer
 from safetrain.runtime.tensors import CASTABLE, HALF, Args, Function, Kwargs, tensors_in
 
 
-def _functions(names: str) -> frozenset[Function]:
+def functions(names: str) -> frozenset[Function]:
     return frozenset(each for name in names.split() for each in operators.spellings(name))
 
 
 DEVICES = "cpu", "cuda"  # Those whose autocast lists are known here.
 # The autocast of a CPU and that of CUDA both run these in 16 bits.
-_NARROWED = _functions("""
+_NARROWED = functions("""
     linear matmul __matmul__ mm bmm addmm baddbmm scaled_dot_product_attention
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
 """)
 # CUDA's runs these in fp32.
-_WIDENED_ON_CUDA = _functions("""
+_WIDENED_ON_CUDA = functions("""
     layer_norm group_norm softmax log_softmax sum cumsum exp expm1 log log1p pow __pow__ square
     rsqrt reciprocal softplus
 """)
 # Neither changes these for fp32 operands, as they would if there were a matmul inside.
-_LEFT_IN_FP32 = _WIDENED_ON_CUDA | _functions("""
+_LEFT_IN_FP32 = _WIDENED_ON_CUDA | functions("""
     mean var std var_mean norm logsumexp sqrt sin cos erf sigmoid logsigmoid floor ceil round outer
     rms_norm instance_norm normalize cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss kl_div
     binary_cross_entropy_with_logits interpolate avg_pool1d avg_pool2d avg_pool3d pad
@@ -50,19 +50,19 @@ _LEFT_IN_FP32 = _WIDENED_ON_CUDA | _functions("""
     __rtruediv__ scatter scatter_add index_add index_put
 """)
 # Of the classes that keep their dtype, those that one of the two converts.
-_CONVERTED = _functions("""
+_CONVERTED = functions("""
     prelu embedding_bag pad constant_pad_nd index_copy max_pool3d max_pool3d_with_indices
     adaptive_max_pool3d adaptive_max_pool3d_with_indices instance_norm
 """)
-_PROMOTING = _functions("cat concat concatenate stack")  # As when a cache of keys is in fp32.
+_PROMOTING = functions("cat concat concatenate stack")  # As when a cache of keys is in fp32.
 # Code that reads a value may take another path on the next batch. It waits for the device anyway.
-_READS = _functions("__bool__ __int__ __float__ __index__ __contains__ item tolist equal allclose")
+_READS = functions("__bool__ __int__ __float__ __index__ __contains__ item tolist equal allclose")
 _UNCONVERTED = {"conversion", "embedding", "method", "aliasing", "editing"}
 _SAME_DTYPE = {"activation", "dropout", "narrow", "joining"}
 _ARITHMETIC = {"arithmetic", "multiplication", "division", "ordering"}
 
 # An inf or a NaN among the operands of these leaves one in the result.
-_PROPAGATING = _functions("""
+_PROPAGATING = functions("""
     float to type_as pow __pow__ square sqrt abs mean sum var std norm
     mul __mul__ __rmul__ add __add__ __radd__ sub __sub__
 """)
@@ -70,14 +70,14 @@ _PROPAGATING = _functions("""
 # With each is what shows such an inf. Most must pass over the -inf of a mask.
 HIDING: dict[Function, Callable[[Tensor], Tensor]] = {
     **dict.fromkeys(
-        _functions("tanh sigmoid hardtanh hardsigmoid relu6 softsign erf atan"),
+        functions("tanh sigmoid hardtanh hardsigmoid relu6 softsign erf atan"),
         functools.partial(torch.linalg.vector_norm, ord=math.inf),
     ),
     **dict.fromkeys(
-        _functions("clamp clip clamp_max min minimum amin argmax argmin topk sort argsort"),
+        functions("clamp clip clamp_max min minimum amin argmax argmin topk sort argsort"),
         torch.amax,
     ),
-    **dict.fromkeys(_FLOORS := _functions("relu relu_ softplus elu exp"), lambda x: -x.amin()),
+    **dict.fromkeys(_FLOORS := functions("relu relu_ softplus elu exp"), lambda x: -x.amin()),
 }
 # A layer turns an inf into one of either sign for each output, and `_FLOORS` hide only -inf. With
 # this many outputs, all have the same sign by chance once in four billion.

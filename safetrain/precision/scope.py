@@ -276,23 +276,25 @@ class ScopedForward:
         return reduced_to_plain(self.module, self.replaced)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling():
-            if (mode := thread.resting) is not None and self._unshared in mode.trusted:
-                forward = self.replaced or mode.layers.get(self._id, self.__wrapped__)
-                return forward(*args, **kwargs)
-            if own := of_a_shallow_copy(self.module):
-                self._unshared = None
-                return own(*args, **kwargs)
+        if is_dynamo_compiling():
+            mode = active_mode()
+            if mode is None or mode.setup.scopes.owner is not self.owner:
+                return self.__wrapped__(*args, **kwargs)
+            return call_place(mode, self.place, self.__wrapped__, args, kwargs)
+        if (mode := thread.resting) is not None and self._unshared in mode.trusted:
+            return (self.replaced or mode.layers.get(self._id, self.__wrapped__))(*args, **kwargs)
         mode = active_mode()
+        is_known = mode is not None and mode.trusted is not None and self._unshared
+        if not is_known and (own := of_a_shallow_copy(self.module)):
+            self._unshared = None
+            return own(*args, **kwargs)
         if mode is None or mode.setup.scopes.owner is not self.owner:  # As in another thread.
             return self.__wrapped__(*args, **kwargs)
-        if not is_dynamo_compiling():
-            if mode.door is not None:
-                return mode.door(self.module, self.__wrapped__, args, kwargs)
-            forward = self.replaced or mode.layers.get(self._id, self.__wrapped__)
-            call = call_place if self.place in mode.plan.boundaries else routed
-            return call(mode, self.place, forward, args, kwargs)
-        return call_place(mode, self.place, self.__wrapped__, args, kwargs)
+        if mode.door is not None:
+            return mode.door(self.module, self.__wrapped__, args, kwargs)
+        forward = self.replaced or mode.layers.get(self._id, self.__wrapped__)
+        call = call_place if self.place in mode.plan.boundaries else routed
+        return call(mode, self.place, forward, args, kwargs)
 
 
 @functools.cache

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import safetrain
 from safetrain import emulation
 from safetrain.compat import modes
 from safetrain.precision.engine import Engine
@@ -361,3 +362,13 @@ def test_many_small_weights_get_their_own_gradients(door, device):
         guard.backward(lambda: model(x).float().square().sum() / 100)
         found.append(flat_gradient(model))
     assert torch.equal(found[2], found[-1])
+
+
+def test_a_half_model_comes_to_be_trusted(device):
+    seen = Modes()
+    layers = {"first": nn.Linear(8, 64), "last": nn.Linear(64, 8)}
+    model = Net(lambda m, x: m.last(seen.note(m.first(x).relu())), **layers).to(device)
+    half = safetrain.to_half(model, [x := torch.rand(4, 8, device=device)])
+    outputs = [half(x) for _ in range(8)]
+    calls = len(seen.seen)
+    assert torch.equal(half(x), outputs[0]) and seen.seen[calls:] == [False]

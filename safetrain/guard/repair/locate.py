@@ -14,6 +14,7 @@ from safetrain import emulation
 from safetrain.compat import autograd, modes
 from safetrain.precision import native, operators
 from safetrain.precision.mode import Observer, PrecisionMode, Proceed
+from safetrain.precision.rules.calls import can_signal
 from safetrain.precision.scope import call_in_scope, running_place
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import (
@@ -60,17 +61,20 @@ def quoted(error: BaseException) -> str:
 class Watch(Observer):
     """Leaves a doubt for each 16-bit result, so that one read tells whether any has overflowed."""
 
+    functions = frozenset({*native.HIDING, *native.functions(" ".join(_RECURRENT))})
+
     def call(
         self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
     ) -> Any:
+        if mode.trusted is not None and (size_of := native.HIDING.get(func)):
+            # The call's outputs show any overflow that these do not hide.
+            operands = (*args, *kwargs.values())
+            mode.signals.doubts += [size_of(x.detach()) for x in operands if can_signal(mode, x)]
+            return proceed(func, args, kwargs)
         name = operator_name(func)
         if name in _RECURRENT and not mode.fp32 and _may_overflow(mode, func, name, args):
             sizes = (each.detach().abs().amax() for each in floats_in(args[:2]))
             mode.signals.doubts.extend(size.to(mode.dtype) for size in sizes)
-        if mode.trusted is not None:  # Its outputs show any overflow that these do not hide.
-            if (size_of := native.HIDING.get(func)) is not None:
-                mode.signals.doubts += [size_of(x.detach()) for x in floats_in((args, kwargs))]
-            return proceed(func, args, kwargs)
         result = proceed(func, args, kwargs)
         if _may_overflow(mode, func, name, args):
             for tensor in _written(func, name, args, result):
