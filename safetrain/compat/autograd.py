@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from safetrain.compat import modes
 from safetrain.compat.lookup import function, require
@@ -49,6 +50,7 @@ accumulation_hooks: Callable[[Tensor], Any] = operator.attrgetter("_post_accumul
 CUSTOM_OPERATORS = "torch._library."
 # From the type of a custom function's node, that function's class.
 function_of: Callable[[type], Any] = operator.attrgetter("_forward_cls")
+node_class_of: Callable[[type], type] = operator.attrgetter("_backward_cls")  # And the reverse.
 
 
 def version(tensor: Tensor) -> int:
@@ -165,11 +167,26 @@ def is_batched(tensor: Tensor) -> bool:
 
 def asked_nodes() -> Iterator[Any]:
     """The nodes of the ``inputs`` of each backward pass that is running, in any thread."""
+    for arguments in _running_passes():
+        for asked in arguments["args"][3]:
+            yield asked.grad_fn if isinstance(asked, Tensor) else asked.node
+
+
+def running_roots() -> list[Any]:
+    """The tensors and edges at which those passes have begun."""
+    return [root for arguments in _running_passes() for root in arguments["t_outputs"]]
+
+
+def _running_passes() -> Iterator[dict[str, Any]]:
     for frame in sys._current_frames().values():
         for each, _ in traceback.walk_stack(frame):
             if each.f_code is _engine.__code__:
-                for asked in each.f_locals["args"][3]:
-                    yield asked.grad_fn if isinstance(asked, Tensor) else asked.node
+                yield each.f_locals
+
+
+def edges_to(node: Any) -> list[GradientEdge]:
+    """One for each gradient that a node takes."""
+    return [GradientEdge(node, index) for index in range(len(node._input_metadata))]
 
 
 def gradient_dtypes(node: Any) -> list[torch.dtype]:

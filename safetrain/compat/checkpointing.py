@@ -6,16 +6,20 @@ from typing import Any
 
 import torch.utils.checkpoint
 
+from safetrain.compat.autograd import next_node_number
 from safetrain.compat.lookup import require
 
 Function = Callable[..., Any]
 _FEATURE = "activation checkpointing"
 
 
-def intercept(carry: Callable[..., Function], avoids_reentry: Callable[[], bool]) -> None:
+def intercept(
+    carry: Callable[..., Function], avoids_reentry: Callable[[], bool], ended: Callable[[int], None]
+) -> None:
     """Have every checkpoint recompute ``carry(function, is_reentrant=)``, asked for in forward.
 
-    While ``avoids_reentry()``, a reentrant checkpoint is made as a non-reentrant one.
+    While ``avoids_reentry()``, a reentrant checkpoint is made as a non-reentrant one. After the
+    first run of one of those, ``ended`` is given the number of its first autograd node.
     """
     module: Any = torch.utils.checkpoint
     begin = require(f"{module.__name__}._checkpoint_without_reentrant_generator", _FEATURE)
@@ -23,7 +27,9 @@ def intercept(carry: Callable[..., Function], avoids_reentry: Callable[[], bool]
 
     @functools.wraps(begin)
     def begin_carried(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        return begin(carry(function, is_reentrant=False), *args, **kwargs)
+        first_node = next_node_number()
+        yield from begin(carry(function, is_reentrant=False), *args, **kwargs)
+        ended(first_node)
 
     def apply(function: Function, preserve_rng_state: bool, *args: Any) -> Any:
         linked = any(isinstance(each, torch.Tensor) and each.requires_grad for each in args)

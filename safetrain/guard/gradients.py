@@ -111,7 +111,9 @@ def _replacing(leaves_hooks: list[dict[int, Any]], call: Callable[..., Any]) -> 
 
     def restore() -> None:
         for hooks, originals in found:
-            hooks.update((key, hook) for key, hook in originals.items() if key in hooks)
+            # After Ctrl-C an outer block may have ended first, and put the user's hooks back.
+            replaced = [key for key in originals if isinstance(hooks.get(key), _Replaced)]
+            hooks.update((key, originals[key]) for key in replaced)
 
     try:
         for hooks, originals in found:

@@ -144,11 +144,12 @@ class Checks:
         self.unchecked, self._buffers = unchecked, BufferCheck(buffers)
         self._watched = sorted(signals.watched)
         self._measured = [place for place, _ in signals.sizes]
+        self.norms = joined_norms(gradients.all_stored(unchecked.gradients.values()))
         groups = (
             [*objective.checks, *signals.alarms],
             [*objective.doubts, *signals.doubts],
             self._buffers.norms,
-            joined_norms(gradients.all_stored(unchecked.gradients.values())),
+            self.norms,
             peaks,
             [size for _, size in signals.sizes],
         )

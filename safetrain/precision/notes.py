@@ -21,6 +21,8 @@ class Notes:
     def __init__(self) -> None:
         # For each device, a scalar that is not finite if an integer was made of such a value.
         self.suspects: dict[torch.device, Tensor] = {}
+        self.hooked: list[int] = []  # For each hook on an activation, its autograd node's number.
+        self.checkpoints: list[tuple[int, int]] = []  # The range of each one's node numbers.
 
     @functools.cached_property
     def sums(self) -> WeakKeyDictionary[Any, dict[Any, Tensor | None]]:

@@ -299,7 +299,12 @@ class ScopedForward:
 
 @functools.cache
 def _carry_through_checkpoints() -> None:
-    checkpointing.intercept(_carried, capturing.get)
+    checkpointing.intercept(_carried, capturing.get, _note_checkpoint)
+
+
+def _note_checkpoint(first_node: int) -> None:
+    if (mode := active_mode()) is not None:
+        mode.notes.checkpoints.append((first_node, autograd.next_node_number()))
 
 
 def _carried(function: Function, *, is_reentrant: bool) -> Function:

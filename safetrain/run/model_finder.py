@@ -28,7 +28,7 @@ from safetrain.run.module_calls import Runner, intercept_calls, is_loading_data
 from safetrain.run.scaler import replace_scalers
 from safetrain.run.script_model import ScriptModel, exported
 from safetrain.runtime.tensors import Args, Function, Kwargs
-from safetrain.wrapping import models, outside
+from safetrain.wrapping import models, outside, reducer
 from safetrain.wrapping.models import Settings, StandIn, inner_model, stand_in_of
 
 UNWRAPPED = "after unwrap()"
@@ -58,6 +58,7 @@ class ModelFinder:
         compiler.around_scripting(_noting_export)
         torch.export.export = _noting_its_model(torch.export.export)
         outside.install()
+        reducer.listen_everywhere()
         autocast_blocks.take_over()
         rounded_tables.watch()
         replace_scalers()

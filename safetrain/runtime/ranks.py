@@ -96,12 +96,20 @@ class Ranks:
         return outcome[0]
 
 
+def has_host_group(group: Any) -> bool:
+    """Whether ``Ranks`` is sure to connect, whatever other groups the program has made."""
+    backend, is_whole = str(dist.get_backend(group)), group.size() == dist.get_world_size()
+    return "gloo" in backend or ("nccl" in backend and is_whole and dist.is_gloo_available())
+
+
 @functools.cache
 def _host_group(group: Any) -> Any:
     if "gloo" in str(dist.get_backend(group)):
         return group
     members = dist.get_process_group_ranks(group)
-    return dist.new_group(members, backend="gloo", use_local_synchronization=True)
+    # torch names a local group by how many each rank is in, which may differ between the ranks.
+    is_local = len(members) < dist.get_world_size()
+    return dist.new_group(members, backend="gloo", use_local_synchronization=is_local)
 
 
 def _leave() -> None:

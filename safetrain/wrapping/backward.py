@@ -35,6 +35,7 @@ from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.rules.differentiation import differentiating
 from safetrain.precision.scope import capturing
 from safetrain.wrapping.call import Call
+from safetrain.wrapping.cuts import Stage
 from safetrain.wrapping.replay import Repeat, Replay
 from safetrain.wrapping.steps import Steps
 from safetrain.wrapping.units import NoCollectives
@@ -70,6 +71,7 @@ class Recorded(NamedTuple):
     is_shared: bool  # Whether part of the graph is also another's, and so not ours to free.
     is_reusable: bool  # Whether it can be differentiated twice, although the caller does not ask.
     changes_state: bool  # Whether the call has left something, which a replay would find.
+    stages: Sequence[Stage] = ()  # Under DDP, all of backward's but the last.
 
 
 class Differentiated(Batch):
@@ -97,10 +99,12 @@ class Differentiated(Batch):
         inner: InnerDifferentiation,
         *,
         retain: bool,
+        edges: Sequence[GradientEdge] = (),
     ) -> Gradients:
+        """The gradients of ``leaves`` and ``edges``, by their ids."""
         leaves = [leaf for leaf in leaves if leaf.requires_grad]
-        seeds = objective.seeds(spec.scale or 1.0)
-        run = functools.partial(autograd.capture, objective.roots, seeds, leaves, retain=retain)
+        seeds, wanted = objective.seeds(spec.scale or 1.0), list[Any]((*leaves, *edges))
+        run = functools.partial(autograd.capture, objective.roots, seeds, wanted, retain=retain)
         # A checkpoint of a library's own may call backward() itself, which writes to `.grad`.
         earlier = EarlierGradients(None, may_be_overwritten=False)
         inner.running = earlier
@@ -113,7 +117,7 @@ class Differentiated(Batch):
             capturing.reset(outer)
             inner.running = None
             found = earlier.release()
-        for leaf, each in zip(leaves, captured, strict=False):
+        for leaf, each in zip(wanted, captured, strict=False):
             if each is not None:
                 found[id(leaf)] = leaf, each + found[id(leaf)][1] if id(leaf) in found else each
         return found
@@ -142,6 +146,7 @@ class Backward(Differentiated):
         self._replaying = contextlib.ExitStack()
         self._first: PassResult | None = None
         self._scale = 1.0  # The latest pass's.
+        self._sizes: dict[int, Tensor] = {}
         self._has_raised = False  # Whether a backward pass itself has, as the model's code may.
 
     def settle(self) -> dict[int, tuple[Tensor, Tensor]] | None:
@@ -149,7 +154,7 @@ class Backward(Differentiated):
         guard, result = self._steps.guard, None
         try:
             with self._replaying:
-                self._measure([each for _, each in self._reached])
+                self._measure_cotangents()
                 result = guard.settle(self)
         except (SafetrainError, torch.OutOfMemoryError):
             raise
@@ -179,8 +184,8 @@ class Backward(Differentiated):
             guard.count_drop(_NOT_AUDITED)
             return None
         self.record.proven_scale, self.record.gradient_sizes = result.scale, self._sizes
-        factor = 1 / result.scale if self._unit is None else self._unit / result.scale
-        return {id(pair[0]): pair for pair in gradients.multiplied(result.gradients, factor)}
+        self._scale = result.scale
+        return {id(pair[0]): pair for pair in self._unscaled(result.gradients)}
 
     @property
     def audits(self) -> bool:  # type: ignore[override]
@@ -245,12 +250,7 @@ class Backward(Differentiated):
     def gradients(
         self, mode: PrecisionMode, objective: Objective, graph: Graph, spec: PassSpec
     ) -> Gradients:
-        retain = self._retains if self._uses_graph else self._recorded.is_shared
-        leaves = self._recorded.leaves
-        had_raised, self._has_raised = self._has_raised, True
-        found = self.capture(mode, objective, spec, leaves, self._inner, retain=retain)
-        self._has_raised = had_raised
-        return found
+        return self._differentiate(mode, objective, spec, self._recorded.leaves)
 
     def factor(self, spec: PassSpec) -> Any:
         return self._factor(spec.scale or 1.0)
@@ -273,6 +273,24 @@ class Backward(Differentiated):
         self._give_up(lowers_scale=not (self._is_given_nan or self.retries))
         return True
 
+    def _differentiate(
+        self,
+        mode: PrecisionMode,
+        objective: Objective,
+        spec: PassSpec,
+        leaves: Iterable[Tensor],
+        edges: Sequence[GradientEdge] = (),
+    ) -> Gradients:
+        retain = self._retains if self._uses_graph else self._recorded.is_shared
+        had_raised, self._has_raised = self._has_raised, True
+        found = self.capture(mode, objective, spec, leaves, self._inner, retain=retain, edges=edges)
+        self._has_raised = had_raised
+        return found
+
+    def _unscaled(self, found: Gradients) -> list[tuple[Tensor, Tensor]]:
+        unit = 1 if self._unit is None else self._unit
+        return gradients.multiplied(found, unit / self._scale)
+
     def _may_need_its_graph(self) -> bool:
         """Whether the scale may well turn out wrong, or a replay would not serve if it did."""
         if not self.history.scales:
@@ -280,6 +298,10 @@ class Backward(Differentiated):
         is_new = self.history.scale_of(self.loss or "") != self.record.proven_scale
         changes_state = self._recorded.changes_state or self.engine.setup.has_backward_hooks
         return is_new or self._replay is None or changes_state
+
+    def _measure_cotangents(self) -> None:
+        if not self._sizes:
+            self._measure([each for _, each in self._reached])
 
     def _measure(self, cotangents: Sequence[Tensor]) -> None:
         """With an L1 norm of 1, as a mean's gradient has, one scale suits losses of any size."""

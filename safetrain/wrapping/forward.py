@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +20,19 @@ from safetrain.precision.plan import Plan
 from safetrain.runtime.tensors import floats_in, tensors_in, to_host
 from safetrain.wrapping.boundary import Outputs
 from safetrain.wrapping.call import Call
+from safetrain.wrapping.cuts import Stage, cut
 from safetrain.wrapping.records import CallRecord, Range, ranges_of
+from safetrain.wrapping.reducer import Reducer
 from safetrain.wrapping.replay import Repeat
 from safetrain.wrapping.steps import Steps
-from safetrain.wrapping.units import Collectives
+from safetrain.wrapping.units import LARGEST_SHARE, Collectives, HasNoCuts
+
+
+class Overlap(NamedTuple):
+    """Asks for a graph that is cut into stages."""
+
+    reducer: Reducer
+    can_split: bool  # Whether the call can be split instead.
 
 
 class ForwardPass(NamedTuple):
@@ -36,6 +45,7 @@ class ForwardPass(NamedTuple):
     graph: Graph
     is_shared: bool  # Whether part of that graph is also another's.
     repeat: Repeat
+    stages: Sequence[Stage]
 
 
 class Forward(Batch):
@@ -43,9 +53,11 @@ class Forward(Batch):
 
     differentiates = is_whole = False
 
-    def __init__(self, steps: Steps, call: Call, record: CallRecord) -> None:
+    def __init__(
+        self, steps: Steps, call: Call, record: CallRecord, overlap: Overlap | None = None
+    ) -> None:
         super().__init__(steps.guard.engine, ALONE, call.snapshot)
-        self._steps, self._call, self._record = steps, call, record
+        self._steps, self._call, self._record, self._overlap = steps, call, record, overlap
         self.observers = [*call.observers, Collectives(self.engine.tree)]
         self.observers += [Watch()] if record.returns_no_floats else []
         self.latest: ForwardPass | None = None
@@ -55,6 +67,7 @@ class Forward(Batch):
         return self.snapshot.version, self._record.calls_since_backward > 1
 
     def compute(self, mode: PrecisionMode) -> Any:
+        self._notes = mode.notes
         return self._call.run(mode)
 
     def objective(self, computed: Any, spec: PassSpec) -> Objective:
@@ -71,7 +84,10 @@ class Forward(Batch):
         # Before the host waits, as the device idles from then until backward begins.
         graph = gradients.survey(outputs.roots.values())
         shared, repeat = self._call.shares_its_graph(graph.nodes), Repeat.of(outputs.roots, graph)
-        self.latest = ForwardPass(outputs, spec.plan, trained, doubts, graph, shared, repeat)
+        stages = () if self._overlap is None or spec.trial else self._cut(graph, shared)
+        self.latest = ForwardPass(
+            outputs, spec.plan, trained, doubts, graph, shared, repeat, stages
+        )
         open_doubts = [each for key, each in doubts.items() if key not in record.masked]
         if not (ranges or record.returns_no_floats):
             record.returns_no_floats = True
@@ -92,6 +108,26 @@ class Forward(Batch):
             self._has_own_fault = all(each.detach().isfinite().all() for each in inputs)
             self.replays &= self._has_own_fault
         return result
+
+    def _cut(self, graph: Graph, is_shared: bool) -> list[Stage]:
+        assert self._overlap is not None
+        (reducer, can_split), notes, stages = self._overlap, self._notes, []
+        if reducer.total <= reducer.stage_size:
+            return []
+        knows_its_hooks = not (self.router and self.router.is_surprised)
+        if knows_its_hooks and not (is_shared or self._call.inner.nodes):
+            size, hooked = reducer.stage_size, set(notes.hooked)
+            stages = cut(graph.nodes, reducer.sizes, size, hooked, notes.checkpoints)
+        # Only a watched pass is sure to be undone whole.
+        if can_split and self.replays and not (self.router and self.router.trusted):
+            early = [set(map(id, stage.leaves)) for stage in stages]
+            for keys in (*early, set(map(id, graph.leaves)).difference(*early)):
+                sizes = sorted(reducer.sizes.get(key, 0) for key in keys)[
+                    :-1
+                ]  # One is indivisible.
+                if sum(sizes) > LARGEST_SHARE * reducer.total + reducer.stage_size:
+                    raise HasNoCuts
+        return stages
 
     def _with_non_finite_allowed(self, spec: PassSpec, result: PassResult) -> PassResult:
         """fp32 too may make a NaN or an inf of sound inputs. Backward shows if the loss minds."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from safetrain.compat import autograd, compiler, dispatch, distributions
 from safetrain.guard import gradients
-from safetrain.guard.backward_code import custom_nodes
+from safetrain.guard.backward_code import custom_nodes, has_untested
 from safetrain.guard.gradients import Graph
 from safetrain.guard.passes import PassSpec, Tally
 from safetrain.precision.mode import active_mode, without
@@ -27,8 +27,10 @@ from safetrain.wrapping.backward import Backward, Recorded, power_of_two
 from safetrain.wrapping.boundary import Alias
 from safetrain.wrapping.call import Call
 from safetrain.wrapping.derivatives import Derivative, roots_of
-from safetrain.wrapping.forward import Forward, ForwardPass
+from safetrain.wrapping.forward import Forward, ForwardPass, Overlap
+from safetrain.wrapping.reducer import Reducer
 from safetrain.wrapping.replay import Replay
+from safetrain.wrapping.stages import StagedBackward
 from safetrain.wrapping.steps import Steps
 
 _FREED = (
@@ -43,6 +45,7 @@ def guarded_call(
     name: str,
     can_be_audited: Callable[[], bool],
     older: Mapping[int, Tensor] | None = None,
+    overlap: Overlap | None = None,
 ) -> Any:
     """What the call returns, in fp32, with a gate between it and the parameters and inputs.
 
@@ -52,10 +55,11 @@ def guarded_call(
     hooks = saved_tensors_hooks(Tensor.detach, _same) if autograd.is_checkpointing() else NOTHING
     with call:
         with hooks:
-            batch, is_good = _settled(steps, call, name, can_be_audited)
+            batch, is_good = _settled(steps, call, name, can_be_audited, overlap)
         assert batch.latest is not None
         try:
-            value = Gate(steps, dropped=not is_good).close(call, name, batch.latest, older)
+            gate = Gate(steps, overlap and overlap.reducer, dropped=not is_good)
+            value = gate.close(call, name, batch.latest, older)
         except Exception as error:
             if not dispatch.ends_a_recomputation(error):
                 batch.undo()
@@ -69,7 +73,7 @@ def guarded_call(
 
 
 def _settled(
-    steps: Steps, call: Call, name: str, can_be_audited: Callable[[], bool]
+    steps: Steps, call: Call, name: str, can_be_audited: Callable[[], bool], overlap: Overlap | None
 ) -> tuple[Forward, bool]:
     """The real pass comes after any audit, so that nothing disturbs what it leaves."""
     guard, record = steps.guard, steps.records[name]
@@ -82,7 +86,7 @@ def _settled(
     if is_audited := history.audit_is_due(loss, repaired=False, ahead=ahead) and can_be_audited():
         loss.overdue, fits = False, audit(steps, call, name)
         history.counters.replayed += guard.engine.plan is not plan
-    batch = Forward(steps, call, record)
+    batch = Forward(steps, call, record, overlap)
     is_good = guard.settle(batch).ok
     is_repaired = is_good and not is_audited and guard.engine.plan is not plan
     if is_repaired and history.audit_is_due(loss, repaired=True) and can_be_audited():
@@ -116,7 +120,25 @@ class _Node(torch.autograd.Function):
     @staticmethod
     @compiler.never_compile_alone
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, None, *(ctx.gate.backward(cotangents) or [None] * ctx.count)
+        return None, None, None, *(ctx.gate.begin(cotangents) or [None] * ctx.count)
+
+
+class _StageNode(torch.autograd.Function):
+    """Under DDP, a chain of these stands behind the gate's node. Each has a stage's parameters."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Gate, later: Tensor | None, *inputs: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.gate = gate
+        return torch.empty(0, device=inputs[0].device)  # So that its thread is the device's.
+
+    @staticmethod
+    @compiler.never_compile_alone
+    def backward(ctx: Any, link: None) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.gate.next_stage()
+
+
+_GATES = {autograd.node_class_of(each) for each in (_Node, _StageNode)}
 
 
 class Gate:
@@ -126,13 +148,16 @@ class Gate:
     discards that, and in backward hands over the token of the call that it has made again.
     """
 
-    def __init__(self, steps: Steps, *, dropped: bool) -> None:
+    def __init__(self, steps: Steps, reducer: Reducer | None, *, dropped: bool) -> None:
         self._steps, self._dtype, self._dropped = steps, steps.guard.engine.dtype, dropped
         self._recorded: Recorded | None = None
         self.checkpointed: weakref.ref[Any] | None = None  # The node that has saved the token.
         self._inputs: list[Tensor] = []  # In the caller's graph: one for each recorded leaf.
         self._is_held = False  # By the model or an argument: a cycle that Python cannot see.
         self._unused: set[int] = set()  # The roots that no backward pass has freed.
+        self._reducer = reducer
+        self._groups: list[list[int]] = []  # For each stage, its indices in `_inputs`.
+        self._stages: Iterator[list[Tensor | None]] = iter(())  # Of the running backward pass.
 
     def close(
         self,
@@ -156,7 +181,9 @@ class Gate:
                 vars(token.untyped_storage())["recorded"] = recorded
             else:
                 self._recorded = recorded
-            found = _Node.apply(self, values, token, *self._steps.sums.collecting(self._inputs))
+            inputs = self._steps.sums.collecting(self._inputs)
+            inputs = self._chained(recorded, inputs) if recorded.stages else inputs
+            found = _Node.apply(self, values, token, *inputs)
             if len(values) > 1 and not self._dropped:
                 found = links.linked(values, found, self._parts)
             gated = dict(zip(map(id, values), found, strict=True))
@@ -167,9 +194,74 @@ class Gate:
         call.inner.nodes.clear()
         return outputs.hand_over(outer, call.masks.value)
 
-    def backward(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
-        steps = self._steps
+    def begin(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """The gradients for the inputs of the gate's node."""
         given = {index: each for index, each in enumerate(cotangents) if each is not None}
+        if not self._groups:
+            return self._backward(given)
+        self._stages = stages = self._in_stages(given)
+        dispatch.after_backward(stages.close)  # It may not need them all.
+        return []
+
+    def next_stage(self) -> list[Tensor | None]:
+        return next(self._stages)
+
+    def _chained(self, recorded: Recorded, inputs: list[Tensor]) -> list[Tensor]:
+        """Make the stages' nodes. Returns the one input that is left for the gate's."""
+        indices = {id(leaf): index for index, leaf in enumerate(recorded.leaves)}
+        self._groups = [[indices.pop(id(x)) for x in stage.leaves] for stage in recorded.stages]
+        self._groups.append(list(indices.values()))
+        link: Any = None
+        for group in reversed(self._groups):
+            link = _StageNode.apply(self, link, *map(inputs.__getitem__, group))
+        return [link]
+
+    def _in_stages(self, given: dict[int, Tensor]) -> Generator[list[Tensor | None]]:
+        """Each group's gradients. It keeps none, or autograd would copy them into ``.grad``."""
+        batch, groups = self._staged(given), list(self._groups)
+        for stage in self._graph().stages if batch else ():
+            assert batch is not None
+            self._steps.guard.engine.use(self._dtype)
+            with Recovery(self._steps.guard.engine):
+                found = [batch.advance(stage)]
+            if found[0] is None:
+                break
+            del groups[0]
+            yield found.pop() or []
+        indices = {id(each): index for index, each in enumerate(self._inputs)}
+        rest = dict(enumerate(self._backward(given, batch)))
+        for leaf in batch.zeroed() if batch else ():
+            if self._reducer and rest.get(indices[id(leaf)]) is not None:
+                self._reducer.owe(leaf, cast(Tensor, rest.pop(indices[id(leaf)])))
+        left = [[rest.get(index) for index in group] for group in reversed(groups)]
+        del rest, batch
+        while left:
+            yield left.pop()
+
+    def _staged(self, given: dict[int, Tensor]) -> StagedBackward | None:
+        """None if this backward pass is an unusual one, or may well have to be repeated."""
+        steps, engine = self._steps, self._steps.guard.engine
+        is_usual = autograd.is_for_all_leaves() and not (torch.is_grad_enabled() or active_mode())
+        if self._dropped or not (is_usual and given and given.keys() <= self._unused):
+            return None
+        engine.use(self._dtype)
+        recorded, history = self._graph(), steps.guard.history
+        is_new = steps.records[recorded.name].proven_scale != history.scale_of(f"@{recorded.name}")
+        if (history.scales and is_new) or has_untested(engine, recorded.custom.nodes):
+            return None
+        if recorded.is_shared or any(map(autograd.is_batched, given.values())):
+            return None
+        early = [leaf for stage in recorded.stages for leaf in stage.leaves]
+        late = self._reducer is not None and self._reducer.accepts_late(early, _GATES)
+        return StagedBackward(
+            steps, recorded, given, is_scaled=outside.is_scaling(), may_be_late=late
+        )
+
+    def _backward(
+        self, given: dict[int, Tensor], batch: Backward | None = None
+    ) -> list[Tensor | None]:
+        """A gradient for each input. ``batch`` may have run some of its stages."""
+        steps = self._steps
         if not (reached := set(given)):
             return self._nothing(poison=False) if outside.has_ranks() else []
         if not reached <= self._unused:
@@ -190,7 +282,7 @@ class Gate:
                 true = dict(zip(map(id, wanted), self._derivative(given, wanted), strict=True))
                 found = [true.get(id(each)) for each in recorded.leaves]
             else:
-                batch = Backward(steps, recorded, given, is_scaled=is_scaled)
+                batch = batch or Backward(steps, recorded, given, is_scaled=is_scaled)
                 if (settled := batch.settle()) is not None:
                     found = [settled.pop(id(each), (each, None))[1] for each in recorded.leaves]
                     gradients.commit(settled, 1.0, include_earlier=False)
@@ -223,6 +315,7 @@ class Gate:
             is_shared=latest.is_shared,
             is_reusable=not any(map(dispatch.is_foreign_function, graph.kinds)),
             changes_state=bool(outputs.changed),
+            stages=() if autograd.is_checkpointing() else latest.stages,
         )
 
     def _graph(self) -> Recorded:

@@ -36,6 +36,7 @@ class CallRecord:
     gradient_sizes: dict[int, Tensor] = field(default_factory=dict)  # L1, in the latest backward.
     proven_scale: float | None = None  # The loss scale with which that succeeded.
     replays: bool = True  # Until a replay has given other outputs.
+    faint_stage_at: float = -math.inf  # The step in which a stage's gradient was last too faint.
 
     def has_scaled_gradients(self) -> bool:
         """Whether the loop keeps doubling a loss scale of its own, and so waits to see a NaN."""

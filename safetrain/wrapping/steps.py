@@ -80,7 +80,7 @@ class Steps:
                 self._shields.append(parameter.register_hook(hook))
 
     def watch(self, outputs: Any) -> None:
-        """Of a shell, whose own parameters get their gradients before any gate has seen a NaN."""
+        """Of a split call, whose own parameters get gradients before any gate has seen a NaN."""
         for output in floats_in(outputs):
             if output.requires_grad:
                 output.register_hook(functools.partial(self._check, output.detach().amax()))

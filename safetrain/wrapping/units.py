@@ -1,7 +1,7 @@
-"""Which calls are guarded whole, and which are only a shell around their children's.
+"""Which calls are guarded whole, and which are split into their children's.
 
-A replay happens on one rank alone, so it must hold no collective. And DDP can overlap its
-reduction with backward only if gradients arrive block by block.
+A replay happens on one rank alone, so it must hold no collective. And if a graph cannot be cut into
+stages, DDP can overlap its reduction with backward only if each block is a call of its own.
 """
 
 from __future__ import annotations
@@ -30,9 +30,8 @@ from safetrain.runtime.tensors import (
     widen,
 )
 
-# Under DDP, a stack of layers is split if it has more than this share of the trained weights. So
-# at most that share of the reduction waits for the end of backward.
-_LARGEST_SHARE = 1 / 3
+# Under DDP, at most this share of the reduction is to wait for one stage or call to end.
+LARGEST_SHARE = 1 / 3
 
 
 class MetCollective(PrecisionError):
@@ -41,6 +40,10 @@ class MetCollective(PrecisionError):
     def __init__(self, place: str) -> None:
         super().__init__(place)
         self.place = place
+
+
+class HasNoCuts(PrecisionError):
+    """Leaves a pass whose graph has too large a stage, as a U-Net's skip connections make."""
 
 
 class Collectives(Observer):
@@ -60,7 +63,7 @@ class NoCollectives(Observer):
 
 
 class WideWeights(Observer):
-    """A shell's gradients are not scaled, so none may pass through a view of an fp16 weight."""
+    """A split call's gradients are not scaled, so none may pass through an fp16 weight's view."""
 
     def call(
         self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
@@ -76,28 +79,33 @@ class WideWeights(Observer):
 class Units:
     """Sorts a model's modules, which it knows by their ids. It is made again when they change."""
 
-    def __init__(self, tree: ModelTree, met_collectives: set[int]) -> None:
+    def __init__(self, tree: ModelTree, met_collectives: set[int], without_cuts: set[int]) -> None:
         modules = tree.all_modules()
         sharded = list(filter(distributed.is_sharded, modules))
         replicated = [each for each in modules if isinstance(each, DistributedDataParallel)]
         self._with_weights: set[int] = set()
-        self._shells: set[int] = set()
+        self._split: set[int] = set()
         self._stacks: dict[int, int] = {}  # Those that hold a list, with their sizes.
         self._met, self._parallel = met_collectives, set(map(id, sharded + replicated))
-        self._is_under_ddp = False
+        self._without_cuts, self._is_under_ddp = without_cuts, False
         self._total = sum(self._visit(root, {}) for root in tree.roots.values())
 
     def has_weights(self, module: nn.Module) -> bool:
         return id(module) in self._with_weights
 
-    def is_shell(self, module: nn.Module) -> bool:
-        if id(module) in self._shells:
+    def is_split(self, module: nn.Module) -> bool:
+        if id(module) in self._split:
             return True
         if not torch.is_grad_enabled():
             return False
         if autograd.running_backward() is None:  # Else a checkpoint repeats what it did then.
             self._is_under_ddp = distributed.running_ddp() is not None
-        return self._is_under_ddp and self._stacks.get(id(module), 0) > _LARGEST_SHARE * self._total
+        if not (self._is_under_ddp and self.is_large_stack(module)):
+            return False
+        return id(module) in self._without_cuts or autograd.is_checkpointing()
+
+    def is_large_stack(self, module: nn.Module) -> bool:
+        return self._stacks.get(id(module), 0) > LARGEST_SHARE * self._total
 
     def _visit(self, module: nn.Module, sizes: dict[nn.Module, int]) -> int:
         """Returns how many trained weights a module has, its children's too."""
@@ -110,8 +118,8 @@ class Units:
         below = set(map(id, children))
         if private.own_parameters(module) or below & self._with_weights:
             self._with_weights.add(id(module))
-        if id(module) in self._met or below & self._shells or below & self._parallel:
-            self._shells.add(id(module))
+        if id(module) in self._met or below & self._split or below & self._parallel:
+            self._split.add(id(module))
         is_list = isinstance(module, nn.ModuleList | nn.Sequential) and len(children) > 1
         is_stack = is_list or any(each in self._stacks for each in below)
         if is_stack and not private.is_compiled_wrapper(module):  # A graph is best left whole.

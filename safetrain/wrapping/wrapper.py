@@ -28,14 +28,15 @@ from safetrain.precision.policy import DTYPES, Policy
 from safetrain.precision.recovery import Recovery
 from safetrain.runtime.tensors import Args, Function, Kwargs, map_call, widen
 from safetrain.runtime.wording import Wording
-from safetrain.wrapping import autocasts, outside, trainers
+from safetrain.wrapping import autocasts, outside, reducer, trainers
 from safetrain.wrapping.boundary import Masks, Outputs
 from safetrain.wrapping.call import Call
+from safetrain.wrapping.forward import Overlap
 from safetrain.wrapping.gate import guarded_call
 from safetrain.wrapping.steps import Steps
-from safetrain.wrapping.units import Collectives, MetCollective, Units, WideWeights
+from safetrain.wrapping.units import Collectives, HasNoCuts, MetCollective, Units, WideWeights
 
-_SHELL = Plan(frozenset({LOSS}), frozenset(), frozenset())  # In fp32, with no place of its own.
+_SPLIT = Plan(frozenset({LOSS}), frozenset(), frozenset())  # In fp32, with no place of its own.
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -67,6 +68,7 @@ class Wrapper:
         self.guard = Guard(self.engine, optimizers=1)
         self.controls, self._steps = Controls(self.guard), Steps(self.guard)
         self._met_collectives: set[int] = set()
+        self._without_cuts: set[int] = set()
         self._survey()
         outside.watch_for(self.guard)
 
@@ -92,7 +94,10 @@ class Wrapper:
         self, resume: Function, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
     ) -> Any:
         with Recovery(self.engine):
-            return self._dispatch(resume, module, forward, args, kwargs)
+            result = self._dispatch(resume, module, forward, args, kwargs)
+        if torch.is_grad_enabled() and (running := reducer.running()) is not None:
+            running.note_call(module)
+        return result
 
     def _dispatch(
         self, resume: Function, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
@@ -157,14 +162,16 @@ class Wrapper:
         kwargs: Kwargs,
         state: ModelState | None = None,
     ) -> Any:
-        while not self._units.is_shell(module):
+        while not self._units.is_split(module):
             try:
                 with self.engine.suspended():
                     return self._or_plainly(module, resume(forward), args, kwargs, state)
             except MetCollective as met:
                 self._met_collectives |= {id(module), id(self.engine.tree.modules.get(met.place))}
                 self._survey()
-        return self._as_shell(resume, forward, args, kwargs)
+            except HasNoCuts:
+                self._without_cuts.add(id(module))
+        return self._split(resume, forward, args, kwargs)
 
     def _or_plainly(
         self,
@@ -207,7 +214,10 @@ class Wrapper:
             call = Call(self.engine, module, forward, args, kwargs, state=state)
             if autograd.running_backward() is None:
                 self._steps.expire(call.place)
-            return guarded_call(self._steps, call, call.place, call.can_be_audited)
+            overlap = None
+            if (running := reducer.running()) is not None and running.is_syncing:
+                overlap = Overlap(running, can_split=self._units.is_large_stack(module))
+            return guarded_call(self._steps, call, call.place, call.can_be_audited, overlap=overlap)
         masks = Masks()
         observers = [Collectives(self.engine.tree), masks]
         batch = Evaluation(self.engine, module, (forward, args, kwargs), observers, state)
@@ -221,20 +231,20 @@ class Wrapper:
             batch.snapshot.restore()
             raise
 
-    def _as_shell(self, resume: Function, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+    def _split(self, resume: Function, forward: Function, args: Args, kwargs: Kwargs) -> Any:
         """The module's own code runs once and in fp32. Each child's call is guarded by itself."""
         if active_mode() is not None:
             return forward(*args, **kwargs)
-        tally, door = Tally(), functools.partial(self._within_shell, resume)
+        tally, door = Tally(), functools.partial(self._call_child, resume)
         observers: list[Observer] = [tally] if self._steps.counts and self.engine.mixed else []
         observers += [WideWeights()] if torch.float16 in self.engine.storage.gathered else []
-        with self.engine.forward(PrecisionMode(self.engine.setup, _SHELL, observers, door=door)):
+        with self.engine.forward(PrecisionMode(self.engine.setup, _SPLIT, observers, door=door)):
             result = forward(*args, **kwargs)
         self.guard.count(tally)
         self._steps.watch(result)
         return result
 
-    def _within_shell(
+    def _call_child(
         self, resume: Function, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
     ) -> Any:
         if not self._units.has_weights(module):
@@ -248,7 +258,7 @@ class Wrapper:
     def _survey(self) -> None:
         tree = self.engine.tree
         self._names = tree.names
-        self._units = Units(tree, self._met_collectives)
+        self._units = Units(tree, self._met_collectives, self._without_cuts)
         self._cover(self)
 
 
@@ -258,5 +268,5 @@ def _plainly(forward: Function, args: Args, kwargs: Kwargs) -> Any:
         return forward(*args, **kwargs)
 
 
-for _each in (Wrapper.call, Wrapper._within_shell):
+for _each in (Wrapper.call, Wrapper._call_child):
     compiler.never_compile_alone(_each, callees=False)

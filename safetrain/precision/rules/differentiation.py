@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from safetrain.compat import compiler, modes
+from safetrain.compat import autograd, compiler, modes
 from safetrain.precision import hooks
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.scope import capturing, table
@@ -43,6 +43,7 @@ def hooking(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> 
             compiler.break_graph(_TRACED_HOOK)
         return register(hook)
     if not tensor.is_leaf:
+        mode.notes.hooked.append(autograd.node_number(tensor.grad_fn))
         return register(hooks.marked(mode, hook) if hooks.is_users(hook) else hook)
     handle = register(hook)
     for observer in mode.hooks["on_hook"]:
