@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,17 @@ from torch import Tensor, nn
 from safetrain.compact import bits, callers, pending, saving
 from safetrain.compat import autograd
 from safetrain.compat.subclasses import without_subclasses
-from safetrain.runtime.tensors import HALF, map_tensors, tensors_in
+from safetrain.runtime.tensors import (
+    CASTABLE,
+    HALF,
+    Args,
+    Function,
+    Kwargs,
+    map_tensors,
+    tensors_in,
+)
 
-_BF16, _PLAIN = torch.bfloat16, (Tensor, nn.Parameter)
+_BF16, PLAIN = torch.bfloat16, (Tensor, nn.Parameter)
 
 
 hidden: set[int] = set()  # The ids of the parameters that a pass has made plain.
@@ -20,6 +28,19 @@ hidden: set[int] = set()  # The ids of the parameters that a pass has made plain
 
 class Compact(Tensor):
     """The base of the classes in ``tensors``, which use this module."""
+
+    default: ClassVar[type[Tensor]]  # The class of a view or a result.
+
+
+def as_compact(tensor: Tensor) -> Tensor:
+    if type(tensor) is Tensor and tensor.dtype in CASTABLE and tensor.layout is torch.strided:
+        tensor.__class__ = Compact.default
+    return tensor
+
+
+def untouched(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    with without_subclasses():
+        return func(*args, **kwargs)
 
 
 def is_compact(tensor: Any) -> bool:
@@ -32,11 +53,11 @@ def is_rounded(parameter: Tensor) -> bool:
 
 
 def is_plain_half(tensor: Tensor) -> bool:
-    return type(tensor) in _PLAIN and tensor.dtype in HALF and tensor.layout is torch.strided
+    return type(tensor) in PLAIN and tensor.dtype in HALF and tensor.layout is torch.strided
 
 
 def has_master(tensor: Tensor) -> bool:
-    return is_compact(tensor) or (type(tensor) in _PLAIN and bits.low_of(tensor) is not None)
+    return is_compact(tensor) or (type(tensor) in PLAIN and bits.low_of(tensor) is not None)
 
 
 class Masters:
@@ -48,7 +69,7 @@ class Masters:
         self.pairs: dict[int, tuple[Tensor, Tensor, Any]] = {}
 
     def widen(self, tensor: Tensor) -> Tensor:
-        if not (type(tensor) in _PLAIN or isinstance(tensor, Compact)):
+        if not (type(tensor) in PLAIN or isinstance(tensor, Compact)):
             return tensor
         if tensor.dtype not in HALF and not isinstance(tensor, Compact):
             return tensor

@@ -24,7 +24,8 @@ from torch.optim.optimizer import (
 
 from safetrain.compact import adam, bits, gradients, kernels, pending, rounding
 from safetrain.compact.masters import is_compact, is_plain_half, is_rounded
-from safetrain.compact.tensors import ORDINARY, CompactParameter, own_kernels, posing_as_fp32
+from safetrain.compact.posing import own_kernels, posing_as_fp32
+from safetrain.compact.tensors import ORDINARY, CompactParameter
 from safetrain.compat import autograd, compiler, modes, subclasses
 from safetrain.errors import ConfigError
 from safetrain.runtime.tensors import HALF, Function

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safetrain.compact.tensors import is_arithmetic
+from safetrain.compact.rules import is_arithmetic
 from safetrain.compat import autograd, distributed
 from safetrain.compat import modules as private
 from safetrain.errors import PrecisionError
