@@ -156,6 +156,8 @@ class BackwardCode:
 
     def _call_hook(self, hook: Function, *args: Any) -> Any:
         """``args`` are a gradient, or a module and tuples of them. It may replace the first."""
+        if args[0] is None:  # An unused weight, which only shares a node with others.
+            return None
         code = _code(hook)
         if not (self._counts or self.skips_none or code in self._changing):
             self.has_skipped = True

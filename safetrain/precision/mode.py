@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,7 @@ from safetrain.precision import compiled, operators
 from safetrain.precision.notes import Notes
 from safetrain.precision.out import into_out
 from safetrain.precision.plan import LOSS, Plan
+from safetrain.precision.small_weights import Copies
 from safetrain.precision.weights import WeightCopy
 from safetrain.runtime.tensors import CASTABLE, Args, Function, Kwargs, tensors_in
 
@@ -65,7 +66,6 @@ class Observer:
     """Watches a pass. A mode calls only the methods that a subclass overrides."""
 
     inspects = False  # Whether it has to see the calls inside distributions, which are in fp32.
-    functions: Container[Function] = ()  # Those that it sees in a trusted call too.
 
     def on_start(self) -> None:
         """A pass begins. It may be a second attempt, after the first ran out of memory."""
@@ -145,7 +145,7 @@ class PrecisionMode(TorchFunctionMode):
         self.call_hook: Function | None = None  # Calls a backward hook, with its arguments.
         self.route: Route | None = None
         self.trusted: frozenset[str] | None = None  # In a trusted call: who runs without this.
-        self.layers: dict[int, Function] = {}  # And by id, those whose weights are cast already.
+        self.copies: Copies | None = None  # And the weights that were cast before it.
         self.hooks: dict[str, list[Function]] = {name: [] for name in _HOOKS}
         for observer in observers:
             kind: type = type(observer)
@@ -155,9 +155,6 @@ class PrecisionMode(TorchFunctionMode):
             hook()
         self._outer_backward = autograd.running_backward()
         self._around = self.hooks["call"]
-        self.observed_if_trusted: Container[Function] = ()
-        for observer in observers if self._around else ():
-            self.observed_if_trusted = observer.functions or self.observed_if_trusted
         self.inspects = bool(self._around) and any(each.inspects for each in observers)
 
     @contextlib.contextmanager
@@ -187,7 +184,7 @@ class PrecisionMode(TorchFunctionMode):
             rule = self.setup.rules_by_name.get(_adopt_graph_and_classify(func))
             if rule is not None and kwargs and kwargs.get("out") is not None:
                 return into_out(rule, self, func, args, kwargs)
-        elif self._around and (self.trusted is None or func in self.observed_if_trusted):
+        elif self._around:
             return self._observed(0, func, args, kwargs or {})
         elif kwargs or type(func) in REGISTERED:
             return self._apply(func, args, kwargs or {})
@@ -250,6 +247,8 @@ class PrecisionMode(TorchFunctionMode):
     def note_write(self, target: Tensor) -> None:
         """A tensor is about to be edited in place."""
         self.setup.weights.invalidate(target)
+        if self.copies is not None:
+            self.copies.before_write(target)
         for hook in self.hooks["before_write"]:
             hook(target)
 

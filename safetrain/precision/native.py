@@ -5,8 +5,6 @@ Those can run with no function mode. Whatever is not listed here keeps it.
 
 from __future__ import annotations
 
-import functools
-import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -18,17 +16,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from safetrain import emulation
 from safetrain.compat import autograd, modes
 from safetrain.compat.operators import REGISTERED
-from safetrain.precision import operators
+from safetrain.precision import hiding, operators
 from safetrain.precision.mode import Observer, PrecisionMode, Proceed
+from safetrain.precision.operators import functions
 from safetrain.precision.rules.calls import is_on
 from safetrain.precision.rules.pure import needs_range
 from safetrain.precision.small_weights import is_small_layer
 from safetrain.runtime.tensors import CASTABLE, HALF, Args, Function, Kwargs, tensors_in
-
-
-def functions(names: str) -> frozenset[Function]:
-    return frozenset(each for name in names.split() for each in operators.spellings(name))
-
 
 DEVICES = "cpu", "cuda"  # Those whose autocast lists are known here.
 # The autocast of a CPU and that of CUDA both run these in 16 bits.
@@ -60,26 +54,7 @@ _READS = functions("__bool__ __int__ __float__ __index__ __contains__ item tolis
 _UNCONVERTED = {"conversion", "embedding", "method", "aliasing", "editing"}
 _SAME_DTYPE = {"activation", "dropout", "narrow", "joining"}
 _ARITHMETIC = {"arithmetic", "multiplication", "division", "ordering"}
-
-# An inf or a NaN among the operands of these leaves one in the result.
-_PROPAGATING = functions("""
-    float to type_as pow __pow__ square sqrt abs mean sum var std norm
-    mul __mul__ __rmul__ add __add__ __radd__ sub __sub__
-""")
-# These turn an inf into a finite number, which is wrong if the overflow was scaled down since.
-# With each is what shows such an inf. Most must pass over the -inf of a mask.
-HIDING: dict[Function, Callable[[Tensor], Tensor]] = {
-    **dict.fromkeys(
-        functions("tanh sigmoid hardtanh hardsigmoid relu6 softsign erf atan"),
-        functools.partial(torch.linalg.vector_norm, ord=math.inf),
-    ),
-    **dict.fromkeys(
-        functions("clamp clip clamp_max min minimum amin argmax argmin topk sort argsort"),
-        torch.amax,
-    ),
-    **dict.fromkeys(_FLOORS := functions("relu relu_ softplus elu exp"), lambda x: -x.amin()),
-}
-# A layer turns an inf into one of either sign for each output, and `_FLOORS` hide only -inf. With
+# A layer turns an inf into one of either sign for each output, and a floor hides only -inf. With
 # this many outputs, all have the same sign by chance once in four billion.
 _WIDE_LAYER = 32
 _FUSED_IF_UNWATCHED = nn.TransformerEncoder, nn.TransformerEncoderLayer  # Outside CUDA.
@@ -147,7 +122,7 @@ class Learner(Observer):
             return proceed(func, args, kwargs)
         operands, kind = list(tensors_in((args, kwargs))), operators.classes().get(func)
         floats = [each for each in operands if each.dtype in CASTABLE]
-        is_plain = self._is_plain(mode, func, floats) and not mode.fp32  # As in a distribution.
+        is_plain = self._is_plain(mode, func, args, floats) and not mode.fp32
         doubts, notes = len(mode.signals.doubts), _footprint(mode)
         try:
             result = proceed(func, args, kwargs)
@@ -165,16 +140,18 @@ class Learner(Observer):
         self._new |= set(map(_storage, tensors_in(result))) - {None, *map(_storage, operands)}
         return result
 
-    def _is_plain(self, mode: PrecisionMode, func: Function, floats: list[Tensor]) -> bool:
+    def _is_plain(
+        self, mode: PrecisionMode, func: Function, args: Args, floats: list[Tensor]
+    ) -> bool:
         """False for a call whose operands need the mode, whatever dtype it computes in."""
         if is_on(mode.device) and torch.get_autocast_dtype(mode.device) is not mode.dtype:
             return False  # The table does not follow a block of the model's own.
         if func in emulation.MATMULS:  # Autocast would make a copy of a weight for each use.
             self._shared.update(id(each) for each in floats if mode.setup.weights.has_copy(each))
             return self._shared.isdisjoint(map(id, floats))
-        if not (self._checks_outputs and floats and func in HIDING):
+        if not (self._checks_outputs and floats and hiding.flag_for(func, args)):
             return True
-        return func in _FLOORS and floats[0] not in self._of_narrow_layers
+        return func in hiding.FLOORS and floats[0] not in self._of_narrow_layers
 
     def _follow(self, func: Function, kind: str | None, floats: list[Tensor], result: Any) -> bool:
         """True if this divides a tensor by its own norm, or may: an inf then becomes a NaN."""
@@ -182,7 +159,7 @@ class Learner(Observer):
             return False
         if kind == "layer" and len(floats) > 1 and len(floats[1]) < _WIDE_LAYER:
             self._of_narrow_layers[result] = True
-        if not (kind in ("division", "inverting") or func in _PROPAGATING):
+        if not (kind in ("division", "inverting") or func in hiding.PROPAGATING):
             return False
         sources = {self._sources.setdefault(each, object()) for each in floats}
         for each in floats if kind == "multiplication" else ():

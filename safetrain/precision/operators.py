@@ -184,6 +184,11 @@ def spellings(name: str) -> list[Function]:
     ]
 
 
+def functions(names: str) -> frozenset[Function]:
+    """All the spellings of these names."""
+    return frozenset(each for name in names.split() for each in spellings(name))
+
+
 def is_in_place(name: str) -> bool:
     """Whether an operator writes to its first argument. ``iadd`` and ``__iadd__`` are the same."""
     name = name.strip("_") if name.endswith("__") else name

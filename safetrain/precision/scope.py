@@ -282,7 +282,8 @@ class ScopedForward:
                 return self.__wrapped__(*args, **kwargs)
             return call_place(mode, self.place, self.__wrapped__, args, kwargs)
         if (mode := thread.resting) is not None and self._unshared in mode.trusted:
-            return (self.replaced or mode.layers.get(self._id, self.__wrapped__))(*args, **kwargs)
+            forward = self.replaced or (mode.copies and mode.copies.forward_of(self._id))
+            return (forward or self.__wrapped__)(*args, **kwargs)
         mode = active_mode()
         is_known = mode is not None and mode.trusted is not None and self._unshared
         if not is_known and (own := of_a_shallow_copy(self.module)):
@@ -292,9 +293,9 @@ class ScopedForward:
             return self.__wrapped__(*args, **kwargs)
         if mode.door is not None:
             return mode.door(self.module, self.__wrapped__, args, kwargs)
-        forward = self.replaced or mode.layers.get(self._id, self.__wrapped__)
+        forward = self.replaced or (mode.copies and mode.copies.forward_of(self._id))
         call = call_place if self.place in mode.plan.boundaries else routed
-        return call(mode, self.place, forward, args, kwargs)
+        return call(mode, self.place, forward or self.__wrapped__, args, kwargs)
 
 
 @functools.cache

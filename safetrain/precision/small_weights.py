@@ -49,22 +49,45 @@ def can_be_used() -> bool:
     return not (is_patched or (dist.is_available() and dist.is_initialized()))
 
 
-def with_copies(
-    layers: Sequence[nn.Module], dtype: torch.dtype
-) -> tuple[dict[int, Function], list[Tensor]]:
-    """By each layer's id, a ``forward`` that reads 16-bit copies; and the weights behind those."""
-    pairs = list(map(_weight_and_bias, map(modules.own_parameters, layers)))
-    masters = [each for pair in pairs for each in pair if each is not None]
-    copies = iter(_CopyTogether.apply(dtype, *masters))
-    forwards: dict[int, Function] = {
-        id(layer): functools.partial(
-            F.linear if type(layer) is nn.Linear else modules.convolution(layer),
-            weight=next(copies),
-            bias=None if bias is None else next(copies),
-        )
-        for layer, (_, bias) in zip(layers, pairs, strict=True)
-    }
-    return forwards, masters
+class Copies:
+    """16-bit copies of some layers' weights, which are cast before a call."""
+
+    def __init__(self, layers: Sequence[nn.Module], dtype: torch.dtype) -> None:
+        pairs = list(map(_weight_and_bias, map(modules.own_parameters, layers)))
+        self.masters = [each for pair in pairs for each in pair if each is not None]
+        self._versions = list(map(autograd.ordinary_version, self.masters))
+        copies = iter(_CopyTogether.apply(dtype, *self.masters))
+        self._unused = {
+            id(layer): (layer, weight, bias, next(copies), None if bias is None else next(copies))
+            for layer, (weight, bias) in zip(layers, pairs, strict=True)
+        }
+
+    def forward_of(self, key: int) -> Function | None:
+        """For the layer with this id. Not if it has been given other weights for this call."""
+        if key not in self._unused or not torch.is_grad_enabled():
+            return None
+        layer, weight, bias, weight_copy, bias_copy = self._unused.pop(key)
+        own = modules.own_parameters(layer)
+        if own.get("weight") is not weight or own.get("bias") is not bias:
+            return None
+        function = F.linear if type(layer) is nn.Linear else modules.convolution(layer)
+        return functools.partial(function, weight=weight_copy, bias=bias_copy)
+
+    def before_write(self, target: Tensor) -> None:
+        """An edit through ``.data`` would leave no other trace."""
+        is_plain = type(target) in (Tensor, nn.Parameter) and target.layout is torch.strided
+        if is_plain and not modes.function_transforms_active():
+            with modes.without_torch_function():
+                if autograd.storage_id(target) in self._storages:
+                    self._unused.clear()
+
+    def are_stale(self) -> bool:
+        """After the call: whether a weight has been edited where no mode saw it."""
+        return self._versions != list(map(autograd.ordinary_version, self.masters))
+
+    @functools.cached_property
+    def _storages(self) -> set[int]:
+        return set(map(autograd.storage_id, self.masters))
 
 
 class _CopyTogether(torch.autograd.Function):

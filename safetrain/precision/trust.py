@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from safetrain.compat import modes
-from safetrain.compat.autograd import next_node_number, ordinary_version, saved_tensors_are_hooked
+from safetrain.compat.autograd import next_node_number, saved_tensors_are_hooked
 from safetrain.precision import small_weights
 from safetrain.precision.mode import PrecisionMode, switched
 from safetrain.precision.native import Learner
@@ -103,17 +103,17 @@ class Router:
             mode.trusted, self.trusted[id(record)] = record.trusted, record
             record.penalty -= record.penalty > 0
             with modes.without_torch_function():
-                masters = _cast_small_weights(mode, record)
-                versions, (nodes, hooks) = list(map(ordinary_version, masters)), _counters()
+                mode.copies = copies = _cast_small_weights(mode, record)
+            nodes, hooks = _counters()
             result = switched(mode, place not in record.trusted, forward, args, kwargs)
-            with modes.without_torch_function():
-                is_edited = versions != list(map(ordinary_version, masters))
             # A watched call makes a node for each weight's cast.
-            path = _path((nodes - len(masters), hooks))
-            self.is_surprised |= is_edited or path not in record.paths
+            path = _path((nodes - len(copies.masters) if copies else nodes, hooks))
+            with modes.without_torch_function():
+                self.is_surprised |= path not in record.paths or bool(copies and copies.are_stale())
             return result
         finally:
-            mode.route, mode.trusted, mode.layers = outer, None, {}
+            mode.route = outer
+            mode.trusted = mode.copies = None
 
     def _record_of(
         self, mode: PrecisionMode, place: str, args: Args, kwargs: Kwargs
@@ -159,13 +159,11 @@ class Router:
         return result
 
 
-def _cast_small_weights(mode: PrecisionMode, record: Record) -> list[Tensor]:
-    """Returns the weights."""
+def _cast_small_weights(mode: PrecisionMode, record: Record) -> small_weights.Copies | None:
     if not (record.small_layers and small_weights.can_be_used()):
-        return []
-    layers = list(map(mode.setup.scopes.tree.modules.__getitem__, record.small_layers))
-    mode.layers, masters = small_weights.with_copies(layers, mode.dtype)
-    return masters
+        return None
+    layers = map(mode.setup.scopes.tree.modules.__getitem__, record.small_layers)
+    return small_weights.Copies(list(layers), mode.dtype)
 
 
 def _counters() -> tuple[int, int]:

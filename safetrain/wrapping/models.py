@@ -228,8 +228,8 @@ class StandIn:
         if not is_dynamo_compiling():
             mode = thread.resting
             if mode is not None and self.place in mode.trusted and self._follows_class:
-                if self._id in mode.layers:
-                    return mode.layers[self._id](*args, **kwargs)
+                if mode.copies and (forward := mode.copies.forward_of(self._id)):
+                    return forward(*args, **kwargs)
                 return type(module := self._module()).forward(module, *args, **kwargs)
             module = self.module
             if own := of_a_shallow_copy(module):
@@ -241,8 +241,10 @@ class StandIn:
         if mode is not None and mode.door is None:
             if is_dynamo_compiling() or (place := self._place_in(mode)) is None:
                 return self._own(args, kwargs)
-            forward = (self._follows_class and mode.layers.get(self._id)) or self.__wrapped__
-            return routed(mode, place, forward, args, kwargs)
+            forward = (
+                mode.copies.forward_of(self._id) if mode.copies and self._follows_class else None
+            )
+            return routed(mode, place, forward or self.__wrapped__, args, kwargs)
         if is_dynamo_compiling():
             is_plain = self._removed or (self.wrapper is not None and self.wrapper.is_plain)
             chooser = self.settings.chooser

@@ -174,7 +174,33 @@ def _tied():
     return model
 
 
+def _mean_teacher(is_first):
+    def forward(m, x):
+        def teacher():
+            with torch.no_grad():
+                return torch.func.functional_call(m.student, dict(m.teacher.named_parameters()), x)
+
+        return -teacher() + m.student(x) if is_first else m.student(x) - teacher()
+
+    return lambda: Net(forward, student=nn.Linear(8, 8), teacher=nn.Linear(8, 8))
+
+
+def _edited_later():
+    def forward(m, x):
+        if m.calls.add_(1) > 20:
+            m.first.weight.data.mul_(0.9)
+            m.last.weight.data = m.last.weight.data.flip(0)
+        return m.last(m.first(x))
+
+    model = Net(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8))
+    model.register_buffer("calls", torch.tensor(0))
+    return model
+
+
 MODELS = {
+    "teacher first": _mean_teacher(True),
+    "teacher last": _mean_teacher(False),
+    "edited later": _edited_later,
     "tied": _tied,
     "own autocast block": _with_a_block,
     "transformer": _transformer,
@@ -292,6 +318,9 @@ HIDING = {
     "a division": lambda m, x: m.last(x / m.first(x).abs().amax()),
     "a tanh after a small factor": lambda m, x: m.last((m.first(x) * (m.scale * 1e-6)).tanh()),
     "a floor": lambda m, x: F.linear(x, m.last.weight.abs() / -1e4, 999 * m.scale).relu(),
+    "a maximum's index": lambda m, x: m.first(x).max(-1).indices,
+    "a comparison": lambda m, x: (hidden := m.first(x).abs()) > hidden.roll(1, -1),
+    "a softmax after a small factor": lambda m, x: (m.first(x).float().abs() * -1e-5).softmax(-1),
     "a choice": lambda m, x: m.first(x).argmax(-1),
     "a lowest score": lambda m, x: -m.first(x).abs(),
 }
@@ -372,3 +401,14 @@ def test_a_half_model_comes_to_be_trusted(device):
     outputs = [half(x) for _ in range(8)]
     calls = len(seen.seen)
     assert torch.equal(half(x), outputs[0]) and seen.seen[calls:] == [False]
+
+
+def test_the_hooks_of_an_unused_head_are_not_called(door, device):
+    run = Run(door, device, lambda m, x: (m.first(x), m.second(x)), audit_every=0)
+    calls = Modes()
+    for each in run.model.second.parameters():
+        each.register_hook(calls.note)
+        each.register_post_accumulate_grad_hook(calls.note)
+    for _ in range(8):
+        run.guard.backward(lambda: run.model(run.x)[0].float().square().mean())
+    assert not calls.seen and run.model.second.weight.grad is None

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from safetrain import emulation
 from safetrain.compat import autograd, modes
-from safetrain.precision import native, operators
+from safetrain.precision import hiding, operators
 from safetrain.precision.mode import Observer, PrecisionMode, Proceed
-from safetrain.precision.rules.calls import can_signal
+from safetrain.precision.rules.calls import can_signal, is_eager_half_scope
 from safetrain.precision.scope import call_in_scope, running_place
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import (
@@ -35,6 +35,7 @@ _CANNOT_OVERFLOW = {
 _QUESTIONS = {"get", "size", "dim", "numel", "len"}  # Frequent, and they compute nothing.
 # Their gates turn an operand that has become inf into a result that is finite and wrong.
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "lstm_cell", "gru_cell", "rnn_tanh_cell"}
+_RECURRENT_FUNCTIONS = operators.functions(" ".join(_RECURRENT))
 _OVERWRITING = {"setitem", "copy_", "index_copy_", "fill_", "zero_"}  # Safe to repeat.
 
 
@@ -61,20 +62,18 @@ def quoted(error: BaseException) -> str:
 class Watch(Observer):
     """Leaves a doubt for each 16-bit result, so that one read tells whether any has overflowed."""
 
-    functions = frozenset({*native.HIDING, *native.functions(" ".join(_RECURRENT))})
-
     def call(
         self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
     ) -> Any:
-        if mode.trusted is not None and (size_of := native.HIDING.get(func)):
-            # The call's outputs show any overflow that these do not hide.
-            operands = (*args, *kwargs.values())
-            mode.signals.doubts += [size_of(x.detach()) for x in operands if can_signal(mode, x)]
-            return proceed(func, args, kwargs)
-        name = operator_name(func)
-        if name in _RECURRENT and not mode.fp32 and _may_overflow(mode, func, name, args):
+        if func in _RECURRENT_FUNCTIONS and is_eager_half_scope(mode):
             sizes = (each.detach().abs().amax() for each in floats_in(args[:2]))
             mode.signals.doubts.extend(size.to(mode.dtype) for size in sizes)
+        if mode.trusted is not None:  # The call's outputs show any overflow that is not hidden.
+            if flag := hiding.flag_for(func, args):
+                operands = (each for each in (*args, *kwargs.values()) if can_signal(mode, each))
+                mode.signals.doubts += [flag(each.detach()) for each in operands]
+            return proceed(func, args, kwargs)
+        name = operator_name(func)
         result = proceed(func, args, kwargs)
         if _may_overflow(mode, func, name, args):
             for tensor in _written(func, name, args, result):
