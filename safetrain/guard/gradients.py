@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from safetrain.compact import gradients as exact
-from safetrain.compat import autograd, operators
+from safetrain.compat import autograd, dispatch, operators
 from safetrain.precision.hooks import is_users
 from safetrain.precision.scope import NOTHING
 
@@ -135,6 +135,30 @@ def accumulation_hooks_postponed(
     """For a block, leave out the user's hooks that read ``.grad``. ``commit`` calls them."""
     hooks = list(filter(None, map(autograd.accumulation_hooks, leaves)))
     return _replacing(hooks, _unless_users) if hooks else NOTHING
+
+
+def spare_hooks(leaves: Sequence[Tensor]) -> None:
+    """A node is about to give these no gradient, and autograd would still call their hooks."""
+    stack = contextlib.ExitStack()
+    for leaf in leaves:
+        stack.enter_context(hooks_replaced([leaf], _unless_missing))
+        if hooks := autograd.accumulation_hooks(leaf):
+            call = functools.partial(_unless_unchanged, _state_of_gradient(leaf))
+            stack.enter_context(_replacing([hooks], call))
+    dispatch.after_backward(stack.close)
+
+
+def _unless_missing(hook: Callable[[Any], Any], gradient: Tensor | None) -> Any:
+    return None if gradient is None and is_users(hook) else hook(gradient)
+
+
+def _unless_unchanged(before: object, hook: Callable[[Tensor], Any], leaf: Tensor) -> None:
+    if _state_of_gradient(leaf) != before or not is_users(hook):
+        hook(leaf)
+
+
+def _state_of_gradient(leaf: Tensor) -> object:
+    return None if leaf.grad is None else (id(leaf.grad), autograd.version(leaf.grad))
 
 
 def _unless_users(hook: Callable[[Tensor], Any], leaf: Tensor) -> None:

@@ -22,6 +22,7 @@ from safetrain.precision.operators import functions
 from safetrain.precision.rules.calls import is_on
 from safetrain.precision.rules.pure import needs_range
 from safetrain.precision.small_weights import is_small_layer
+from safetrain.runtime import random_streams
 from safetrain.runtime.tensors import CASTABLE, HALF, Args, Function, Kwargs, tensors_in
 
 DEVICES = "cpu", "cuda"  # Those whose autocast lists are known here.
@@ -74,7 +75,7 @@ class Learner(Observer):
         self.watched: set[str] = set()
         self._layers: dict[str, list[int]] = {}  # The small ones, with their weights' ids.
         self._uses: Counter[int] = Counter()  # Of each parameter, in the graph.
-        self._edits_a_weight = False
+        self._edits_a_weight, self._position = False, random_streams.position()
         self._shared, self._is_saved, self._checks_outputs = shared, is_saved, checks_outputs
         self._place = ""
         self._forward: Function | None = None  # Of the latest module to be called.
@@ -87,6 +88,7 @@ class Learner(Observer):
     def route(
         self, mode: PrecisionMode, place: str, forward: Function, args: Args, kwargs: Kwargs
     ) -> Any:
+        self._note_draws()
         outer, self._place, self._forward = self._place, place, forward
         self.seen.add(place)
         module = mode.setup.scopes.tree.modules.get(place)
@@ -96,9 +98,16 @@ class Learner(Observer):
         try:
             return forward(*args, **kwargs)
         finally:
+            self._note_draws()
             self._place, self._forward = outer, None
             if not outer:
                 self.watched.update(self._divisors.values())
+
+    def _note_draws(self) -> None:
+        """Code that draws a number on the host may take another path on the next batch."""
+        before, self._position = self._position, random_streams.position()
+        if before != self._position:
+            self.watched.add(self._place)
 
     def small_layers(self) -> set[str]:
         """Those whose weights can be cast first. A tied one's sum would get another order."""

@@ -52,6 +52,12 @@ def capture(device: torch.device = CPU) -> dict[str, Any]:
     return state
 
 
+def position() -> tuple[object, ...]:
+    """A value that changes when Python's or NumPy's global stream is drawn from."""
+    numpy = sys.modules.get("numpy.random")
+    return cpython.random_state(), numpy and _numpy_state(numpy)["state"].get("pos")
+
+
 def _python_state() -> Any:
     """Listing it takes ten times as long as seeing that nothing has been drawn."""
     raw, latest = cpython.random_state(), _latest.get("python")

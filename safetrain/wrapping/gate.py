@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -263,7 +264,7 @@ class Gate:
         """A gradient for each input. ``batch`` may have run some of its stages."""
         steps = self._steps
         if not (reached := set(given)):
-            return self._nothing(poison=False) if outside.has_ranks() else []
+            return self._nothing(poison=False) if outside.has_ranks() else self._without_hooks([])
         if not reached <= self._unused:
             raise RuntimeError(_FREED)
         recorded = self._graph()
@@ -288,8 +289,16 @@ class Gate:
                     gradients.commit(settled, 1.0, include_earlier=False)
                 is_scaled = batch.is_scaled
             found = self._nothing(poison=is_scaled) if found is None else found
+        found = self._without_hooks(found)
         if not autograd.retains_graph():
             self._release(reached)
+        return found
+
+    def _without_hooks(self, found: list[Tensor | None]) -> list[Tensor | None]:
+        """As in plain PyTorch, a weight that gets no gradient does not have its hooks called."""
+        pairs = itertools.zip_longest(self._inputs, found)
+        if unused := [leaf for leaf, each in pairs if each is None and leaf.is_leaf]:
+            gradients.spare_hooks(unused)
         return found
 
     def free(self) -> None:

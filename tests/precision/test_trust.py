@@ -197,7 +197,17 @@ def _edited_later():
     return model
 
 
+def _edited_at_random():
+    def forward(m, x):
+        if random.random() < 0.3 and m.training:
+            m.first.weight.data.neg_()
+        return m.last(m.first(x))
+
+    return Net(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8))
+
+
 MODELS = {
+    "edited at random": _edited_at_random,
     "teacher first": _mean_teacher(True),
     "teacher last": _mean_teacher(False),
     "edited later": _edited_later,
@@ -411,4 +421,5 @@ def test_the_hooks_of_an_unused_head_are_not_called(door, device):
         each.register_post_accumulate_grad_hook(calls.note)
     for _ in range(8):
         run.guard.backward(lambda: run.model(run.x)[0].float().square().mean())
+    run.guard.backward(lambda: run.model(torch.nan * run.x)[1].float().mean())  # Dropped.
     assert not calls.seen and run.model.second.weight.grad is None
