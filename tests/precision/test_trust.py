@@ -421,5 +421,11 @@ def test_the_hooks_of_an_unused_head_are_not_called(door, device):
         each.register_post_accumulate_grad_hook(calls.note)
     for _ in range(8):
         run.guard.backward(lambda: run.model(run.x)[0].float().square().mean())
-    run.guard.backward(lambda: run.model(torch.nan * run.x)[1].float().mean())  # Dropped.
     assert not calls.seen and run.model.second.weight.grad is None
+
+
+def test_a_dropped_batch_gives_no_hook_a_missing_gradient(door, device):
+    run = Run(door, device, lambda m, x: m.first(x))
+    run.model.first.weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    run.train(torch.nan)
+    assert run.guard.summary()["dropped_steps"] == 1
