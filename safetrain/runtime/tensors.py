@@ -171,6 +171,8 @@ def floats_in(value: Any) -> list[Tensor]:
 
 def reals_in(value: Any) -> list[Tensor]:
     """Detached, and with the two parts of each complex tensor."""
+    if type(value) is Tensor and value.is_floating_point():
+        return [value.detach()] if is_dense_float(value) else []
     found = (each.detach() for each in tensors_in(value))
     return floats_in([torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in found])
 
@@ -179,8 +181,8 @@ def sample(tensor: Tensor, size: int = 257) -> Tensor:
     """About ``size`` of its elements, in fp32. The default gives an error to about a tenth."""
     with modes.without_torch_function():  # So that a subclass's is a plain tensor.
         values = tensor.detach().flatten()
-        stride = max(1, len(values) // size) | 1  # Odd, so as to visit every channel.
-        return values[::stride].to(torch.float32, copy=True)
+        stride = max(1, values.numel() // size) | 1  # Odd, so as to visit every channel.
+        return (values if stride == 1 else values[::stride]).to(torch.float32, copy=True)
 
 
 def largest_finite(value: Any) -> float:

@@ -168,7 +168,7 @@ class Backward(Differentiated):
                 return None
         if result is not None and not result.ok:
             return None
-        if result is None or not self._is_faithful(result):
+        if result is None or (result.output is not None and not self._is_faithful(result)):
             if self._first is not None and self._first.error is not None:
                 raise self._first.error  # As for a weight that has been edited since.
             self.record.replays, result = False, self._first
@@ -176,13 +176,13 @@ class Backward(Differentiated):
                 self._give_up(lowers_scale=result is None or not result.ok)
                 guard.count_drop(_NOT_REPEATED)
                 return None
-        is_unchecked = self._has_fallen() and not self._can_be_audited
-        self.history.loss(self.loss or "").overdue |= is_unchecked
-        if is_unchecked and result.scale < 1:  # Lower than with no scale at all.
-            self.record.proven_scale = None
-            self._give_up(lowers_scale=False)
-            guard.count_drop(_NOT_AUDITED)
-            return None
+        if self.passes > 1 and self._has_fallen() and not self._can_be_audited:
+            self.history.loss(self.loss or "").overdue = True
+            if result.scale < 1:  # Lower than with no scale at all.
+                self.record.proven_scale = None
+                self._give_up(lowers_scale=False)
+                guard.count_drop(_NOT_AUDITED)
+                return None
         self.record.proven_scale, self.record.gradient_sizes = result.scale, self._sizes
         self._scale = result.scale
         return {id(pair[0]): pair for pair in self._unscaled(result.gradients)}
@@ -332,8 +332,7 @@ class Backward(Differentiated):
 
     def _is_faithful(self, result: PassResult) -> bool:
         """A replay in other dtypes can only be near the call, so one in its own has to prove it."""
-        if result.output is None or self._replay is None:
-            return True
+        assert self._replay is not None
         if self.engine.plan == self._replay.plan and not result.in_fp32:
             return self._replay.is_repeated_by(result.output)
         is_near = self._replay.is_repeated_by(result.output, exactly=False)
@@ -350,26 +349,20 @@ class Backward(Differentiated):
             loss.scale.overflowed()
 
     def _factor(self, scale: float) -> Any:
-        if scale not in self._factors:
-            self._factors[scale] = scale if self._unit is None else scale / self._unit
-        return self._factors[scale]
+        if self._unit is not None and scale not in self._factors:
+            self._factors[scale] = self._unit.reciprocal().mul_(scale)
+        return self._factors.get(scale, scale)
 
     def _seeds(self, dtypes: list[torch.dtype], scale: float) -> list[Tensor]:
-        cotangents = [each for _, each in self._reached]
-        if self._unit is None:
-            return cotangents
-        factor = self._factor(scale)
-        pairs = zip(cotangents, dtypes, strict=True)
-        return [_product(each, factor.to(each.device), dtype) for each, dtype in pairs]
+        """Each in its root's dtype, without another fp32 tensor of that size."""
+        seeds = [each for _, each in self._reached]
+        for index, seed in enumerate(seeds) if self._unit is not None else ():
+            factor, is_dense = self._factor(scale).to(seed.device), seed.layout is torch.strided
+            out = torch.empty_like(seed, dtype=dtypes[index]) if is_dense else None
+            seeds[index] = torch.mul(seed, factor, out=out)
+        return seeds
 
 
 def power_of_two(size: Tensor) -> Tensor:
     """The next above a size, so that dividing by it is exact."""
-    return size.float().clamp(1 / _LARGEST, _LARGEST).log2().ceil().exp2()
-
-
-def _product(cotangent: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """In ``dtype``, without another fp32 tensor of that size."""
-    if cotangent.layout is not torch.strided:
-        return cotangent * factor
-    return torch.mul(cotangent, factor, out=torch.empty_like(cotangent, dtype=dtype))
+    return size.float().clamp(1 / _LARGEST, _LARGEST).log2_().ceil_().exp2_()

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from safetrain.compat import distributions
 from safetrain.guard import gradients
 from safetrain.guard.gradients import Graph
 from safetrain.guard.parallel import ALONE
-from safetrain.guard.passes import Batch, Failure, Objective, PassResult, PassSpec
+from safetrain.guard.passes import Batch, Failure, Objective, PassResult, PassSpec, Tally
 from safetrain.guard.repair.locate import Watch
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.plan import Plan
 from safetrain.runtime.tensors import floats_in, tensors_in, to_host
+from safetrain.wrapping.audit import audit, find_small_heads
 from safetrain.wrapping.boundary import Outputs
 from safetrain.wrapping.call import Call
 from safetrain.wrapping.cuts import Stage, cut
@@ -169,3 +171,36 @@ class Forward(Batch):
         with super().aside(latest):
             yield
         self.latest, self._call.first_node = kept, first_node
+
+
+def settled_forward(
+    steps: Steps, call: Call, name: str, can_be_audited: Callable[[], bool], overlap: Overlap | None
+) -> tuple[Forward, bool]:
+    """The real pass comes after any audit, so that nothing disturbs what it leaves."""
+    guard, record = steps.guard, steps.records[name]
+    is_first, record.is_new = record.is_new, False
+    if is_first and guard.engine.mixed and guard.policy.audit_every and can_be_audited():
+        find_small_heads(steps, call, name)
+    history, plan, fits = guard.history, guard.engine.plan, True
+    loss, ahead = history.loss(f"@{name}"), record.calls_since_backward
+    record.calls_since_backward += 1
+    if is_audited := history.audit_is_due(loss, repaired=False, ahead=ahead) and can_be_audited():
+        loss.overdue, fits = False, audit(steps, call, name)
+        history.counters.replayed += guard.engine.plan is not plan
+    batch = Forward(steps, call, record, overlap)
+    is_good = guard.settle(batch).ok
+    is_repaired = is_good and not is_audited and guard.engine.plan is not plan
+    if is_repaired and history.audit_is_due(loss, repaired=True) and can_be_audited():
+        batch.undo()
+        history.tally = Tally()  # It is about to be counted again.
+        fits = audit(steps, call, name)
+        is_good = guard.settle(batch).ok
+    if not fits:
+        history.record("audit_skipped", history.wording.unaudited("ran out of memory"))
+    if not is_good:  # The caller still needs its outputs, and a graph to differentiate.
+        with distributions.unvalidated():
+            error = batch.run(PassSpec(guard.engine.plan, backward=False)).error
+        if error is not None:
+            batch.rewind()
+            raise error
+    return batch, is_good

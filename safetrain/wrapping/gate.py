@@ -13,22 +13,20 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from safetrain.compat import autograd, compiler, dispatch, distributions
+from safetrain.compat import autograd, compiler, dispatch
 from safetrain.guard import gradients
 from safetrain.guard.backward_code import custom_nodes, has_untested
 from safetrain.guard.gradients import Graph
-from safetrain.guard.passes import PassSpec, Tally
 from safetrain.precision.mode import active_mode, without
 from safetrain.precision.recovery import Recovery
 from safetrain.precision.scope import NOTHING
 from safetrain.runtime.tensors import widen
 from safetrain.wrapping import boundary, links, outside
-from safetrain.wrapping.audit import audit, find_small_heads
 from safetrain.wrapping.backward import Backward, Recorded, power_of_two
 from safetrain.wrapping.boundary import Alias
 from safetrain.wrapping.call import Call
 from safetrain.wrapping.derivatives import Derivative, roots_of
-from safetrain.wrapping.forward import Forward, ForwardPass, Overlap
+from safetrain.wrapping.forward import ForwardPass, Overlap, settled_forward
 from safetrain.wrapping.reducer import Reducer
 from safetrain.wrapping.replay import Replay
 from safetrain.wrapping.stages import StagedBackward
@@ -56,7 +54,7 @@ def guarded_call(
     hooks = saved_tensors_hooks(Tensor.detach, _same) if autograd.is_checkpointing() else NOTHING
     with call:
         with hooks:
-            batch, is_good = _settled(steps, call, name, can_be_audited, overlap)
+            batch, is_good = settled_forward(steps, call, name, can_be_audited, overlap)
         assert batch.latest is not None
         try:
             gate = Gate(steps, overlap and overlap.reducer, dropped=not is_good)
@@ -71,39 +69,6 @@ def guarded_call(
             boundary.put_back(kept)
             call.snapshot.buffers.restore()
         return value
-
-
-def _settled(
-    steps: Steps, call: Call, name: str, can_be_audited: Callable[[], bool], overlap: Overlap | None
-) -> tuple[Forward, bool]:
-    """The real pass comes after any audit, so that nothing disturbs what it leaves."""
-    guard, record = steps.guard, steps.records[name]
-    is_first, record.is_new = record.is_new, False
-    if is_first and guard.engine.mixed and guard.policy.audit_every and can_be_audited():
-        find_small_heads(steps, call, name)
-    history, plan, fits = guard.history, guard.engine.plan, True
-    loss, ahead = history.loss(f"@{name}"), record.calls_since_backward
-    record.calls_since_backward += 1
-    if is_audited := history.audit_is_due(loss, repaired=False, ahead=ahead) and can_be_audited():
-        loss.overdue, fits = False, audit(steps, call, name)
-        history.counters.replayed += guard.engine.plan is not plan
-    batch = Forward(steps, call, record, overlap)
-    is_good = guard.settle(batch).ok
-    is_repaired = is_good and not is_audited and guard.engine.plan is not plan
-    if is_repaired and history.audit_is_due(loss, repaired=True) and can_be_audited():
-        batch.undo()
-        history.tally = Tally()  # It is about to be counted again.
-        fits = audit(steps, call, name)
-        is_good = guard.settle(batch).ok
-    if not fits:
-        history.record("audit_skipped", history.wording.unaudited("ran out of memory"))
-    if not is_good:  # The caller still needs its outputs, and a graph to differentiate.
-        with distributions.unvalidated():
-            error = batch.run(PassSpec(guard.engine.plan, backward=False)).error
-        if error is not None:
-            batch.rewind()
-            raise error
-    return batch, is_good
 
 
 class _Node(torch.autograd.Function):

@@ -32,8 +32,10 @@ class Checksum:
 
     def __init__(self, output: Tensor) -> None:
         self.shape = output.shape
-        self.total = output.sum(dtype=torch.float32)  # Any element changes it, unless it is -inf.
-        self.sample = sample(output, 4096)  # Their order changes it too.
+        self.sample = sample(output, 4096)  # The elements' order changes it.
+        # Any element changes this, unless it is -inf. A small output is its own sample.
+        is_whole = self.sample.numel() == output.numel()
+        self.total = self.sample if is_whole else output.sum(dtype=torch.float32)
 
     def equals(self, other: Checksum) -> bool:
         pairs = (self.total, other.total), (self.sample, other.sample)

@@ -93,48 +93,43 @@ class Wrapper:
     def _outermost(
         self, resume: Function, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
     ) -> Any:
-        with Recovery(self.engine):
-            result = self._dispatch(resume, module, forward, args, kwargs)
+        engine, state = self.engine, None
+        with Recovery(engine):
+            if (optimizer := outside.stepping()) is not None:  # This call is inside its closure.
+                self.guard.review_optimizer(optimizer)
+            self.is_plain |= engine.dtype == "fp32" != engine.policy.dtype
+            if not self.is_plain:
+                if not self._units.has_weights(module) and module is not self.root:
+                    return resume(forward)(*args, **kwargs)
+                state = self._prepare(module, forward)
+            if self.is_plain or engine.device.type == "meta":  # That has no numbers to check.
+                result = _plainly(resume(forward), args, kwargs)
+            else:
+                result = self._enter(resume, module, forward, args, kwargs, state)
         if torch.is_grad_enabled() and (running := reducer.running()) is not None:
             running.note_call(module)
         return result
-
-    def _dispatch(
-        self, resume: Function, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
-    ) -> Any:
-        engine = self.engine
-        if (optimizer := outside.stepping()) is not None:  # This call is inside its closure.
-            self.guard.review_optimizer(optimizer)
-        self.is_plain |= engine.dtype == "fp32" != engine.policy.dtype
-        if self.is_plain:
-            return _plainly(resume(forward), args, kwargs)
-        if not self._units.has_weights(module) and module is not self.root:
-            return resume(forward)(*args, **kwargs)
-        state = None
-        try:
-            state = self._prepare(module, forward)
-        except SafetrainError:
-            raise
-        except Exception as error:
-            self._step_aside(messages.own_error(error))
-        if self.is_plain or engine.device.type == "meta":  # That has no numbers to check.
-            return _plainly(resume(forward), args, kwargs)
-        return self._enter(resume, module, forward, args, kwargs, state)
 
     def _prepare(self, module: nn.Module, forward: Function) -> ModelState | None:
         """See what has changed since the last call."""
         engine = self.engine
         setup, trains = engine.setup, torch.is_grad_enabled()
-        # First, as the device says which autocast block counts.
-        state = refresh(engine, module, trains=trains)
-        if self.follows_autocast:
-            self._choose_dtype(module, forward)
-        if engine.setup is not setup:
-            engine.refresh(trains=trains, is_unchanged=True)
-        if engine.tree.names is not self._names:
-            self._survey()
-        self._steps.note_call()
-        trainers.join(self.controls)
+        try:
+            # First, as the device says which autocast block counts.
+            state = refresh(engine, module, trains=trains)
+            if self.follows_autocast:
+                self._choose_dtype(module, forward)
+            if engine.setup is not setup:
+                engine.refresh(trains=trains, is_unchanged=True)
+            if engine.tree.names is not self._names:
+                self._survey()
+            self._steps.note_call()
+            trainers.join(self.controls)
+        except SafetrainError:
+            raise
+        except Exception as error:
+            self._step_aside(messages.own_error(error))
+            return None
         return state
 
     def _step_aside(self, fault: str) -> None:
@@ -163,35 +158,35 @@ class Wrapper:
         state: ModelState | None = None,
     ) -> Any:
         while not self._units.is_split(module):
-            try:
-                with self.engine.suspended():
-                    return self._or_plainly(module, resume(forward), args, kwargs, state)
-            except MetCollective as met:
-                self._met_collectives |= {id(module), id(self.engine.tree.modules.get(met.place))}
-                self._survey()
-            except HasNoCuts:
-                self._without_cuts.add(id(module))
+            with self.engine.suspended():
+                if self.is_plain:
+                    return _plainly(resume(forward), args, kwargs)
+                try:
+                    return self._guarded(module, resume(forward), args, kwargs, state)
+                except MetCollective as met:
+                    place = self.engine.tree.modules.get(met.place)
+                    self._met_collectives |= {id(module), id(place)}
+                    self._survey()
+                    continue
+                except HasNoCuts:
+                    self._without_cuts.add(id(module))
+                    continue
+                except Exception as error:
+                    if not self._may_be_ours(error):
+                        raise
+                    fault = messages.own_error(error)
+                    traceback.clear_frames(error.__traceback__)  # They hold the pass's graph.
+                return self._plainly_after(fault, resume(forward), args, kwargs)
         return self._split(resume, forward, args, kwargs)
 
-    def _or_plainly(
-        self,
-        module: nn.Module,
-        forward: Function,
-        args: Args,
-        kwargs: Kwargs,
-        state: ModelState | None,
-    ) -> Any:
+    def _may_be_ours(self, error: Exception) -> bool:
+        is_final = isinstance(error, SafetrainError | torch.OutOfMemoryError)
+        return not (is_final or dispatch.ends_a_recomputation(error)) and is_alive(
+            self.engine.device
+        )
+
+    def _plainly_after(self, fault: str, forward: Function, args: Args, kwargs: Kwargs) -> Any:
         """After an error, plain PyTorch has the last word. If that runs, the error was ours."""
-        if self.is_plain:
-            return _plainly(forward, args, kwargs)
-        try:
-            return self._guarded(module, forward, args, kwargs, state)
-        except Exception as error:
-            is_final = isinstance(error, SafetrainError | torch.OutOfMemoryError)
-            if is_final or dispatch.ends_a_recomputation(error) or not is_alive(self.engine.device):
-                raise
-            fault = messages.own_error(error)
-            traceback.clear_frames(error.__traceback__)  # They hold the pass's graph.
         buffers, self.is_plain = Buffers(self.engine.tree.buffer_slots), True
         try:
             result = _plainly(forward, args, kwargs)
