@@ -22,7 +22,7 @@ from safetrain.guard.controls import Controls
 from safetrain.guard.guard import Guard
 from safetrain.guard.losses import LossBatch
 from safetrain.guard.parallel import NoCollectives, Parallel
-from safetrain.guard.passes import PassResult
+from safetrain.guard.results import PassResult
 from safetrain.guard.state.reach import Reach
 from safetrain.guard.state.snapshot import Snapshot
 from safetrain.guard.state.walks import ModelState, reach_of, refresh

@@ -21,11 +21,12 @@ from safetrain.compat import autograd, cuda_graphs, foreach, modes
 from safetrain.guard.history import History
 from safetrain.guard.losses import LossBatch
 from safetrain.guard.parallel import ALONE, Parallel
-from safetrain.guard.passes import Checks, PassResult, PassSpec, Tally
+from safetrain.guard.results import Checks, PassResult, PassSpec
 from safetrain.guard.state.buffers import Buffers
 from safetrain.guard.state.reach import ATOMS, Reach
 from safetrain.guard.state.snapshot import Snapshot
 from safetrain.guard.state.walks import reach_of
+from safetrain.guard.tally import Tally
 from safetrain.precision.engine import Engine
 from safetrain.precision.weights import WeightCopy
 from safetrain.runtime import random_streams, spare_memory
@@ -77,7 +78,7 @@ class Graph:
         self._device, self._scale = engine.device, scale
         self._factor = torch.full((), scale, dtype=torch.float32, device=self._device)
         self._stream: cuda.Stream = beside._stream if beside else cuda.Stream()
-        self._spec = PassSpec(engine.plan, 1.0, watched=history.watched_places())
+        self._spec = PassSpec(engine.plan, 1.0, measured=history.measured_places())
         expected, self.tally = self._rehearse(call)
         self._inputs = list(map(torch.clone, call.tensors))
         versions = list(map(autograd.version, self._inputs))
@@ -153,7 +154,7 @@ class Graph:
         self._stream.wait_stream(cuda.current_stream())
         try:
             with self._alone(), cuda.stream(self._stream), obstacles.refusing():
-                result = batch.run(dataclasses.replace(self._spec, observers=[obstacles, tally]))
+                result = batch.run(self._spec._replace(observers=[obstacles, tally]))
             self._require_no_trace(copy, result)
             cuda.current_stream().wait_stream(self._stream)
             return self._samples(result, copy.tensors), tally
@@ -190,7 +191,7 @@ class Graph:
         held_nodes = cuda_graphs.held_nodes_on_the_capturing_stream()
         with self._alone(), _own_weight_copies(engine), held_nodes, capturing:
             self.snapshot.buffers = Buffers(slots)  # So each replay makes the snapshot's copies.
-            result = batch.run(dataclasses.replace(self._spec, observers=[Obstacles(), Tally()]))
+            result = batch.run(self._spec._replace(observers=[Obstacles(), Tally()]))
             with modes.without_autocast():
                 self._scalars = torch.stack([each for each in batch.checks.scalars if each.is_cuda])
         self._checks = batch.checks

@@ -12,7 +12,8 @@ from safetrain.compat import cuda_graphs
 from safetrain.guard import gradients
 from safetrain.guard.history import History
 from safetrain.guard.parallel import Parallel
-from safetrain.guard.passes import Batch, PassResult, PassSpec
+from safetrain.guard.passes import Batch
+from safetrain.guard.results import PassResult, PassSpec
 
 
 class AnotherPass(BaseException):
@@ -49,7 +50,7 @@ class Replayed(Batch):
         self.was_finite = result.ok
         return result
 
-    def aside(self, latest: PassResult) -> NoReturn:
+    def keeping(self, latest: PassResult) -> NoReturn:
         raise AnotherPass
 
     def rewind(self) -> None:

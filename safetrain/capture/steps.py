@@ -23,8 +23,9 @@ from safetrain.capture.replayed import AnotherPass, Replayed
 from safetrain.compat import autograd, cuda_graphs
 from safetrain.guard.guard import Guard
 from safetrain.guard.parallel import Parallel
-from safetrain.guard.passes import Batch, PassResult
+from safetrain.guard.passes import Batch
 from safetrain.guard.repair.locate import quoted
+from safetrain.guard.results import PassResult
 from safetrain.precision.policy import Policy
 from safetrain.precision.tree import ROOT
 from safetrain.runtime import sources, spare_memory
@@ -109,7 +110,7 @@ class Graphs:
     def _variant(self, call: Call) -> Variant:
         """The one that this call is of, which may be new."""
         engine, variants = self._guard.engine, self._variants
-        watched = self._guard.history.watched_places()
+        watched = self._guard.history.measured_places()
         unscaled = {name for name, is_linear in engine.linear_functions.items() if not is_linear}
         settings = (
             engine.plan,
@@ -213,7 +214,7 @@ class Graphs:
             result = guard.settle(batch)
         except AnotherPass:
             history.backoffs = backoffs
-            if batch.was_finite:  # A fault is soon repaired. A doubt may stay for ever.
+            if batch.was_finite:  # A fault is soon repaired. A flag may stay for ever.
                 self._owe(2, call, "the guard has to look into most of its batches")
             return None
         variant.unchecked, self._debt = variant.unchecked + 1, max(0, self._debt - 1)

@@ -24,10 +24,11 @@ from safetrain.guard.evaluation import Evaluation
 from safetrain.guard.guard import Guard
 from safetrain.guard.history import PROBATION
 from safetrain.guard.parallel import Parallel
-from safetrain.guard.passes import PassResult, Tally
 from safetrain.guard.plain_backward import PlainBackward
 from safetrain.guard.repair.locate import Checker, Site
+from safetrain.guard.results import PassResult
 from safetrain.guard.state.buffers import BufferCheck, Buffers
+from safetrain.guard.tally import Tally
 from safetrain.guard.verdict import is_faint
 from safetrain.precision.mode import PrecisionMode, Proceed, Signals
 from safetrain.precision.recovery import Recovery
@@ -134,7 +135,9 @@ class AutocastGuard:
             yield
             return
         observers = [_Block(self), *([tally] if self.guard.history.tallies else ())]
-        mode = PrecisionMode(engine.setup, engine.plan, observers, signals=signals, door=self._call)
+        mode = PrecisionMode(
+            engine.setup, engine.plan, observers, signals=signals, module_handler=self._call
+        )
         is_checked = self.checking.pause or not torch.is_grad_enabled()
         eagerly = compiler.eagerly() if is_checked else contextlib.nullcontext()
         try:
@@ -218,7 +221,7 @@ class AutocastGuard:
         self.recent.clear()
         if within is not None:  # The block goes on, into the next batch.
             within.signals.alarms.clear()
-            within.signals.doubts.clear()
+            within.signals.overflow_flags.clear()
             within.plan = self.engine.plan
             self._remember(within.signals.alarms)
 

@@ -11,7 +11,7 @@ from safetrain.guard.backward_code import custom_nodes, has_untested
 from safetrain.guard.history import History
 from safetrain.guard.losses import LossBatch
 from safetrain.guard.parallel import Parallel
-from safetrain.guard.passes import Objective, PassResult, PassSpec
+from safetrain.guard.results import Objective, PassResult, PassSpec
 from safetrain.guard.state.buffers import Buffers
 from safetrain.guard.state.reach import Reach
 from safetrain.guard.state.snapshot import Snapshot

@@ -1,4 +1,4 @@
-"""What a user may ask of a guard, whichever door it stands behind."""
+"""What a user may ask of a guard, whichever entry point it serves."""
 
 from __future__ import annotations
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
+from safetrain.guard.flags import OverflowFlags
 from safetrain.guard.parallel import ALONE
-from safetrain.guard.passes import Batch, Objective, PassResult, PassSpec
-from safetrain.guard.repair.locate import Finder, Watch
+from safetrain.guard.passes import Batch
+from safetrain.guard.repair.locate import Finder
+from safetrain.guard.results import Objective, PassResult, PassSpec
 from safetrain.guard.state.snapshot import Snapshot
 from safetrain.guard.state.walks import ModelState, reach_of
 from safetrain.precision.engine import Engine
@@ -42,14 +43,14 @@ class Evaluation(Batch):
         self.place = self.loss = engine.tree.names.get(id(module), "")
         self._call = call
         self._replay_observers = [*self.observers, *observers]
-        self.observers = [*self._replay_observers, Watch()]
+        self.observers = [*self._replay_observers, OverflowFlags()]
 
     def run(self, spec: PassSpec) -> PassResult:
         """A replay is eager, and redoes in fp32 whatever operator still overflows."""
         if self.passes:
             self.observers = self._replay_observers
             redoing = [Finder(self.engine.tree)] if spec.shielded and not spec.trial else []
-            spec = dataclasses.replace(spec, trial=True, observers=[*spec.observers, *redoing])
+            spec = spec._replace(trial=True, observers=[*spec.observers, *redoing])
         return super().run(spec)
 
     def compute(self, mode: PrecisionMode) -> Any:
@@ -58,8 +59,8 @@ class Evaluation(Batch):
     def objective(self, computed: Any, spec: PassSpec) -> Objective:
         # -inf is how logits are masked. It may be an overflow where no operator was watched.
         ranges = [each.aminmax() for each in reals_in(computed)]
-        doubts = [-lowest for lowest, _ in ranges] if self.router and self.router.trusted else []
-        return Objective(computed, [highest for _, highest in ranges], doubts)
+        flags = [-lowest for lowest, _ in ranges] if self.router and self.router.trusted else []
+        return Objective(computed, [highest for _, highest in ranges], flags)
 
     def counts(self, history: Any) -> bool:
         """Once a model trains, that is what counts."""

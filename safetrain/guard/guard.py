@@ -1,4 +1,4 @@
-"""The guard behind every door. Given a batch, it settles it: see ``Guard.settle``."""
+"""The guard behind every entry point. Given a batch, it settles it: see ``Guard.settle``."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from safetrain.errors import DivergenceError, PrecisionError
 from safetrain.guard import messages
 from safetrain.guard.audit import audit, recomputation
 from safetrain.guard.history import PROBATION, History, Loss
-from safetrain.guard.passes import Batch, Failure, PassResult, PassSpec, Tally
+from safetrain.guard.passes import Batch
 from safetrain.guard.repair import faults
 from safetrain.guard.repair.locate import Site, quoted
+from safetrain.guard.results import Failure, PassResult, PassSpec
+from safetrain.guard.tally import Tally
 from safetrain.guard.verdict import FAINT, Finding, Verdict, is_faint
 from safetrain.precision import plan
 from safetrain.precision.engine import Engine
@@ -55,7 +57,7 @@ class Guard:
         try:
             with batch:
                 result = self._run(batch, None)
-                is_suspect = result.failure or result.doubtful or result.untested
+                is_suspect = result.failure or result.may_hide_overflow or result.untested
                 record = None if batch.loss is None else history.record_of(batch)
                 if record and batch.differentiates and result.norm < FAINT:
                     is_suspect = is_suspect or not result.norm or is_faint(history, result)
@@ -75,7 +77,7 @@ class Guard:
             self.count(batch.tally)
             if batch.is_whole:
                 self.review_share()
-        for place in result.crowded:
+        for place in result.near_overflow:
             history.probation(plan.pattern_for(self.engine.tree, place)).since = history.step
         if record:
             record.batches += 1
@@ -96,7 +98,7 @@ class Guard:
             scale if batch.differentiates else None,
             backward=batch.differentiates,
             observers=[batch.tally] if batch.counts(history) else (),
-            watched=history.watched_places() if watches else frozenset(),
+            measured=history.measured_places() if watches else frozenset(),
         )
         return batch.run(spec)
 
@@ -148,7 +150,7 @@ class Guard:
         self.engine.trust.renew()  # Under `wrap`, the real pass follows.
         has_trusted = batch.ranks.any(bool(batch.router and batch.router.trusted))
         # A FLOP counter around the batch is to see its operators once.
-        with dispatch.without_dispatch_modes(), batch.aside(result):
+        with dispatch.without_dispatch_modes(), batch.keeping(result):
             outcome = audit.audit(batch, self.history, result)
         history, record, findings = self.history, self.history.record_of(batch), outcome.findings
         record.incurable, record.error = outcome.incurable, outcome.error
@@ -219,7 +221,7 @@ class Guard:
         """The last resort, for a fault that does not repeat or appears only when compiled."""
         with compiler.eagerly():
             spec = PassSpec(batch.all_fp32(), 1.0, backward=batch.differentiates)
-            result = batch.run_somehow(dataclasses.replace(spec, shielded=not batch.is_evaluation))
+            result = batch.run_or_offload(spec._replace(shielded=not batch.is_evaluation))
         if result.ok:
             fault = "" if failed.error is None else f" for {quoted(failed.error)}"
             text = f"no one module could be blamed{fault}, so this batch ran in fp32"
@@ -386,7 +388,7 @@ class Guard:
             return
         uncounted = not (self.history.tally.total or batch.tally.total) and compiler.is_loaded()
         if batch.ranks.any(uncounted):
-            with dispatch.without_dispatch_modes(), batch.aside(result):
+            with dispatch.without_dispatch_modes(), batch.keeping(result):
                 batch.tally = recomputation.counted(batch)
 
 

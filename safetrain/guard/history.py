@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from safetrain.guard.backoff import Backoff
 from safetrain.guard.events import Event, EventLog
-from safetrain.guard.passes import Batch, Tally
+from safetrain.guard.passes import Batch
 from safetrain.guard.repair.locate import Site
+from safetrain.guard.tally import Tally
 from safetrain.precision import plan
 from safetrain.precision.engine import Engine
 from safetrain.precision.trust import PERIOD
@@ -117,7 +118,7 @@ class History:
         due = early or repaired or loss.overdue
         return self.engine.mixed and bool(every) and (due or number % every == 0)
 
-    def watched_places(self) -> frozenset[str]:
+    def measured_places(self) -> frozenset[str]:
         """The fp32 places whose headroom each pass measures, for an audit that may demote some."""
         watches = self.engine.promoted and self.scales and self.policy.audit_every
         return self.engine.plan.places if watches else frozenset()

@@ -17,7 +17,8 @@ from safetrain.guard import gradients
 from safetrain.guard.gradients import EarlierGradients, Gradients, Graph
 from safetrain.guard.history import History
 from safetrain.guard.parallel import Parallel
-from safetrain.guard.passes import Batch, Objective, PassResult, PassSpec
+from safetrain.guard.passes import Batch
+from safetrain.guard.results import Objective, PassResult, PassSpec
 from safetrain.guard.state.snapshot import Snapshot
 from safetrain.precision.mode import Observer, PrecisionMode
 from safetrain.precision.rules.differentiation import differentiating
@@ -59,10 +60,10 @@ class LossBatch(Batch):
         output = map_tensors(lambda tensor: widen(tensor.detach()), computed)
         size = loss.detach().abs()
         # A constant is what `if not loss.isfinite(): return zero` gives.
-        doubts = [torch.full_like(size, torch.inf).sum()] if loss.is_leaf else []
+        flags = [torch.full_like(size, torch.inf).sum()] if loss.is_leaf else []
         roots = [loss] if loss.requires_grad else []
         checks = [size.reshape(()) if size.ndim else size]
-        return Objective(output, checks, doubts, roots, lambda s: [torch.empty_like(loss).fill_(s)])
+        return Objective(output, checks, flags, roots, lambda s: [torch.empty_like(loss).fill_(s)])
 
     def scale_for(self, graph: Graph) -> float:
         """A loss is known by its code, and by the optimizers, or else models, that it feeds."""

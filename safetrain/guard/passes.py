@@ -3,45 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import enum
 import functools
-import itertools
 import math
-import operator
-import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from safetrain import emulation
 from safetrain.compat import compiler
 from safetrain.errors import SafetrainError
 from safetrain.guard import gradients
 from safetrain.guard.backward_code import BackwardCode
+from safetrain.guard.flags import OverflowFlags
 from safetrain.guard.gradients import Gradients, Graph
 from safetrain.guard.parallel import Parallel
-from safetrain.guard.repair.locate import Watch
-from safetrain.guard.state.buffers import BufferCheck, Buffers, joined_norms
+from safetrain.guard.results import FP16_MAX, Checks, Failure, Objective, PassResult, PassSpec
+from safetrain.guard.state.buffers import Buffers
 from safetrain.guard.state.snapshot import Snapshot
+from safetrain.guard.symptoms import is_alive, may_be_a_symptom
+from safetrain.guard.tally import Tally
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode, Signals
 from safetrain.precision.plan import Plan
 from safetrain.precision.scope import NOTHING
 from safetrain.precision.trust import Router
 from safetrain.runtime import frames, spare_memory
-from safetrain.runtime.ranks import Ranks
-from safetrain.runtime.tensors import Args, Function, Kwargs, tensors_in, to_host
+from safetrain.runtime.tensors import to_host
 
-FP16_MAX = torch.finfo(torch.float16).max
-MARGIN = 4  # A value is safe in fp16 if it could be this many times larger.
-ROOMY = FP16_MAX / MARGIN
-# What a NaN or a 16-bit tensor can make code raise. Anything else goes straight to the user.
-_SYMPTOMS = (RuntimeError, ValueError, ArithmeticError, AssertionError, IndexError, TypeError)
-_DTYPE = re.compile(r"\b(dtype|b?float16|fp16|bf16)\b", re.IGNORECASE)
 _FROM_A_REPLAY = (
     "Only safetrain's replay of this batch raised this; its first run did not. A function that "
     "may be replayed must not use up iterators, files or other state that cannot be put back: "
@@ -53,139 +41,8 @@ _UNSAVED = (
 )
 
 
-@dataclass(frozen=True)
-class PassSpec:
-    """How to run a pass."""
-
-    plan: Plan
-    scale: float | None = None  # By default, the scale of the loss that it turns out to compute.
-    backward: bool = True
-    trial: bool = False  # It is only to learn from: eager, and apart from earlier gradients.
-    probe: bool = False  # It measures the largest 16-bit gradient.
-    test: float | None = None  # The size of the gradients on which it tests custom functions.
-    shielded: bool = True  # A NaN is kept from kernels that would assert.
-    observers: Sequence[Observer] = ()
-    watched: frozenset[str] = frozenset()  # fp32 places whose headroom it measures.
-
-
-class Failure(enum.Enum):
-    ERROR = "it raised"
-    FORWARD = "an output or a buffer is not finite"
-    BACKWARD = "only a gradient is not finite"
-
-
-@dataclass(frozen=True)
-class PassResult:
-    """What a pass gave. All ranks have the same failure, norm, doubt and places."""
-
-    failure: Failure | None
-    scale: float = 1.0
-    output: Any = None  # What the function returned.
-    error: Exception | None = None  # This rank's.
-    gradients: Gradients = field(default_factory=dict)  # Still scaled.
-    norm: float = 0.0  # Of those.
-    doubtful: bool = False  # Whether an overflow may have turned finite.
-    peak: float = 0.0
-    in_fp32: bool = False  # Whether it is the last resort, which says nothing of 16 bits.
-    untested: bool = False  # Whether it has met a custom function that may not be linear.
-    crowded: Sequence[str] = ()  # The watched places that lack headroom for fp16.
-
-    @property
-    def ok(self) -> bool:
-        return self.failure is None
-
-    @property
-    def forward_ok(self) -> bool:
-        return self.failure in (None, Failure.BACKWARD)
-
-
-class Objective(NamedTuple):
-    """What a pass has to check and to differentiate."""
-
-    output: Any
-    checks: list[Tensor]  # Scalars, none of which may be NaN or +inf.
-    doubts: Sequence[Tensor] = ()  # Likewise, or an overflow is suspected.
-    roots: Sequence[Any] = ()  # Tensors or gradient edges.
-    seeds: Callable[[float], list[Tensor]] = lambda scale: []  # Their gradients at a loss scale.
-    graph: Graph | None = None  # What lies behind them, if that is known.
-
-
-@dataclass
-class Tally(Observer):
-    """Counts the multiply-adds of matmuls and convolutions."""
-
-    half: int = 0
-    total: int = 0
-
-    def on_matmul(
-        self, mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs, result: Any
-    ) -> None:
-        count = emulation.flops(func, args, kwargs, result)
-        self.total += count
-        if func in emulation.MATMULS and next(tensors_in(result)).dtype is mode.dtype:
-            self.half += count
-
-    @property
-    def half_fraction(self) -> float:
-        return self.half / self.total if self.total else 0.0
-
-
-class Checks:
-    """The device scalars by which a pass is judged, and what their values mean."""
-
-    def __init__(
-        self,
-        unchecked: PassResult,
-        objective: Objective,
-        signals: Signals,
-        buffers: Buffers,
-        peaks: list[Tensor],
-    ) -> None:
-        self.unchecked, self._buffers = unchecked, BufferCheck(buffers)
-        self._watched = sorted(signals.watched)
-        self._measured = [place for place, _ in signals.sizes]
-        self.norms = joined_norms(gradients.all_stored(unchecked.gradients.values()))
-        groups = (
-            [*objective.checks, *signals.alarms],
-            [*objective.doubts, *signals.doubts],
-            self._buffers.norms,
-            self.norms,
-            peaks,
-            [size for _, size in signals.sizes],
-        )
-        self.scalars, self._counts = list(itertools.chain(*groups)), list(map(len, groups))
-
-    def result(self, values: list[float], ranks: Ranks) -> PassResult:
-        """``values`` are those of ``scalars``."""
-        rest = iter(values)
-        checks, doubts, buffer_norms, norms, peaks, sizes = (
-            list(itertools.islice(rest, count)) for count in self._counts
-        )
-        crowded = {each for each, size in zip(self._measured, sizes, strict=True) if size > ROOMY}
-        # The squares too must be finite, or an optimizer's state would not be.
-        bad_forward, bad_gradients, doubtful, untested, squares, *lacking = ranks.sum(
-            [
-                not (self._buffers.passes(buffer_norms) and all(c < math.inf for c in checks)),
-                not all(map(math.isfinite, norms)),
-                not all(each < math.inf for each in doubts),
-                self.unchecked.untested,
-                sum(map(operator.mul, norms, norms)),
-                *(place in crowded for place in self._watched),
-            ]
-        )
-        return dataclasses.replace(
-            self.unchecked,
-            failure=Failure.FORWARD if bad_forward else Failure.BACKWARD if bad_gradients else None,
-            norm=math.sqrt(squares),
-            doubtful=bool(doubtful),
-            untested=bool(untested),
-            peak=max(peaks, default=0.0),
-            crowded=list(itertools.compress(self._watched, lacking)),
-        )
-
-
 class Batch:
-    """Something that can be run again, and the state before it. Each door has a subclass."""
+    """Something that can be run again, and the state before it. Each entry point has a subclass."""
 
     differentiates = True
     replays = True  # Whether its forward pass can be repeated.
@@ -266,7 +123,7 @@ class Batch:
     def run(self, spec: PassSpec) -> PassResult:
         """One pass. If it has trusted some modules and met a surprise, a watched one follows."""
         result = self._fitting_pass(spec)
-        if result.failure in (None, Failure.BACKWARD) and not result.doubtful:
+        if result.failure in (None, Failure.BACKWARD) and not result.may_hide_overflow:
             return result
         self.before_replay()
         router = self.router
@@ -301,12 +158,12 @@ class Batch:
             self.rewind()
         code.begin()
         self.passes, self._dirty = self.passes + 1, True
-        signals = Signals(awaited=functools.partial(bool, spec.shielded), watched=spec.watched)
+        signals = Signals(awaited=functools.partial(bool, spec.shielded), measured=spec.measured)
         observers = [*self.observers, *spec.observers]
         mode = PrecisionMode(engine.setup, spec.plan, observers, signals=signals)
         self.router, trusts, self._trusts = None, self._trusts and not spec.observers, False
         if self.learns and not spec.trial and engine.can_trust():
-            checks_outputs = Watch in map(type, observers)
+            checks_outputs = OverflowFlags in map(type, observers)
             options = {"trusts": trusts, "checks_outputs": checks_outputs}
             self.router = Router(engine.trust, self.state(), self.snapshot.holds, **options)
             mode.route = self.router.route
@@ -326,7 +183,7 @@ class Batch:
             if spec.backward:
                 graph = objective.graph or gradients.survey(objective.roots)
                 if spec.scale is None:
-                    spec = dataclasses.replace(spec, scale=self.scale_for(graph))
+                    spec = spec._replace(scale=self.scale_for(graph))
                 counts = self.runs_hooks and not spec.trial
                 try:
                     with code.running(mode, graph, self.factor(spec), spec, counts=counts):
@@ -362,13 +219,13 @@ class Batch:
     def trial(self, plan: Plan, *observers: Observer, **options: Any) -> PassResult:
         """A pass to learn from."""
         spec, code = PassSpec(plan, trial=True, observers=observers, **options), self.backward_code
-        result = self.run_somehow(spec)
+        result = self.run_or_offload(spec)
         if result.error is not None and code.has_skipped:  # Other code may depend on such a hook.
             code.skips_none = True
-            return self.run_somehow(spec)
+            return self.run_or_offload(spec)
         return result
 
-    def run_somehow(self, spec: PassSpec) -> PassResult:
+    def run_or_offload(self, spec: PassSpec) -> PassResult:
         """If the pass does not fit, the host keeps what it saves for backward."""
         if not self._offloads:
             try:
@@ -421,7 +278,7 @@ class Batch:
             self.snapshot.widen(self.engine.tree.quantised)
 
     @contextlib.contextmanager
-    def aside(self, latest: PassResult) -> Iterator[None]:
+    def keeping(self, latest: PassResult) -> Iterator[None]:
         """Run trials in a block, and then return to the state that the latest pass left."""
         if self.parallel.reuses_gradients:
             latest.gradients.update({k: (p, g.clone()) for k, (p, g) in latest.gradients.items()})
@@ -450,7 +307,7 @@ class Batch:
             raise error
         if isinstance(error, SafetrainError | torch.OutOfMemoryError):
             raise error
-        if not _may_be_a_symptom(error):
+        if not may_be_a_symptom(error):
             raise self.explained(error)
         self._errors.append(error)
         return error
@@ -458,20 +315,3 @@ class Batch:
     def conclude(self, checks: Checks) -> PassResult:
         """Decide with one host read."""
         return checks.result(to_host(checks.scalars), self.ranks)
-
-
-def _may_be_a_symptom(error: Exception) -> bool:
-    """Kernel compilers have errors of their own. Any other, such as a timeout, is not repeated."""
-    if isinstance(error, _SYMPTOMS) or type(error) is Exception:
-        return True
-    is_tritons = any(kind.__module__.startswith("triton") for kind in type(error).__mro__)
-    return is_tritons or bool(_DTYPE.search(str(error))) or frames.arose_in_safetrain(error)
-
-
-def is_alive(device: torch.device) -> bool:
-    try:
-        return device.type in ("cpu", "meta") or bool(torch.ones((), device=device))
-    except torch.OutOfMemoryError:
-        return True
-    except RuntimeError:
-        return False

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from safetrain.errors import ConfigError
 from safetrain.guard.backoff import Backoff
 from safetrain.guard.history import Counters, History, Loss, Probation
-from safetrain.guard.passes import Tally
+from safetrain.guard.tally import Tally
 from safetrain.precision import plan
 from safetrain.scaling.loss_scale import LossScale
 

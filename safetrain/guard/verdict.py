@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from safetrain.guard.history import History
-from safetrain.guard.passes import PassResult
 from safetrain.guard.repair.locate import Site
+from safetrain.guard.results import PassResult
 
 # At this norm, a scaled gradient of 2**24 elements has a typical one at 2**-14, which is fp16's
 # smallest normal number.

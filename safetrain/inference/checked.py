@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 import torch
 
 from safetrain.compat import compiler
-from safetrain.guard.passes import FP16_MAX
 from safetrain.guard.repair.locate import Checker, Site
+from safetrain.guard.results import FP16_MAX
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.scope import running_place

@@ -1,4 +1,4 @@
-"""The door of a model with fp16 weights. Each call is an evaluation, replayed if it overflows.
+"""Guards a model with fp16 weights. Each call is an evaluation, replayed if it overflows.
 
 A repair is not remembered, so an output never depends on the inputs that came before.
 """
@@ -18,8 +18,9 @@ from safetrain.compat import compiler
 from safetrain.guard import guard
 from safetrain.guard.evaluation import Evaluation
 from safetrain.guard.events import Event, EventLog, logger
-from safetrain.guard.passes import Batch, PassResult
+from safetrain.guard.passes import Batch
 from safetrain.guard.repair.locate import Checker, Site
+from safetrain.guard.results import PassResult
 from safetrain.guard.state.walks import refresh
 from safetrain.inference.stand_ins import StandIn
 from safetrain.precision.engine import Engine

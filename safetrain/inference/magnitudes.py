@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from safetrain.guard.passes import FP16_MAX, MARGIN
+from safetrain.guard.results import FP16_MAX, MARGIN
 from safetrain.runtime.tensors import floats_in, is_mask, largest_finite
 
 __all__ = ["FP16_MAX", "MARGIN", "peak"]

@@ -140,7 +140,7 @@ class Engine:
     @contextlib.contextmanager
     def passing(self, mode: PrecisionMode) -> Iterator[None]:
         """The extent of a pass, forward and backward, since checkpointing repeats forward code."""
-        is_everywhere = mode.door or (mode.route and not self.scopes.are_routed)
+        is_everywhere = mode.module_handler or (mode.route and not self.scopes.are_routed)
         names = self.scopes.everywhere() if is_everywhere else mode.plan.boundaries
         mode.setup.weights.invalidate()
         try:

@@ -29,7 +29,7 @@ from safetrain.runtime.tensors import CASTABLE, Args, Function, Kwargs, tensors_
 Rule = Callable[["PrecisionMode", Function, Args, Kwargs], Any]
 Proceed = Callable[[Function, Args, Kwargs], Any]
 # Takes over a module's call: the module, its forward, and the arguments.
-Door = Callable[[nn.Module, Function, Args, Kwargs], Any]
+ModuleHandler = Callable[[nn.Module, Function, Args, Kwargs], Any]
 # Likewise, by the module's name and with the pass's mode first.
 Route = Callable[["PrecisionMode", str, Function, Args, Kwargs], Any]
 
@@ -56,9 +56,9 @@ class Signals:
 
     awaited: Callable[[], bool]  # If no verdict will follow, a NaN must fail as in plain PyTorch.
     alarms: list[Tensor] = field(default_factory=list)  # A kernel was spared a NaN.
-    doubts: list[Tensor] = field(default_factory=list)  # An inf may have turned finite.
+    overflow_flags: list[Tensor] = field(default_factory=list)  # An inf may have turned finite.
     # For these fp32 places, the largest magnitudes that they take and return are listed.
-    watched: frozenset[str] = frozenset()
+    measured: frozenset[str] = frozenset()
     sizes: list[tuple[str, Tensor]] = field(default_factory=list)
 
 
@@ -124,7 +124,7 @@ def _adopt_graph_and_classify(func: Function) -> str:
 class PrecisionMode(TorchFunctionMode):
     """Sends each torch call through its rule. One is made for each pass.
 
-    With a ``door``, the calls of the model's modules are handed to that.
+    With a ``module_handler``, the calls of the model's modules are handed to that.
     """
 
     def __init__(
@@ -134,10 +134,10 @@ class PrecisionMode(TorchFunctionMode):
         observers: Sequence[Observer] = (),
         *,
         signals: Signals | None = None,
-        door: Door | None = None,
+        module_handler: ModuleHandler | None = None,
     ) -> None:
         super().__init__()
-        self.setup, self.plan, self.door = setup, plan, door
+        self.setup, self.plan, self.module_handler = setup, plan, module_handler
         self.signals = signals or Signals(awaited=bool)
         self.device, self.dtype, self.rules = setup.device, setup.dtype, setup.rules
         self.read, self.notes = setup.weights.read, Notes()

@@ -132,12 +132,12 @@ class Learner(Observer):
         operands, kind = list(tensors_in((args, kwargs))), operators.classes().get(func)
         floats = [each for each in operands if each.dtype in CASTABLE]
         is_plain = self._is_plain(mode, func, args, floats) and not mode.fp32
-        doubts, notes = len(mode.signals.doubts), _footprint(mode)
+        flags, notes = len(mode.signals.overflow_flags), _footprint(mode)
         try:
             result = proceed(func, args, kwargs)
             is_shown = self._follow(func, kind, floats, result)
             agrees = is_plain and _footprint(mode) == notes
-            agrees = agrees and (is_shown or len(mode.signals.doubts) == doubts)
+            agrees = agrees and (is_shown or len(mode.signals.overflow_flags) == flags)
             agrees = agrees and _is_native(mode, func, kind, floats, args, kwargs, result)
             if kind == "layer" and is_on(mode.device) and is_small_layer(self._forward, args):
                 self._layers[place] = list(map(id, floats[1:]))

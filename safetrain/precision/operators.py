@@ -189,6 +189,11 @@ def functions(names: str) -> frozenset[Function]:
     return frozenset(each for name in names.split() for each in spellings(name))
 
 
+def operator_name(func: Function) -> str:
+    name = getattr(func, "__name__", str(func))
+    return name.strip("_") if name.endswith("__") else name
+
+
 def is_in_place(name: str) -> bool:
     """Whether an operator writes to its first argument. ``iadd`` and ``__iadd__`` are the same."""
     name = name.strip("_") if name.endswith("__") else name

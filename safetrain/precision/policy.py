@@ -92,7 +92,7 @@ class Policy:
 
 
 def chosen_policy(policy: Policy | None, fields: Mapping[str, Any]) -> Policy:
-    """What a door's ``policy`` argument and its keyword arguments ask for."""
+    """What an entry point's ``policy`` argument and its keyword arguments ask for."""
     if not isinstance(policy, Policy | None):
         raise ConfigError(f"policy is {policy!r}; pass a Policy, or fields such as dtype='bf16'")
     return updated(policy or Policy(), fields)

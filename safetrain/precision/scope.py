@@ -114,7 +114,7 @@ def _call_scoped(
         result = call_in_scope(mode, True, forward, args, kwargs)
     if not is_dynamo_compiling():
         inputs.write_back()
-        if place in mode.signals.watched and not modes.function_transforms_active():
+        if place in mode.signals.measured and not modes.function_transforms_active():
             with modes.without_torch_function(), torch.no_grad():
                 sizes = operators.norms(floats_in((args[:1], result)), math.inf)
             mode.signals.sizes += [(place, size) for size in sizes]
@@ -291,8 +291,8 @@ class ScopedForward:
             return own(*args, **kwargs)
         if mode is None or mode.setup.scopes.owner is not self.owner:  # As in another thread.
             return self.__wrapped__(*args, **kwargs)
-        if mode.door is not None:
-            return mode.door(self.module, self.__wrapped__, args, kwargs)
+        if mode.module_handler is not None:
+            return mode.module_handler(self.module, self.__wrapped__, args, kwargs)
         forward = self.replaced or (mode.copies and mode.copies.forward_of(self._id))
         call = call_place if self.place in mode.plan.boundaries else routed
         return call(mode, self.place, forward or self.__wrapped__, args, kwargs)
@@ -316,20 +316,26 @@ def _carried(function: Function, *, is_reentrant: bool) -> Function:
     if (first := active_mode()) is None:
         return function
     setup, is_watched = first.setup, is_reentrant or thread.resting is not first
-    state = first.plan, first.fp32, first.door, None if is_reentrant else first.trusted, None
+    state = (
+        first.plan,
+        first.fp32,
+        first.module_handler,
+        None if is_reentrant else first.trusted,
+        None,
+    )
 
     def carried(*args: Any, **kwargs: Any) -> Any:
         running = active_mode()
         ours = running is not None and running.setup is setup
         mode = running if running and ours else PrecisionMode(setup, state[0])
-        before = mode.plan, mode.fp32, mode.door, mode.trusted, mode.route
-        mode.plan, mode.fp32, mode.door, mode.trusted, mode.route = state
+        before = mode.plan, mode.fp32, mode.module_handler, mode.trusted, mode.route
+        mode.plan, mode.fp32, mode.module_handler, mode.trusted, mode.route = state
         names = frozenset[str]() if ours and before[0] is mode.plan else mode.plan.boundaries
         try:
             with NOTHING if ours else mode, setup.scopes.at(names):
                 return switched(mode, is_watched or not ours, function, args, kwargs)
         finally:
-            mode.plan, mode.fp32, mode.door, mode.trusted, mode.route = before
+            mode.plan, mode.fp32, mode.module_handler, mode.trusted, mode.route = before
 
     return carried
 

@@ -6,7 +6,6 @@ Nothing of that is kept but what it has shown: promotions, and perhaps a higher 
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import traceback
 from collections.abc import Callable
@@ -20,7 +19,9 @@ from safetrain.errors import SafetrainError
 from safetrain.guard.audit.measuring import OUTPUT_SAMPLE
 from safetrain.guard.audit.observers import SameMasks
 from safetrain.guard.gradients import Gradients, Graph
-from safetrain.guard.passes import Batch, Objective, PassResult, PassSpec, is_alive
+from safetrain.guard.passes import Batch
+from safetrain.guard.results import Objective, PassResult, PassSpec
+from safetrain.guard.symptoms import is_alive
 from safetrain.precision.mode import PrecisionMode
 from safetrain.runtime.tensors import is_dense_float, is_mask, reals_in, sample, to_host
 from safetrain.wrapping.backward import Differentiated
@@ -79,11 +80,11 @@ class _SeededCall(Differentiated):
     def run(self, spec: PassSpec) -> PassResult:
         if spec.backward and not self._call.has_run:
             # A first pass may put a graph in a cache that no snapshot reaches. It must stay whole.
-            super().run(dataclasses.replace(spec, backward=False, observers=()))
+            super().run(spec._replace(backward=False, observers=()))
         # With fp32's dropout masks from the start, a healthy call needs no further trial.
         observers = spec.observers if spec.trial else [*spec.observers, SameMasks()]
         backward = spec.backward and self.differentiates
-        return super().run(dataclasses.replace(spec, backward=backward, observers=observers))
+        return super().run(spec._replace(backward=backward, observers=observers))
 
     def compute(self, mode: PrecisionMode) -> Any:
         return self._call.run(mode)

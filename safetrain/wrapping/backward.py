@@ -26,7 +26,8 @@ from safetrain.guard.gradients import EarlierGradients, Gradients, Graph
 from safetrain.guard.guard import AUDITED_FALL
 from safetrain.guard.losses import InnerDifferentiation
 from safetrain.guard.parallel import ALONE
-from safetrain.guard.passes import MARGIN, Batch, Failure, Objective, PassResult, PassSpec
+from safetrain.guard.passes import Batch
+from safetrain.guard.results import MARGIN, Failure, Objective, PassResult, PassSpec
 from safetrain.guard.state.buffers import Buffers
 from safetrain.guard.state.reach import Reach
 from safetrain.guard.state.snapshot import Snapshot

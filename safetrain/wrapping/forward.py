@@ -12,10 +12,12 @@ from torch import Tensor
 
 from safetrain.compat import distributions
 from safetrain.guard import gradients
+from safetrain.guard.flags import OverflowFlags
 from safetrain.guard.gradients import Graph
 from safetrain.guard.parallel import ALONE
-from safetrain.guard.passes import Batch, Failure, Objective, PassResult, PassSpec, Tally
-from safetrain.guard.repair.locate import Watch
+from safetrain.guard.passes import Batch
+from safetrain.guard.results import Failure, Objective, PassResult, PassSpec
+from safetrain.guard.tally import Tally
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.plan import Plan
 from safetrain.runtime.tensors import floats_in, tensors_in, to_host
@@ -43,7 +45,7 @@ class ForwardPass(NamedTuple):
     outputs: Outputs
     plan: Plan
     trained: dict[int, Range]  # Of the outputs that have a gradient, by position.
-    doubts: dict[tuple[int, int], Tensor]  # By position, and end of the range.
+    overflow_flags: dict[tuple[int, int], Tensor]  # By position, and end of the range.
     graph: Graph
     is_shared: bool  # Whether part of that graph is also another's.
     repeat: Repeat
@@ -61,7 +63,7 @@ class Forward(Batch):
         super().__init__(steps.guard.engine, ALONE, call.snapshot)
         self._steps, self._call, self._record, self._overlap = steps, call, record, overlap
         self.observers = [*call.observers, Collectives(self.engine.tree)]
-        self.observers += [Watch()] if record.returns_no_floats else []
+        self.observers += [OverflowFlags()] if record.returns_no_floats else []
         self.latest: ForwardPass | None = None
         self.learns, self._has_own_fault = call.module is not None, True
 
@@ -77,8 +79,8 @@ class Forward(Batch):
         ranges = ranges_of(outputs.tensors, outputs.own)
         # -inf may be a mask. And what is not differentiated, such as a metric, may be NaN.
         trained = {key: each for key, each in ranges.items() if outputs.tensors[key].requires_grad}
-        doubts = {(key, 0): -lowest for key, (lowest, _) in ranges.items()}
-        doubts |= {
+        flags = {(key, 0): -lowest for key, (lowest, _) in ranges.items()}
+        flags |= {
             (key, 1): highest
             for key, (_, highest) in ranges.items()
             if key not in trained or key in record.non_finite
@@ -87,14 +89,12 @@ class Forward(Batch):
         graph = gradients.survey(outputs.roots.values())
         shared, repeat = self._call.shares_its_graph(graph.nodes), Repeat.of(outputs.roots, graph)
         stages = () if self._overlap is None or spec.trial else self._cut(graph, shared)
-        self.latest = ForwardPass(
-            outputs, spec.plan, trained, doubts, graph, shared, repeat, stages
-        )
-        open_doubts = [each for key, each in doubts.items() if key not in record.masked]
+        self.latest = ForwardPass(outputs, spec.plan, trained, flags, graph, shared, repeat, stages)
+        open_flags = [each for key, each in flags.items() if key not in record.masked]
         if not (ranges or record.returns_no_floats):
             record.returns_no_floats = True
-            open_doubts.append(torch.tensor(math.inf))  # This once, as nothing has watched it.
-        return Objective(None, record.checks(trained), open_doubts)
+            open_flags.append(torch.tensor(math.inf))  # This once, as nothing has watched it.
+        return Objective(None, record.checks(trained), open_flags)
 
     def counts(self, history: Any) -> bool:
         return self._steps.counts
@@ -154,10 +154,10 @@ class Forward(Batch):
 
     def accept(self, result: PassResult) -> None:
         self._dirty = False
-        if result.doubtful and self.latest is not None:
-            # A mask that was doubted in every call would make the guard deaf to real doubts.
-            doubts = self.latest.doubts
-            values = zip(doubts, to_host(list(doubts.values())), strict=True)
+        if result.may_hide_overflow and self.latest is not None:
+            # A mask that raised a flag in every call would make the guard deaf to real ones.
+            flags = self.latest.overflow_flags
+            values = zip(flags, to_host(list(flags.values())), strict=True)
             self._record.masked |= {key for key, value in values if not value < math.inf}
 
     def discard(self) -> bool:
@@ -166,9 +166,9 @@ class Forward(Batch):
         return self._has_own_fault
 
     @contextlib.contextmanager
-    def aside(self, latest: PassResult) -> Iterator[None]:
+    def keeping(self, latest: PassResult) -> Iterator[None]:
         kept, first_node = self.latest, self._call.first_node
-        with super().aside(latest):
+        with super().keeping(latest):
             yield
         self.latest, self._call.first_node = kept, first_node
 

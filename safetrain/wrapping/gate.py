@@ -237,7 +237,7 @@ class Gate:
         steps.guard.engine.use(self._dtype)
         mode = active_mode()
         # Inside another pass's backward, as inside a GradScaler's, the cotangents are scaled.
-        is_scaled = outside.is_scaling() or (mode is not None and mode.door is None)
+        is_scaled = outside.is_scaling() or (mode is not None and mode.module_handler is None)
         with Recovery(steps.guard.engine), NOTHING if mode is None else without(mode):
             found: list[Tensor | None] | None = None
             if self._dropped:

@@ -238,7 +238,7 @@ class StandIn:
             if self._follows_class:
                 self._method = type(module).forward  # It may have been patched.
         mode = active_mode()
-        if mode is not None and mode.door is None:
+        if mode is not None and mode.module_handler is None:
             if is_dynamo_compiling() or (place := self._place_in(mode)) is None:
                 return self._own(args, kwargs)
             forward = (
@@ -251,7 +251,7 @@ class StandIn:
             if is_plain or (chooser is not None and chooser.is_paused()) or compiler.is_exporting():
                 return self._own(args, kwargs)
             compiler.break_graph()
-        return self._door(mode, args, kwargs)(self.module, self.__wrapped__, args, kwargs)
+        return self._handler(mode, args, kwargs)(self.module, self.__wrapped__, args, kwargs)
 
     @compiler.never_compile_alone
     def _place_in(self, mode: PrecisionMode) -> str | None:
@@ -265,7 +265,7 @@ class StandIn:
         return self.__wrapped__(*args, **kwargs)
 
     @compiler.never_compile_alone
-    def _door(self, mode: Any, args: Args, kwargs: Kwargs) -> Function:
+    def _handler(self, mode: Any, args: Args, kwargs: Kwargs) -> Function:
         if self._removed or is_out_of_reach():
             return _plainly
         chooser = self.settings.chooser if mode is None else None
@@ -275,7 +275,7 @@ class StandIn:
         if mode is None:
             chooser = self.settings.chooser
             return chooser.caller(wrapper, self.module, args, kwargs) if chooser else wrapper.call
-        return mode.door if mode.setup.scopes is wrapper.engine.scopes else _plainly
+        return mode.module_handler if mode.setup.scopes is wrapper.engine.scopes else _plainly
 
     def bound(self) -> Wrapper:
         """Its wrapper. A part that has been copied, or has outlived the whole, gets its own."""

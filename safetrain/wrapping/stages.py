@@ -21,7 +21,7 @@ from safetrain.compat import autograd, operators
 from safetrain.guard import gradients
 from safetrain.guard.backward_code import Effects
 from safetrain.guard.gradients import Gradients, Graph
-from safetrain.guard.passes import Checks, Failure, Objective, PassResult, PassSpec
+from safetrain.guard.results import Checks, Failure, Objective, PassResult, PassSpec
 from safetrain.guard.verdict import FAINT, is_faint
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.trust import PERIOD
@@ -167,7 +167,7 @@ class StagedBackward(Backward):
             results[-1],
             failure=next(filter(failures.__contains__, Failure), None),
             norm=math.hypot(*(each.norm for each in results)),
-            doubtful=any(each.doubtful for each in results),
+            may_hide_overflow=any(each.may_hide_overflow for each in results),
             untested=any(each.untested for each in results),
         )
 

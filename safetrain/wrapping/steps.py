@@ -18,7 +18,7 @@ from safetrain.compact.gradients import WideSums
 from safetrain.compat import autograd
 from safetrain.guard import gradients
 from safetrain.guard.guard import Guard
-from safetrain.guard.passes import Tally
+from safetrain.guard.tally import Tally
 from safetrain.precision.trust import PERIOD
 from safetrain.runtime.tensors import floats_in
 from safetrain.wrapping import outside

@@ -1,4 +1,4 @@
-"""The door of a wrapped model: what happens to an outermost call of it, or of a part of it."""
+"""What happens to an outermost call of a wrapped model, or of a part of it."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ from safetrain.guard import messages
 from safetrain.guard.controls import Controls
 from safetrain.guard.evaluation import Evaluation
 from safetrain.guard.guard import Guard
-from safetrain.guard.passes import Tally, is_alive
 from safetrain.guard.state.buffers import Buffers
 from safetrain.guard.state.walks import ModelState, refresh
+from safetrain.guard.symptoms import is_alive
+from safetrain.guard.tally import Tally
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import Observer, PrecisionMode, active_mode
 from safetrain.precision.plan import LOSS, ROOT, Plan
@@ -230,10 +231,12 @@ class Wrapper:
         """The module's own code runs once and in fp32. Each child's call is guarded by itself."""
         if active_mode() is not None:
             return forward(*args, **kwargs)
-        tally, door = Tally(), functools.partial(self._call_child, resume)
+        tally, handler = Tally(), functools.partial(self._call_child, resume)
         observers: list[Observer] = [tally] if self._steps.counts and self.engine.mixed else []
         observers += [WideWeights()] if torch.float16 in self.engine.storage.gathered else []
-        with self.engine.forward(PrecisionMode(self.engine.setup, _SPLIT, observers, door=door)):
+        with self.engine.forward(
+            PrecisionMode(self.engine.setup, _SPLIT, observers, module_handler=handler)
+        ):
             result = forward(*args, **kwargs)
         self.guard.count(tally)
         self._steps.watch(result)

@@ -20,9 +20,11 @@ from safetrain.guard.audit.measuring import Measured, Passes
 from safetrain.guard.audit.observers import Census
 from safetrain.guard.audit.recomputation import training_peak
 from safetrain.guard.history import Audit, History
-from safetrain.guard.passes import FP16_MAX, MARGIN, Batch, Failure, PassResult, is_alive
+from safetrain.guard.passes import Batch
 from safetrain.guard.repair import faults
 from safetrain.guard.repair.locate import Site, quoted
+from safetrain.guard.results import FP16_MAX, MARGIN, Failure, PassResult
+from safetrain.guard.symptoms import is_alive
 from safetrain.guard.verdict import Finding, Verdict
 from safetrain.precision import plan
 from safetrain.runtime import spare_memory

@@ -19,7 +19,7 @@ from safetrain.guard.audit.observers import (
     SameDecisions,
     SameMasks,
 )
-from safetrain.guard.passes import Failure, PassResult
+from safetrain.guard.results import Failure, PassResult
 from safetrain.precision.mode import Observer
 from safetrain.precision.plan import Plan
 

@@ -15,7 +15,8 @@ from torch import Tensor
 from safetrain.compat import modes, operators
 from safetrain.guard.audit import recomputation
 from safetrain.guard.audit.sketches import Projection, Sketch, Sketcher
-from safetrain.guard.passes import Batch, Failure, PassResult
+from safetrain.guard.passes import Batch
+from safetrain.guard.results import Failure, PassResult
 from safetrain.precision.mode import Observer
 from safetrain.precision.plan import Plan
 from safetrain.runtime.tensors import floats_in, sample, to_host

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from safetrain import emulation
 from safetrain.compat import autograd, modes
-from safetrain.guard.repair.locate import operator_name
 from safetrain.guard.state.writes import called_by_fsdp
 from safetrain.precision import operators
 from safetrain.precision.mode import Observer, PrecisionMode, Proceed
+from safetrain.precision.operators import operator_name
 from safetrain.precision.scope import running_place
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import (

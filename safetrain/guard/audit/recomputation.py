@@ -18,7 +18,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from safetrain.compat import autograd, modes
-from safetrain.guard.passes import Batch, Failure, PassResult, Tally
+from safetrain.guard.passes import Batch
+from safetrain.guard.results import Failure, PassResult
+from safetrain.guard.tally import Tally
 from safetrain.precision import operators
 from safetrain.precision.mode import Observer, PrecisionMode, Proceed
 from safetrain.precision.plan import Plan

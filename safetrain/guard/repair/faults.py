@@ -13,10 +13,11 @@ from safetrain.compat import compiler, distributions
 from safetrain.guard import backward_code, gradients, messages
 from safetrain.guard.backoff import Backoff
 from safetrain.guard.history import History
-from safetrain.guard.passes import Batch, Failure, PassResult
+from safetrain.guard.passes import Batch
 from safetrain.guard.repair import search
 from safetrain.guard.repair.locate import Finder, Site, quoted
 from safetrain.guard.repair.tracer import Tracer
+from safetrain.guard.results import Failure, PassResult
 from safetrain.guard.verdict import Finding, Verdict, is_faint
 
 # The norm that a faint gradient is raised to. No element is larger, and activations' gradients
@@ -64,17 +65,17 @@ def _examine_finite(
     if result.in_fp32 or not batch.engine.mixed:
         return Finding(Verdict.GOOD)
     if result.untested and batch.can_test_functions():
-        with batch.aside(result), gradients.on_host(result.gradients):
+        with batch.keeping(result), gradients.on_host(result.gradients):
             names = not_linear(batch, result.scale)
         if names:
             return Finding(Verdict.NOT_LINEAR, result.scale, functions=names)
     # A division, or the user's own test for NaN, may have hidden an overflow.
     trains = batch.differentiates and batch.loss is not None
-    suspect = result.doubtful or (trains and not result.norm)
+    suspect = result.may_hide_overflow or (trains and not result.norm)
     # An evaluation's outputs are used as they are, so it lets no chance to search pass.
     hidden = Backoff() if batch.is_evaluation else history.backoffs["hidden"]
     if suspect and Verdict.SCALE_TOO_LOW not in tried and not hidden.waits() and batch.replays:
-        with batch.aside(result):
+        with batch.keeping(result):
             sites, _ = overflows(batch, is_first=not tried)
         hidden.searched(found=bool(sites))  # If not, fp32 has that inf or zero too.
         if sites:

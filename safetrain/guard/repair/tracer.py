@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from safetrain.compat import modes
-from safetrain.guard.repair.locate import Site, operator_name
+from safetrain.guard.repair.locate import Site
 from safetrain.guard.state.writes import called_by_fsdp
 from safetrain.precision.mode import Observer, PrecisionMode, Proceed
+from safetrain.precision.operators import operator_name
 from safetrain.precision.scope import running_place
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import (

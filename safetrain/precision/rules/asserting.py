@@ -56,7 +56,7 @@ def _weights(mode: PrecisionMode, value: Any) -> Any:
 # ---- Where a float becomes an integer
 
 
-def suspect(mode: PrecisionMode, value: Any, *, doubted: bool = True) -> None:
+def suspect(mode: PrecisionMode, value: Any, *, flags: bool = True) -> None:
     """Integers are being made of ``value``. From here on, the pass's indices are bounded.
 
     The integers themselves stay: code may well make one of an inf and then mask it.
@@ -64,8 +64,8 @@ def suspect(mode: PrecisionMode, value: Any, *, doubted: bool = True) -> None:
     if not can_signal(mode, value):
         return
     total, suspects = value.detach().sum(dtype=torch.float32), mode.notes.suspects
-    if doubted:
-        mode.signals.doubts.append(total)
+    if flags:
+        mode.signals.overflow_flags.append(total)
     if not suspects:  # Other passes do not pay for a rule on every `x[i]`.
         mode.rules = mode.setup.rules | dict.fromkeys(_INDEXED, _indexing)
     suspects[total.device] = total + suspects[total.device] if total.device in suspects else total
@@ -74,7 +74,7 @@ def suspect(mode: PrecisionMode, value: Any, *, doubted: bool = True) -> None:
 def hiding(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     """Code that tests for NaN, or replaces it, would turn an overflow into a finite result."""
     if args and can_signal(mode, args[0]):
-        mode.signals.doubts.append(args[0].detach().amax())  # -inf may be a mask.
+        mode.signals.overflow_flags.append(args[0].detach().amax())  # -inf may be a mask.
     return (
         wide(mode, func, args, kwargs) if "nan_to_num" in func.__name__ else func(*args, **kwargs)
     )
@@ -90,7 +90,7 @@ def ordering(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) ->
     """``(x >= edges).sum(-1) - 1`` is a bin's index, and -1 for a NaN."""
     for each in args[:2]:
         if isinstance(each, Tensor) and each.ndim:
-            suspect(mode, each, doubted=False)
+            suspect(mode, each, flags=False)
     return arithmetic(mode, func, args, kwargs)
 
 

@@ -41,7 +41,7 @@ def division(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) ->
 
 def _note_divisor(mode: PrecisionMode, found: Args) -> None:
     if found and can_signal(mode, found[0]) and is_on(mode.device):
-        mode.signals.doubts.append(torch.linalg.vector_norm(found[0].detach(), math.inf))
+        mode.signals.overflow_flags.append(torch.linalg.vector_norm(found[0].detach(), math.inf))
 
 
 def is_ordinary(number: Any) -> bool:
