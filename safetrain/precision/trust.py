@@ -126,7 +126,7 @@ class Router:
                 (place, place in self._called, self._state, mode.plan.places, self._checks_outputs),
                 (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), mode.fp32),
                 (torch.is_autocast_enabled(mode.device), torch.get_autocast_dtype(mode.device)),
-                saved_tensors_are_hooked(),
+                (mode.device, mode.dtype, saved_tensors_are_hooked()),
                 *kwargs,
                 *map(_kind, (*args, *kwargs.values())),
             )

@@ -429,3 +429,14 @@ def test_a_dropped_batch_gives_no_hook_a_missing_gradient(door, device):
     run.model.first.weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
     run.train(torch.nan)
     assert run.guard.summary()["dropped_steps"] == 1
+
+
+@NO_CUDA
+def test_what_was_learnt_on_cuda_is_not_trusted_on_the_cpu(door):
+    seen = Modes()
+    run = Run(door, "cuda", lambda m, x: seen.note(m.first(x).softmax(-1)), audit_every=0)
+    run.train(steps=8)
+    run.model.cpu()
+    run.x = run.x.cpu()
+    run.train()
+    assert seen.seen[-2:] == [False, True]
