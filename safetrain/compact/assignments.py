@@ -37,7 +37,7 @@ def set_data(func: Function, args: Args, kwargs: Kwargs) -> Any:
         elif is_alike and had_bits and not has_master(data):
             data = bits.narrowed(_replacement(data, tensor), dtype)
         elif is_plain_half(data):
-            pending.report_loss(data)
+            pending.report_loss(data, tensor)
         if had_bits and data.dtype is dtype and tensor.requires_grad:
             bits.make_room(data)  # A CUDA graph that is recorded next has to find them.
         return func(tensor, data)
@@ -48,7 +48,7 @@ def _replacement(data: Tensor, present: Tensor) -> Tensor:
     if data.shape == present.shape:
         return _incoming(data, present)
     if not present.numel():  # It has been offloaded.
-        pending.report_loss(data)
+        pending.report_loss(data, present)
     common, wide = tuple(map(slice, map(min, data.shape, present.shape))), data.detach().float()
     wide[common] = bits.restored(data.detach()[common], present.detach()[common])
     return wide
@@ -75,5 +75,5 @@ def _incoming(source: Tensor, target: Tensor) -> Tensor:
     if low is not None:
         return bits.join(rounded, low.to(target.device))
     if pending.has_lost(source) and not rounded.equal(target):
-        pending.report_loss(source)
+        pending.report_loss(source, target)
     return bits.restored(rounded, target)

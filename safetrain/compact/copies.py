@@ -13,16 +13,16 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from safetrain.compact import callers, pending, traced
 from safetrain.compact.masters import is_rounded
 from safetrain.compat import autograd, modes
 from safetrain.runtime.tensors import HALF, sample, tensors_in
+from safetrain.runtime.weak_tables import weak_table
 
 CLASSES: dict[type, type[Tensor]] = {}  # What a copy becomes. `tensors` defines them.
-_trained = WeakIdKeyDictionary()  # The 16-bit weights that have trained, and may be fp32 by now.
-_adopted = WeakIdKeyDictionary()  # Their copies, each with its dtype.
+_trained = weak_table()  # The 16-bit weights that have trained, and may be fp32 by now.
+_adopted = weak_table()  # Their copies, each with its dtype.
 _searched: set[str] = set()  # The user's lines on which a search has found none.
 
 
@@ -41,6 +41,10 @@ def adopt_later_ones(operands: list[Tensor]) -> None:
     is_due = _trained and (line := callers.line()) not in _searched
     if is_due and _adopt(list(_trained)) <= set(map(autograd.storage_id, operands)):
         _searched.add(line)
+
+
+def was_widened(weight: Tensor) -> bool:
+    return weight in _trained and weight.dtype is torch.float32
 
 
 def any_in(dtype: torch.dtype) -> bool:

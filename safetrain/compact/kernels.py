@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from safetrain.compact import callers
 from safetrain.compat import compiler, foreach
 from safetrain.compat.flat_graphs import FlatGraph
 
-logger = logging.getLogger("safetrain")
 Item = TypeVar("Item")
 Row = Sequence[Tensor]  # A function's operands for one weight.
 
@@ -92,7 +91,8 @@ def _call(function: Callable[..., None], row: Row, piece: int, numbers: Row) -> 
                 raise
             _uncompiled.add(device.type)
             cause = str(error).strip().partition("\n")[0]
-            logger.warning(f"The update of compact weights runs uncompiled, and slower: {cause}")
+            text = f"the update of compact weights runs uncompiled, and slower: {cause}"
+            callers.logger.warning(callers.about(row, text))
     for part in zip(*(each.split(piece) for each in row), strict=True):
         function(*part, *numbers)
     return None

@@ -48,6 +48,11 @@ def is_compact(tensor: Any) -> bool:
         return isinstance(tensor, Compact) and tensor.dtype in HALF
 
 
+def has_low_bits(tensor: Tensor) -> bool:
+    with without_subclasses():
+        return is_compact(tensor) and bits.low_of(tensor) is not None
+
+
 def is_rounded(parameter: Tensor) -> bool:
     return id(parameter) in hidden
 
@@ -101,8 +106,8 @@ class Masters:
             if has_master(original):
                 bits.store(original, copy)
 
-    def _weights(self) -> list[Tensor]:
-        return [copy for original, copy, _ in self.pairs.values() if is_compact(original)]
+    def _weights(self) -> list[tuple[Tensor, Tensor]]:
+        return [(each, master) for each, master, _ in self.pairs.values() if is_compact(each)]
 
     def are_viewed_by(self, result: Any) -> bool:
         """A write to a view of a copy would be lost."""
@@ -121,9 +126,9 @@ class Masters:
         return map_tensors(original, result)
 
 
-def _report_if_lost(target: Tensor, wide: Tensor, weights: list[Tensor]) -> None:
+def _report_if_lost(target: Tensor, wide: Tensor, weights: list[tuple[Tensor, Tensor]]) -> None:
     """Compact weights have gone into a plain 16-bit tensor, which is not ours to widen."""
-    alike = [each for each in weights if (each.shape, each.device) == (wide.shape, wide.device)]
+    alike = [x for _, x in weights if (x.shape, x.device) == (wide.shape, wide.device)]
     if wide.requires_grad or wide.is_meta or not is_plain_half(target):
         return
     if any(map(wide.equal, alike)):  # A copy is no update.
@@ -132,5 +137,6 @@ def _report_if_lost(target: Tensor, wide: Tensor, weights: list[Tensor]) -> None
         callers.warn(
             f"a plain {target.dtype} tensor was updated from compact weights, and rounding lost "
             "most of the change. Keep an average of the weights in fp32, or make it with "
-            "copy.deepcopy(model)"
+            "copy.deepcopy(model)",
+            [each for each, _ in weights],
         )

@@ -65,7 +65,12 @@ def rearranged(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def copied(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    return (on_masters if stepping.get() else rearranged)(func, args, kwargs)
+    """A cast to bf16 that is meant to round gives what it would of an fp32 weight."""
+    narrows = func is Tensor.bfloat16 or any(x is _BF16 for x in (*args, *kwargs.values()))
+    if narrows and _is_the_users() and callers.means_to_round():
+        with without_subclasses():
+            return func(bits.master(args[0]), *args[1:], **kwargs)
+    return (on_masters if stepping.get() or func is Tensor.type else rearranged)(func, args, kwargs)
 
 
 def halved(func: Function, args: Args, kwargs: Kwargs) -> Any:

@@ -234,7 +234,7 @@ def _fingerprint(weight: Tensor) -> tuple[int, int]:
 
 
 def _by_key(optimizer: Optimizer, state_dict: dict[str, Any]) -> Iterator[tuple[Any, Tensor]]:
-    keys = (key for group in state_dict["param_groups"] for key in group["params"])
+    keys = (key for group in state_dict.get("param_groups", ()) for key in group["params"])
     return zip(keys, _parameters(optimizer), strict=False)
 
 
@@ -260,7 +260,7 @@ def load_state_dict(method: Function, optimizer: Optimizer, state_dict: dict[str
         for key, weight in _by_key(optimizer, state_dict):
             if key in saved and type(weight) in ORDINARY:
                 _load_low_bits(weight, saved[key])
-            state = state_dict["state"].get(key, {}) if is_plain_half(weight) else {}
+            state = state_dict.get("state", {}).get(key, {}) if is_plain_half(weight) else {}
             for name, value in state.items():
                 if type(value) is Tensor and value.dtype is torch.float32 and name != "step":
                     unrounded[id(weight), name] = value.cpu()

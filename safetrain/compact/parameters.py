@@ -15,10 +15,10 @@ from torch.nn.modules.module import (
 )
 from torch.nn.parallel import DistributedDataParallel
 
-from safetrain.compact import bits, gradients, optimizers, pending, traced
+from safetrain.compact import bits, exporting, gradients, optimizers, pending, traced
 from safetrain.compact.masters import is_compact, is_rounded
 from safetrain.compact.tensors import COMPACT, ORDINARY, CompactParameter, CopiedTensor
-from safetrain.compat import modes
+from safetrain.compat import modes, subclasses
 from safetrain.compat.replicas import rebuild_reducers
 from safetrain.errors import ConfigError
 from safetrain.runtime.tensors import CASTABLE, HALF
@@ -65,13 +65,14 @@ def _compact_copy(parameter: nn.Parameter, memo: dict[int, Any]) -> Tensor:
 def _install() -> None:
     optimizers.install()
     traced.install()
+    exporting.install()
     register_module_module_registration_hook(_before_ddp)
     register_module_parameter_registration_hook(_before_replacing)
 
 
 def _before_replacing(module: nn.Module, name: str, new: nn.Parameter | None) -> None:
     """After ``load_state_dict(assign=True)``, an optimizer's low bits need somewhere to go."""
-    old = dict(module.named_parameters(recurse=False, remove_duplicate=False)).get(name)
+    old = subclasses.own_parameters(module).get(name)
     is_plain = type(new) is nn.Parameter and new.dtype is _BF16 and new.layout is torch.strided
     if new is not None and is_plain and type(old) is CompactParameter and not is_rounded(new):
         with modes.without_torch_function():
@@ -119,7 +120,7 @@ def _adopt(parameter: Tensor, converted: dict[tuple[Any, ...], Tensor]) -> None:
 def _claim_bits(parameter: Tensor) -> None:
     pending.claim(parameter)
     if parameter.requires_grad:
-        pending.report_loss(parameter)
+        pending.report_loss(parameter, parameter)
 
 
 def make_plain(parameters: Iterable[Tensor]) -> None:
@@ -135,6 +136,7 @@ def make_plain(parameters: Iterable[Tensor]) -> None:
 
 def widen(parameters: Collection[Tensor]) -> None:
     """Store 16-bit parameters in fp32, with any low bits that they have."""
+    exporting.install()
     for each in parameters:
         if type(each) in COMPACT:
             each.__class__ = nn.Parameter

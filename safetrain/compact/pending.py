@@ -13,10 +13,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from safetrain.compact import bits, callers
 from safetrain.runtime.tensors import HALF
+from safetrain.runtime.weak_tables import weak_table
 
 # By a tensor, which outlasts a move to another device, and by its storage, which aliases share.
-_waiting = WeakIdKeyDictionary()
-_lost_at = WeakIdKeyDictionary()
+_waiting = weak_table()
+_lost_at = weak_table()
 _LOST = (
     "this rounded fp32 or compact weights to 16 bits, and training goes on from the rounded ones; "
     "wrap a model before you load it, and keep a backup with weight.detach().clone()"
@@ -42,9 +43,9 @@ def has_lost(tensor: Tensor) -> bool:
     return any(key in _lost_at for key in _keys(tensor))
 
 
-def report_loss(tensor: Tensor) -> None:
+def report_loss(tensor: Tensor, weight: Tensor) -> None:
     if (line := _pop(_lost_at, tensor)) is not None:
-        callers.warn(_LOST, line)
+        callers.warn(_LOST, [weight], line)
 
 
 def take(weight: Tensor, incoming: Tensor) -> Tensor | None:
@@ -78,7 +79,8 @@ def forget(weight: Tensor) -> None:
 
 
 def forget_loss(tensor: Tensor) -> None:
-    _pop(_lost_at, tensor)
+    if _lost_at:
+        _pop(_lost_at, tensor)
 
 
 def _keys(tensor: Tensor) -> tuple[object, object]:

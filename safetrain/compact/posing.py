@@ -45,7 +45,8 @@ def raw(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if has_bits and callers.package() == "safetensors":
         callers.warn(
             "safetensors saves compact weights rounded to 16 bits, and only the optimizer's state "
-            "has the rest; to save whole fp32 weights, call safetrain.unwrap(model) first"
+            "has the rest; to save whole fp32 weights, call safetrain.unwrap(model) first",
+            args[:1],
         )
     return untouched(func, args, kwargs)
 

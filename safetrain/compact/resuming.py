@@ -16,14 +16,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from safetrain.compact import bits, optimizers, pending
 from safetrain.compact.masters import is_compact
 from safetrain.compat import modes, subclasses
 from safetrain.runtime.tensors import CASTABLE, HALF
+from safetrain.runtime.weak_tables import weak_table
 
-_awaiting = WeakIdKeyDictionary()
+_awaiting = weak_table()
 # Set if every model will be guarded. Otherwise one that loads fp32 weights may never need the rest.
 expects_models = threading.Event()
 
@@ -53,8 +53,8 @@ def _install() -> None:
 @contextlib.contextmanager
 def _loading(module: nn.Module, state_dict: dict[str, Any], prefix: str) -> Iterator[None]:
     def pairs() -> Iterator[tuple[Tensor, Any]]:
-        named = module.named_parameters(recurse=False)
-        return ((x, state_dict[prefix + name]) for name, x in named if prefix + name in state_dict)
+        named = ((prefix + name, x) for name, x in subclasses.own_parameters(module).items())
+        return ((x, state_dict[key]) for key, x in named if x is not None and key in state_dict)
 
     _widen(weight for weight, saved in pairs() if getattr(saved, "dtype", None) is torch.float32)
     yield

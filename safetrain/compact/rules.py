@@ -44,7 +44,7 @@ _TABLE: dict[Rule, str] = {
     detached: "detach",
     reinterpreted: "view",
     rearranged: "__getitem__ reshape flatten contiguous cpu cuda pin_memory",
-    copied: "clone to bfloat16",
+    copied: "clone to type bfloat16",
     halved: "half",
     copy_into: "copy_",
     shared: "share_memory_",

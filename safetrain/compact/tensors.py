@@ -2,7 +2,7 @@
 
 Views and copies are compact again. Any other operator is given the masters, and what it writes to
 them is stored. So an average of the weights, or an edit to them, keeps what fp32 would keep.
-A result of a weight's size is in fp32 and still of this class, so a cast back keeps its bits too.
+A result of a weight's size is in fp32 and still of this class, so a cast back can keep its bits.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from safetrain.compact import bits, copies, traced
-from safetrain.compact.masters import Compact, as_compact, is_compact, untouched
+from safetrain.compact.masters import Compact, as_compact, has_low_bits, untouched
 from safetrain.compact.operators import has_plain_half, rearranged
 from safetrain.compact.posing import read_gradient
 from safetrain.compact.rules import kind_when_traced, only_reads, rule_for
@@ -22,7 +22,14 @@ from safetrain.compat.subclasses import without_subclasses
 from safetrain.runtime.tensors import HALF, Args, Function, Kwargs, map_call, tensors_in, widen
 
 
-class CompactTensor(Compact):
+class _Comparable(type(nn.Parameter)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: Any) -> bool:
+        """``assert_close`` refuses two tensors unless one is an instance of the other's class."""
+        is_compared = isinstance(instance, Tensor) and subclasses.is_comparing()
+        return is_compared or issubclass(type(instance), cls)
+
+
+class CompactTensor(Compact, metaclass=_Comparable):
     @classmethod
     @compiler.never_compile_alone
     def __torch_function__(
@@ -48,11 +55,11 @@ class CompactTensor(Compact):
         return plain.__reduce_ex__(protocol)
 
 
-class CompactParameter(CompactTensor, nn.Parameter):
+class CompactParameter(CompactTensor, nn.Parameter):  # type: ignore[metaclass]
     pass
 
 
-class CopiedTensor(CompactTensor):
+class CopiedTensor(CompactTensor):  # type: ignore[metaclass]
     """A copy of a weight. It may belong to an unguarded model, whose forward reads 16 bits."""
 
     @classmethod
@@ -73,7 +80,7 @@ class CopiedTensor(CompactTensor):
         return result
 
 
-class CopiedParameter(CopiedTensor, nn.Parameter):
+class CopiedParameter(CopiedTensor, nn.Parameter):  # type: ignore[metaclass]
     pass
 
 
@@ -93,9 +100,7 @@ copies.CLASSES.update({Tensor: CopiedTensor, nn.Parameter: CopiedParameter})
 
 def with_all_bits(tensor: Tensor) -> Tensor:
     """For a file that holds only plain tensors: the master, if ``tensor`` has low bits."""
-    with without_subclasses():
-        has_bits = is_compact(tensor) and bits.low_of(tensor) is not None
-    return tensor.float() if has_bits else tensor
+    return tensor.float() if has_low_bits(tensor) else tensor
 
 
 def with_low_bits(tensor: Tensor) -> Tensor:

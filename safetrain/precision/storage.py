@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from safetrain.compact import callers, resuming, sharding
 from safetrain.compact import optimizers as stepping
 from safetrain.compact import parameters as compact
-from safetrain.compact import resuming, sharding
 from safetrain.compact.copies import adopt_copies
 from safetrain.compact.masters import is_compact
 from safetrain.compact.rounding import rounded
@@ -42,6 +42,7 @@ class Storage:
         """``wrappers`` stand around the model, as an FSDP root may."""
         self._wrappers, self._promoted = wrappers, frozenset[int]()  # The ids of modules.
         self._tree, self._optimizers, self._wording = tree, optimizers, wording
+        callers.models[tree] = wording
         self.is_compact = weights == "compact"
         self.has_half = False  # Whether a pass meets parameters in 16 bits.
         self._suits_bf16, self._searched = self.is_compact, -1  # In which revision of the tree.

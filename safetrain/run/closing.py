@@ -104,7 +104,8 @@ def percent(fraction: float) -> str:
 def _is_minor(model: dict[str, Any]) -> bool:
     """As the layers are that a library has probed one by one."""
     is_idle = model["guarded_calls"] <= 1 and not model["trained"]
-    return is_idle and model["fp32_calls"].keys() <= {script_model.SMALL, script_model.MEASURED}
+    reasons = {script_model.SMALL, script_model.MEASURED, script_model.PROBED}
+    return is_idle and model["fp32_calls"].keys() <= reasons
 
 
 def _why_plain(model: dict[str, Any]) -> str:

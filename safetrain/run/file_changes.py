@@ -6,6 +6,7 @@ finds the files that the first found, and none resumes from another's checkpoint
 
 from __future__ import annotations
 
+import filecmp
 import hashlib
 import json
 import os
@@ -14,6 +15,8 @@ import threading
 import time
 from pathlib import Path
 from typing import Literal
+
+from safetrain.errors import SafetrainError
 
 # A link and a rename have a source and a target, and each other change has one path.
 Change = Literal["write", "create", "link", "rename", "remove", "remove_tree"]
@@ -30,28 +33,48 @@ _SHARED_MEMORY = Path("/dev/shm")
 
 
 def undo(folder: Path) -> None:
-    """Put back what was there. What the run has left in its place goes to ``folder/files``."""
+    """Put back what was there. What the run has left in its place goes to ``folder/files``.
+
+    One path's failure stops no other, and its copy is kept.
+    """
     # An empty entry is for a copy that the run did not finish, so its path has not changed.
     entries = [each for each in (folder / "journal").glob("*.json") if each.stat().st_size]
     noted = sorted((json.loads(each.read_text()), each.with_suffix("")) for each in entries)
+    failures = []
     for number, ((_, name, inode), before) in reversed(list(enumerate(noted, 1))):
         path = Path(name)
-        _put_back(path, before, inode, kept=folder / "files" / f"{number}-{path.name[:200]}")
+        try:
+            _put_back(path, before, inode, kept=folder / "files" / f"{number}-{path.name[:200]}")
+        except OSError as error:
+            remedy = f"copy it from {before}" if os.path.lexists(before) else "delete it"
+            failures.append(f"{path} could not be put back ({error}); {remedy}")
+    if failures:
+        raise SafetrainError("\n".join(failures))
     shutil.rmtree(folder / "journal", ignore_errors=True)
 
 
 def _put_back(path: Path, before: Path, inode: int, kept: Path) -> None:
     # Another file under this name may have other names too, whose contents must stay.
     if _is_file(before) and _is_file(path) and path.stat().st_ino == inode:
-        if _stamp(before) != _stamp(path):
-            _copy(path, kept)
+        if _stamp(before) != _stamp(path) or not filecmp.cmp(before, path, shallow=False):
+            _keep_if_room(path, kept)
+            if not os.access(path, os.W_OK):
+                path.chmod(0o600)
             shutil.copy2(before, path)  # In place, for whoever has it open or linked.
         return
     if os.path.lexists(path):
-        _copy(path, kept)
+        _keep_if_room(path, kept)
         shutil.rmtree(path) if _is_folder(path) else path.unlink()
     if os.path.lexists(before):
         _copy(before, path)
+
+
+def _keep_if_room(path: Path, kept: Path) -> None:
+    """What the run has written matters less than what it has replaced."""
+    try:
+        _copy(path, kept)
+    except OSError:
+        shutil.rmtree(kept, ignore_errors=True) if kept.is_dir() else kept.unlink(missing_ok=True)
 
 
 class Journal:
@@ -150,4 +173,4 @@ def _is_folder(path: Path) -> bool:
 
 
 def _stamp(path: Path) -> tuple[int, int]:
-    return path.stat().st_size, path.stat().st_mtime_ns
+    return path.stat().st_mode, path.stat().st_mtime_ns

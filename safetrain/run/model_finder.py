@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from safetrain.compact import resuming
 from safetrain.compact.parameters import expect_compact_models
@@ -28,6 +27,7 @@ from safetrain.run.module_calls import Runner, intercept_calls, is_loading_data
 from safetrain.run.scaler import replace_scalers
 from safetrain.run.script_model import ScriptModel, exported
 from safetrain.runtime.tensors import Args, Function, Kwargs
+from safetrain.runtime.weak_tables import weak_table
 from safetrain.wrapping import models, outside, reducer
 from safetrain.wrapping.models import Settings, StandIn, inner_model, stand_in_of
 
@@ -45,7 +45,7 @@ class ModelFinder:
         self._settings, self._is_forced = settings._replace(is_explicit=False), is_forced
         self._by_module: weakref.WeakKeyDictionary[nn.Module, ScriptModel]
         self._by_module = weakref.WeakKeyDictionary()
-        self._by_weights = WeakIdKeyDictionary()  # By the first weight, and then by outline.
+        self._by_weights = weak_table()  # By the first weight, and then by outline.
         self._refused: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._names: Counter[str] = Counter()
 

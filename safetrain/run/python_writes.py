@@ -54,7 +54,7 @@ def record_in(journal: Journal) -> None:
 
 
 def _on_event(journal: Journal, event: str, args: tuple[Any, ...]) -> None:
-    if (event == "open" and args[2] & WRITES) or event == "os.truncate":
+    if (event == "open" and args[2] & WRITES) or event in ("os.truncate", "os.chmod", "os.utime"):
         _before_writing(journal, args[0])
     elif event == "sqlite3.connect":
         name = os.fsdecode(args[0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections import Counter
@@ -9,15 +10,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from safetrain.compact.copies import was_widened
+from safetrain.compact.exporting import widened
 from safetrain.compat import autograd, compiler, modes
 from safetrain.guard.events import EventLog
 from safetrain.guard.history import Audit, Counters, History
 from safetrain.run import autocast_blocks
 from safetrain.run.module_calls import Runner, call_by
 from safetrain.run.multiply_adds import MultiplyAdds
-from safetrain.runtime.tensors import HALF, Args, Function, Kwargs, tensors_in
+from safetrain.runtime.tensors import HALF, Args, Function, Kwargs, map_call, tensors_in, widen
 from safetrain.runtime.wording import Wording
 from safetrain.wrapping import autocasts
 from safetrain.wrapping.wrapper import Wrapper
@@ -31,6 +34,7 @@ SWITCHED_OFF = "under autocast(enabled=False)"
 EVALUATED = "in eval mode"
 EXPORTED = "after it was traced, scripted or exported"
 SMALL = "with too little arithmetic to gain from 16 bits"
+PROBED = "on uninitialised memory"
 MEASURED = "while its size was measured"
 
 # The modules that a tracer, an exporter or TorchScript has read.
@@ -136,7 +140,8 @@ class ScriptModel:
         if exported and not is_training and any(each in exported for each in root.modules()):
             return Choice(EXPORTED, measures=may_train and not self.plain_calls[EXPORTED])
         if self._is_forced or autocast_blocks.in_16_bit_block():
-            return None
+            is_probe = not self.guarded_calls and any(map(_is_uninitialised, tensors_in(inputs)))
+            return Choice(PROBED) if is_probe and not is_training else None
         if (dtype := modes.decorating_autocast(module.forward)) in HALF:  # As accelerate's is.
             autocast_blocks.script.dtype = dtype
             return None
@@ -166,7 +171,12 @@ class ScriptModel:
 
     def run_plainly(self, choice: Choice, function: Function, args: Args, kwargs: Kwargs) -> Any:
         blocks, root = autocast_blocks.script.blocks, self._root()
-        with autocast_blocks.plainly():
+        stack = contextlib.ExitStack()
+        if self.guarded_calls and root is not None and any(map(was_widened, root.parameters())):
+            # Training has made a 16-bit model fp32, except for its frozen weights and its inputs.
+            args, kwargs = map_call(widen, args, kwargs)
+            stack.enter_context(widened(root, only_frozen=True))
+        with stack, autocast_blocks.plainly():
             if not choice.measures or root is None:
                 result = function(*args, **kwargs)
             else:
@@ -223,6 +233,16 @@ class ScriptModel:
         if not history.batches:  # The call may have been a probe, so the next audit may undo this.
             for pattern in engine.promoted:
                 history.probation(pattern).wait = 0
+
+
+def _is_uninitialised(tensor: Tensor) -> bool:
+    """As a FLOP counter's ``torch.empty`` is. Data has no subnormals beside values above fp16's."""
+    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    if not is_dense or tensor.is_meta or tensor.dtype is not torch.float32:
+        return False
+    sizes = tensor.detach().abs()
+    is_subnormal = (sizes > 0) & (sizes < torch.finfo(torch.float32).tiny)
+    return bool(is_subnormal.any() and (sizes > torch.finfo(torch.float16).max).any())
 
 
 @functools.partial(compiler.never_compile_alone, callees=False)

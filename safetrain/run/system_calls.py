@@ -39,6 +39,10 @@ _CALLS = [
     _Call(257, 56, "write", {1: 0}, flags=2),  # openat
     _Call(85, None, "write", {0: None}),  # creat
     _Call(76, 45, "write", {0: None}),  # truncate
+    _Call(90, None, "write", {0: None}),  # chmod
+    _Call(268, 53, "write", {1: 0}),  # fchmodat
+    _Call(452, 452, "write", {1: 0}),  # fchmodat2
+    _Call(280, 88, "write", {1: 0}),  # utimensat, which may be given an open file and no path
     _Call(83, None, "create", {0: None}),  # mkdir
     _Call(258, 34, "create", {1: 0}),  # mkdirat
     _Call(88, None, "create", {1: None}),  # symlink
@@ -169,7 +173,8 @@ def _answer(listener: int, calls: dict[int, _Call], before: Callable[..., None])
 
 def _path(process: Path, address: int, descriptor: int | None) -> Path:
     with (process / "mem").open("rb", buffering=0) as memory:
-        name = Path(os.fsdecode(os.pread(memory.fileno(), _LONGEST_PATH, address).split(b"\0")[0]))
+        text = os.pread(memory.fileno(), _LONGEST_PATH, address) if address else b""
+    name = Path(os.fsdecode(text.split(b"\0")[0]))
     if name.is_absolute():
         return name
     number = _WORKING_FOLDER if descriptor is None else ctypes.c_int(descriptor).value

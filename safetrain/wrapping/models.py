@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import get_worker_info
 
+from safetrain.compact import exporting
 from safetrain.compat import compiler, dispatch, modes
 from safetrain.compat import modules as private
 from safetrain.errors import ConfigError
@@ -365,6 +366,7 @@ def _unbound(method: Function) -> Function:
 @functools.cache
 def _hide_from_torchscript() -> None:
     compiler.around_scripting(_without_stand_ins)
+    exporting.unguarding.append(_without_stand_ins)
 
 
 @contextlib.contextmanager

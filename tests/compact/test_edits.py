@@ -122,7 +122,8 @@ def test_torchs_averaged_model_is_fp32s():
 
 
 def test_an_update_that_is_lost_in_an_unrelated_tensor_is_reported_at_its_line(caplog):
-    weight = Run("wrap", network()).train(range(1)).model[0].weight
+    run = Run("wrap", network()).train(range(1))
+    weight = run.model[0].weight
     unrelated = network(1).bfloat16()[0].weight
     with torch.no_grad():
         for _ in range(2):
@@ -130,6 +131,9 @@ def test_an_update_that_is_lost_in_an_unrelated_tensor_is_reported_at_its_line(c
         unrelated.add_(weight, alpha=-1)
     (message,) = caplog.messages
     assert message.startswith(__file__) and "rounding lost most of the change" in message
+    unrelated = network(2).bfloat16()[0].weight.detach()
+    unrelated.add_(weight.detach(), alpha=1e-4)
+    assert ": Sequential: a plain" in caplog.messages[1]
 
 
 def test_a_plain_bf16_backup_is_reported_when_training_goes_on_from_it(caplog):
@@ -161,9 +165,59 @@ def test_safetensors_says_that_it_rounds_until_the_model_is_unwrapped(caplog):
     save(safetrain.wrap(network().bfloat16(), weights="compact").state_dict())
     save(safetrain.unwrap(pair()[0]).state_dict())
     assert not caplog.text
-    save(pair()[0].state_dict())
+    run = Run("wrap", network()).train(range(1))
+    save(run.model.state_dict())
     (message,) = caplog.messages
     assert message.startswith(__file__) and "safetrain.unwrap(model)" in message
+    assert ": Sequential: safetensors saves" in message
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [
+        lambda x: x.bfloat16(),
+        lambda x: x.to(torch.bfloat16),
+        lambda x: x.to("cpu", dtype=torch.bfloat16, copy=True),
+        lambda x: x.type(torch.bfloat16),
+        lambda x, dtype=torch.bfloat16: x.to(dtype).float(),
+    ],
+)
+@pytest.mark.parametrize("made", [lambda p: p, lambda p: p.data.float(), lambda p: 2 * p])
+def test_a_cast_that_is_meant_to_round_does_as_on_fp32_weights(cast, made):
+    weights = [made(model[0].weight) for model in pair()]
+    compact, plain = (cast(each) - each.float() for each in weights)
+    assert torch.equal(compact, plain) and plain.abs().max() > 1e-4
+
+
+def test_torch_testing_compares_any_two_kinds_of_weight():
+    compact, plain = (model[0].weight for model in pair())
+    for ours in (compact.float(), 1 * compact, compact.data):
+        for first, second in ((ours, plain), (plain, ours)):
+            torch.testing.assert_close(first, second, rtol=0, atol=0, check_dtype=False)
+        with pytest.raises(AssertionError, match="not close"):
+            torch.testing.assert_close(ours, nn.Parameter(plain + 1e-4), check_dtype=False)
+        assert not isinstance(plain, type(ours))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("door", DOORS)
+@pytest.mark.parametrize("exports", [False, True])
+@pytest.mark.parametrize("weights", ["compact", "fp32"])
+def test_an_exported_file_has_the_masters_and_training_goes_on(door, exports, weights):
+    models = [network().bfloat16() for _ in range(2)]
+    for model in models:
+        model[3].requires_grad_(False)
+    run, unexported = (Run(door, each, weights=weights).train(range(2)) for each in models)
+    file, x = io.BytesIO(), batch(0)[0]
+    if exports:
+        torch.export.save(torch.export.export(run.model, (x,)), file)
+    else:
+        torch.jit.save(torch.jit.trace(run.model, x), file)
+    file.seek(0)
+    loaded = torch.export.load(file).module() if exports else torch.jit.load(file)
+    assert torch.equal(loaded(x), safetrain.unwrap(copy.deepcopy(run.model)).float()(x))
+    assert run.model[3].weight.dtype is torch.bfloat16
+    assert torch.equal(*(masters(each.train([2]).model) for each in (run, unexported)))
 
 
 def test_what_is_not_a_weight_stays_plain():

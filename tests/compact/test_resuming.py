@@ -120,3 +120,32 @@ def test_an_average_that_is_still_plain_loads_its_low_bits(assign):
     average.load_state_dict(torch.load(io.BytesIO(file.getvalue())), assign=assign)
     Run("wrap", network().bfloat16(), weights="fp32").train(range(1))
     assert torch.equal(masters(average), masters(saved))
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_weights_that_were_loaded_can_still_be_swapped(is_wrapped):
+    model = network().bfloat16()
+    if is_wrapped:
+        Run("wrap", model, weights="fp32").train(range(1)).optimizer.zero_grad()
+    model.load_state_dict(network(1).state_dict())
+    before = masters(model)
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.float()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert torch.equal(masters(model), before)
+
+
+def test_a_plain_program_may_list_its_weights_and_lay_out_its_files_as_it_likes():
+    class Listed(nn.Linear):
+        def named_parameters(self):
+            return [("weight", self.weight)]
+
+    model, saved = Listed(2, 2), nn.Linear(2, 2)
+    model.load_state_dict(saved.state_dict())
+    assert torch.equal(model.bias, saved.bias)
+    optimizer = torch.optim.SGD([model.weight], 1.0)
+    optimizer.register_load_state_dict_pre_hook(lambda _, state: state["inner"])
+    optimizer.load_state_dict({"inner": torch.optim.SGD([saved.weight], 0.5).state_dict()})
+    assert optimizer.param_groups[0]["lr"] == 0.5

@@ -39,6 +39,7 @@ def test_only_calls_that_gain_are_in_16_bits(choices):
         "checkpoint_True": [16],
         "checkpoint_inside": [32, 16],
         "checkpoint_switched_off": [32, 32, 32],
+        "partly_widened": True,
         "freed": True,
     }
 
@@ -103,6 +104,28 @@ def test_the_line_that_spoils_a_rotary_table_is_named():
     assert [name for _, name in found] == spoilt == ["SpoiltFrequencies", "SpoiltCache"]
     assert all(".sin()" in source.splitlines()[int(line) - 1] for line, _ in found)
     assert "inv_freq is kept in bf16" in run.stderr
+
+
+PROBE = """
+import copy, torch
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 8))
+probed, garbage = copy.deepcopy(model).eval(), torch.tensor([[1e-42, 3e30] * 4])
+with torch.no_grad():
+    probed(garbage)
+    model.eval()(garbage)
+model.train()(torch.randn(4, 8)).sum().backward()
+large = copy.deepcopy(probed)
+large(torch.full([4, 8], 1e6))
+"""
+
+
+def test_a_probe_on_uninitialised_memory_promotes_nothing(tmp_path):
+    (tmp_path / "probe.py").write_text(PROBE)
+    said = python(*RUN, "--dtype", "fp16", tmp_path / "probe.py").stderr
+    lines = dict(re.findall(r"^safetrain: (\w+) \(Sequential\): (.*)", said, re.MULTILINE))
+    assert lines["probed"] == "stayed in fp32: 1 call on uninitialised memory"
+    assert "promoted to fp32: nothing; replayed 0" in lines["model"]
+    assert "nothing" not in lines["large"] and "uninitialised" not in lines["large"]
 
 
 def test_a_probed_copy_adds_nothing_to_the_advice():

@@ -1,10 +1,13 @@
 """Whatever a compared script does to files is undone."""
 
+import errno
+import os
 import random
 import time
 
 import pytest
 
+from safetrain.errors import SafetrainError
 from safetrain.run import file_changes
 from tests.launching import python
 
@@ -43,6 +46,8 @@ changes = [
     lambda a, b: torch.save(1, f=a),
     lambda a, b: torch.jit.save(scripted, a),
     lambda a, b: save_file({"x": torch.ones(1)}, a),
+    lambda a, b: os.path.isfile(a) and os.chmod(a, 0o444),
+    lambda a, b: Path(a).touch(),
     lambda a, b: os.makedirs(a),
     lambda a, b: os.remove(a),
     lambda a, b: os.rmdir(a),
@@ -105,7 +110,7 @@ def listing(folder):
     def held(path):
         if path.is_symlink():
             return path.readlink()
-        return path.is_dir() or (path.read_bytes(), path.stat().st_mtime_ns)
+        return path.is_dir() or (path.read_bytes(), path.stat().st_mtime_ns, path.stat().st_mode)
 
     return {str(path.relative_to(folder)): held(path) for path in folder.rglob("*")}
 
@@ -162,3 +167,29 @@ def test_any_library_or_program_is_covered_and_none_lives_on(work):
     assert changed == {"old", "old/kept", "log.feather", "notes", "by_c", "late", "new", "new/a"}
     time.sleep(0.1)
     assert (work / "late").read_text() == "mine"
+
+
+@pytest.mark.parametrize("fails", ["files", "work/b"])
+def test_a_copy_that_fails_costs_no_file(fails, work, monkeypatch):
+    scratch, copy = work.parent / "scratch", file_changes.shutil.copy2
+    journal = file_changes.Journal(scratch)
+    for path in (work / name for name in "abc"):
+        path.write_text("old")
+        os.utime(path, (1, 1))
+        journal.before("write", path)
+        path.write_text("new")
+        os.utime(path, (1, 1))  # Only its contents show the change.
+
+    def copy_if_room(source, target, **options):
+        if f"/{fails}/" in f"{target}/":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        copy(source, target, **options)
+
+    monkeypatch.setattr(file_changes.shutil, "copy2", copy_if_room)
+    if fails == "files":
+        file_changes.undo(scratch)
+    else:
+        with pytest.raises(SafetrainError, match="work/b could not be put back") as caught:
+            file_changes.undo(scratch)
+        copy(str(caught.value).rpartition("copy it from ")[2], work / "b")
+    assert [(work / name).read_text() for name in "abc"] == ["old"] * 3

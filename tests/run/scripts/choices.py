@@ -103,6 +103,13 @@ kept = Checkpointed()
 with torch.autocast("cpu", enabled=False):
     seen["checkpoint_switched_off"] = series(kept, LARGE, LARGE, LARGE)
 
+narrow, x = Net().bfloat16(), SMALL.bfloat16()
+narrow.layer.weight.requires_grad_(False)
+narrow(x).sum().backward()
+with torch.autocast("cpu", enabled=False):
+    expected = nn.functional.linear(x.float(), narrow.layer.weight.float(), narrow.layer.bias)
+    seen["partly_widened"] = torch.equal(narrow(x), expected.tanh())
+
 weight = weakref.ref(model.layer.weight)
 del model, twice
 gc.collect()
