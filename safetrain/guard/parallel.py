@@ -62,6 +62,14 @@ class Parallel:
         for shard, gradient in accumulated:
             shard.grad = gradient
 
+    def buffer_broadcasts(self) -> list[bool]:
+        """Whether each DDP module's next forward pass begins with one. A forward pass sets that."""
+        return [module.require_forward_param_sync for module in self.replicated]
+
+    def set_buffer_broadcasts(self, flags: list[bool]) -> None:
+        for module, flag in zip(self.replicated, flags, strict=True):
+            module.require_forward_param_sync = flag
+
     def average_gradients(self, modules: Sequence[DistributedDataParallel]) -> None:
         """Do the work of DDP modules whose own backward pass was dropped, or ran in a graph."""
         for module in modules:

@@ -57,7 +57,7 @@ class Batch:
 
     def __init__(self, engine: Engine, parallel: Parallel, snapshot: Snapshot) -> None:
         self.engine, self.parallel, self.snapshot = engine, parallel, snapshot
-        self.ranks = parallel.ranks
+        self.ranks, self._broadcasts = parallel.ranks, parallel.buffer_broadcasts()
         self.observers: list[Observer] = [snapshot]
         self.passes, self.tally, self.backward_code = 0, Tally(), BackwardCode(engine)
         self._dirty = self._has_returned = False
@@ -262,6 +262,7 @@ class Batch:
         if self._dirty:
             self._dirty = False
             self.parallel.reset()
+            self.parallel.set_buffer_broadcasts(self._broadcasts)
             self.backward_code.undo()
             self.snapshot.restore()
 
@@ -285,9 +286,11 @@ class Batch:
         self.parallel.reset()
         present, code = self.snapshot.present(), self.backward_code
         effects, code.effects = code.effects, None
+        broadcasts = self.parallel.buffer_broadcasts()
         yield
         self.rewind()
         present.restore()
+        self.parallel.set_buffer_broadcasts(broadcasts)
         self._dirty, code.effects = True, effects
 
     def explained(self, error: Exception) -> Exception:
