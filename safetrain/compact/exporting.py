@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from safetrain.compact import bits, copies
 from safetrain.compact.masters import has_low_bits, is_compact, is_plain_half
-from safetrain.compat.subclasses import own_parameters, without_subclasses
+from safetrain.compat.modules import own_parameters
+from safetrain.compat.subclasses import without_subclasses
 from safetrain.runtime.tensors import Function
 
 # Blocks in which a model is not guarded. A tracer's check would make the copies compact again.

@@ -18,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 from safetrain.compact import bits, exporting, gradients, optimizers, pending, traced
 from safetrain.compact.masters import is_compact, is_rounded
 from safetrain.compact.tensors import COMPACT, ORDINARY, CompactParameter, CopiedTensor
-from safetrain.compat import modes, subclasses
+from safetrain.compat import modes
+from safetrain.compat.modules import own_parameters
 from safetrain.compat.replicas import rebuild_reducers
 from safetrain.errors import ConfigError
 from safetrain.runtime.tensors import CASTABLE, HALF
@@ -72,7 +73,7 @@ def _install() -> None:
 
 def _before_replacing(module: nn.Module, name: str, new: nn.Parameter | None) -> None:
     """After ``load_state_dict(assign=True)``, an optimizer's low bits need somewhere to go."""
-    old = subclasses.own_parameters(module).get(name)
+    old = own_parameters(module).get(name)
     is_plain = type(new) is nn.Parameter and new.dtype is _BF16 and new.layout is torch.strided
     if new is not None and is_plain and type(old) is CompactParameter and not is_rounded(new):
         with modes.without_torch_function():

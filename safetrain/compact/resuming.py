@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from safetrain.compact import bits, optimizers, pending
 from safetrain.compact.masters import is_compact
 from safetrain.compat import modes, subclasses
+from safetrain.compat.modules import own_parameters
 from safetrain.runtime.tensors import CASTABLE, HALF
 from safetrain.runtime.weak_tables import weak_table
 
@@ -53,7 +54,7 @@ def _install() -> None:
 @contextlib.contextmanager
 def _loading(module: nn.Module, state_dict: dict[str, Any], prefix: str) -> Iterator[None]:
     def pairs() -> Iterator[tuple[Tensor, Any]]:
-        named = ((prefix + name, x) for name, x in subclasses.own_parameters(module).items())
+        named = ((prefix + name, x) for name, x in own_parameters(module).items())
         return ((x, state_dict[key]) for key, x in named if x is not None and key in state_dict)
 
     _widen(weight for weight, saved in pairs() if getattr(saved, "dtype", None) is torch.float32)

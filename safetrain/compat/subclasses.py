@@ -32,11 +32,6 @@ def is_comparing() -> bool:
     return _caller() == "TensorLikePair._process_inputs"
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The module's own table, since its class may have changed what ``named_parameters`` takes."""
-    return module._parameters
-
-
 def is_calling_a_module() -> bool:
     """Whether a module's ``forward``, or one of its hooks, is among the callers."""
     frame = inspect.currentframe()
