@@ -138,8 +138,19 @@ class Batch:
         return self._fitting_pass(spec)
 
     def before_replay(self) -> None:
-        if not self.snapshot.contents.copy_data_set():
-            self.replays, self.retries, self.why_no_replay = False, False, _UNSAVED
+        """Find out whether the latest pass can be undone. Several ranks have agreed on that."""
+        has_data_set = self.snapshot.contents.copy_data_set()
+        if not has_data_set or (not self.parallel.many and self._has_unsaved_writes()):
+            self._forbid_replays()
+
+    def _has_unsaved_writes(self) -> bool:
+        return bool(self.router and self.router.trusted) and self.snapshot.has_unsaved_writes()
+
+    def _forbid_replays(self) -> None:
+        """The latest pass has to serve, as one of torch.amp's would."""
+        if self.router is not None and self.replays:
+            self.router.distrust()
+        self.replays, self.retries, self.why_no_replay = False, False, _UNSAVED
 
     def _fitting_pass(self, spec: PassSpec) -> PassResult:
         try:
@@ -205,15 +216,14 @@ class Batch:
         setup.weights.invalidate()  # Backward frees each copy as it passes.
         if setup.is_compiled is None and not spec.trial:
             setup.is_compiled = False
+        is_known = router is None or not router.is_surprised
         has_raised, is_surprised, is_unsaved = self.ranks.largest(
             error is not None,
-            bool(router and router.is_surprised),
-            bool(router and router.trusted and self.snapshot.has_unsaved_writes()),
+            not is_known,
+            (self.parallel.many or not is_known) and self._has_unsaved_writes(),
         )
-        if is_unsaved:  # So this pass has to serve, as one of torch.amp's would.
-            self.replays, self.retries, self.why_no_replay = False, False, _UNSAVED
-            if router is not None:
-                router.distrust()
+        if is_unsaved:
+            self._forbid_replays()
         return bool(has_raised or (is_surprised and not is_unsaved))
 
     def trial(self, plan: Plan, *observers: Observer, **options: Any) -> PassResult:
