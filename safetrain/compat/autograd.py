@@ -43,7 +43,8 @@ _batched = [
 ]
 # The same number for two dense tensors if they share their memory.
 storage_id: Callable[[Tensor], int] = function("torch._C._storage_address", "replays")
-ordinary_version: Callable[[Tensor], int] = operator.attrgetter("_version")
+VERSION = "_version"  # The attribute that counts a tensor's edits in place.
+ordinary_version: Callable[[Tensor], int] = operator.attrgetter(VERSION)
 tensor_hooks: Callable[[Tensor], dict[int, Any] | None] = operator.attrgetter("_backward_hooks")
 accumulation_hooks: Callable[[Tensor], Any] = operator.attrgetter("_post_accumulate_grad_hooks")
 # The package in which the functions for `torch.library.register_autograd` are made.

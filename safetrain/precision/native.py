@@ -5,7 +5,7 @@ Those can run with no function mode. Whatever is not listed here keeps it.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -16,12 +16,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from safetrain import emulation
 from safetrain.compat import autograd, modes
 from safetrain.compat.operators import REGISTERED
-from safetrain.precision import hiding, operators
+from safetrain.precision import hiding, operators, small_weights
 from safetrain.precision.mode import Observer, PrecisionMode, Proceed
 from safetrain.precision.operators import functions
 from safetrain.precision.rules.calls import is_on
 from safetrain.precision.rules.pure import needs_range
-from safetrain.precision.small_weights import is_small_layer
 from safetrain.runtime import random_streams
 from safetrain.runtime.tensors import CASTABLE, HALF, Args, Function, Kwargs, tensors_in
 
@@ -73,7 +72,9 @@ class Learner(Observer):
     ) -> None:
         self.seen: set[str] = set()
         self.watched: set[str] = set()
-        self._layers: dict[str, list[int]] = {}  # The small ones, with their weights' ids.
+        # For each call of a layer: its weights' ids, or none unless they could be cast first.
+        self._layers: dict[str, list[set[int]]] = defaultdict(list)
+        self._has_graph = torch.is_grad_enabled()
         self._uses: Counter[int] = Counter()  # Of each parameter, in the graph.
         self._edits_a_weight, self._position = False, random_streams.position()
         self._shared, self._is_saved, self._checks_outputs = shared, is_saved, checks_outputs
@@ -111,8 +112,16 @@ class Learner(Observer):
 
     def small_layers(self) -> set[str]:
         """Those whose weights can be cast first. A tied one's sum would get another order."""
-        layers = {} if self._edits_a_weight else self._layers
-        return {place for place, ids in layers.items() if all(self._uses[x] == 1 for x in ids)}
+        if self._edits_a_weight or not small_weights.can_be_used():
+            return set()
+        return {
+            place
+            for place, calls in self._layers.items()
+            if all(calls) and all(self._uses[each] <= len(calls) for each in calls[0])
+        }
+
+    def repeated_layers(self) -> set[str]:
+        return {place for place, calls in self._layers.items() if any(calls[:-1])}
 
     def before_write(self, target: Tensor) -> None:
         if _storage(target) not in self._new and not self._is_saved(target):
@@ -139,8 +148,10 @@ class Learner(Observer):
             agrees = is_plain and _footprint(mode) == notes
             agrees = agrees and (is_shown or len(mode.signals.overflow_flags) == flags)
             agrees = agrees and _is_native(mode, func, kind, floats, args, kwargs, result)
-            if kind == "layer" and is_on(mode.device) and is_small_layer(self._forward, args):
-                self._layers[place] = list(map(id, floats[1:]))
+            if kind == "layer":
+                is_usual = is_on(mode.device) and torch.is_grad_enabled() == self._has_graph
+                is_small = is_usual and small_weights.is_small_layer(self._forward, args)
+                self._layers[place].append(set(map(id, floats[1:])) if is_small else set())
         finally:
             if not agrees:
                 self.watched.add(place)
@@ -156,7 +167,8 @@ class Learner(Observer):
         if is_on(mode.device) and torch.get_autocast_dtype(mode.device) is not mode.dtype:
             return False  # The table does not follow a block of the model's own.
         if func in emulation.MATMULS:  # Autocast would make a copy of a weight for each use.
-            self._shared.update(id(each) for each in floats if mode.setup.weights.has_copy(each))
+            copied = {id(each) for each in floats if mode.setup.weights.has_copy(each)}
+            self._shared |= copied.difference(*self._layers.get(self._place, ())[-1:])
             return self._shared.isdisjoint(map(id, floats))
         if not (self._checks_outputs and floats and hiding.flag_for(func, args)):
             return True

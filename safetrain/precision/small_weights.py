@@ -32,12 +32,13 @@ def is_small_layer(forward: Function | None, args: Args) -> bool:
     if not is_plain or len(args) < 3 or autograd.saved_tensors_are_hooked():
         return False
     weight, bias = map(modules.own_parameters(module).get, ("weight", "bias"))
-    is_own = args[1] is weight and args[2] is bias and torch.is_grad_enabled()
+    is_own = args[1] is weight and args[2] is bias
     return is_own and all(
         type(each) is nn.Parameter
         and each.dtype is torch.float32
         and each.requires_grad
         and each.numel() <= _LARGEST
+        and not each.is_inference()
         for each in args[1:3]
         if each is not None
     )
@@ -50,28 +51,36 @@ def can_be_used() -> bool:
 
 
 class Copies:
-    """16-bit copies of some layers' weights, which are cast before a call."""
+    """16-bit copies of some layers' weights, which are cast before a call and serve all of it."""
 
     def __init__(self, layers: Sequence[nn.Module], dtype: torch.dtype) -> None:
         pairs = list(map(_weight_and_bias, map(modules.own_parameters, layers)))
-        self.masters = [each for pair in pairs for each in pair if each is not None]
-        self._versions = list(map(autograd.ordinary_version, self.masters))
-        copies = iter(_CopyTogether.apply(dtype, *self.masters))
-        self._unused = {
-            id(layer): (layer, weight, bias, next(copies), None if bias is None else next(copies))
+        self.masters = masters = [each for pair in pairs for each in pair if each is not None]
+        self.are_in_graph = torch.is_grad_enabled()
+        copies = iter(
+            _CopyTogether.apply(dtype, *masters) if self.are_in_graph else _cast(masters, dtype)
+        )
+        self._layers = {
+            id(layer): (
+                layer,
+                _stamp(weight, bias),
+                next(copies),
+                None if bias is None else next(copies),
+            )
             for layer, (weight, bias) in zip(layers, pairs, strict=True)
         }
 
     def forward_of(self, key: int) -> Function | None:
-        """For the layer with this id. Not if it has been given other weights for this call."""
-        if key not in self._unused or not torch.is_grad_enabled():
+        """For the layer with this id. Not if its weights have been edited or replaced since."""
+        if key not in self._layers or torch.is_grad_enabled() != self.are_in_graph:
             return None
-        layer, weight, bias, weight_copy, bias_copy = self._unused.pop(key)
+        layer, stamp, weight, bias = self._layers[key]
         own = modules.own_parameters(layer)
-        if own.get("weight") is not weight or own.get("bias") is not bias:
-            return None
+        with modes.without_torch_function():
+            if _stamp(own.get("weight"), own.get("bias")) != stamp:
+                return None
         function = F.linear if type(layer) is nn.Linear else modules.convolution(layer)
-        return functools.partial(function, weight=weight_copy, bias=bias_copy)
+        return functools.partial(function, weight=weight, bias=bias)
 
     def before_write(self, target: Tensor) -> None:
         """An edit through ``.data`` would leave no other trace."""
@@ -79,15 +88,16 @@ class Copies:
         if is_plain and not modes.function_transforms_active():
             with modes.without_torch_function():
                 if autograd.storage_id(target) in self._storages:
-                    self._unused.clear()
-
-    def are_stale(self) -> bool:
-        """After the call: whether a weight has been edited where no mode saw it."""
-        return self._versions != list(map(autograd.ordinary_version, self.masters))
+                    self._layers.clear()
 
     @functools.cached_property
     def _storages(self) -> set[int]:
         return set(map(autograd.storage_id, self.masters))
+
+
+def _stamp(weight: Any, bias: Any) -> tuple[object, ...]:
+    counter = autograd.VERSION
+    return id(weight), id(bias), getattr(weight, counter, None), getattr(bias, counter, None)
 
 
 class _CopyTogether(torch.autograd.Function):

@@ -107,9 +107,8 @@ class Router:
             nodes, hooks = _counters()
             result = switched(mode, place not in record.trusted, forward, args, kwargs)
             # A watched call makes a node for each weight's cast.
-            path = _path((nodes - len(copies.masters) if copies else nodes, hooks))
-            with modes.without_torch_function():
-                self.is_surprised |= path not in record.paths or bool(copies and copies.are_stale())
+            casts = len(copies.masters) if copies and copies.are_in_graph else 0
+            self.is_surprised |= _path((nodes - casts, hooks)) not in record.paths
             return result
         finally:
             mode.route = outer
@@ -146,12 +145,14 @@ class Router:
         mode.route = learner.route
         with mode.observed_by(learner):
             result = learner.route(mode, place, call, (), {})
-        is_new = not learner.watched <= record.watched or not record.paths
-        record.watched |= learner.watched
+        layers = learner.small_layers()
+        layers &= layers if record.small_layers is None else set(record.small_layers)
+        # Autocast would copy their weights anew for each use.
+        watched = learner.watched | (learner.repeated_layers() - layers)
+        is_new = not watched <= record.watched or not record.paths
+        record.watched |= watched
         record.trusted = frozenset((record.trusted | learner.seen) - record.watched)
-        layers = learner.small_layers() & record.trusted
-        earlier = layers if record.small_layers is None else record.small_layers
-        record.small_layers = sorted(layers.intersection(earlier))
+        record.small_layers = sorted(layers & record.trusted)
         record.paths.add(_path(before))
         record.lessons = QUIET_CALLS if is_new else max(0, record.lessons - 1)
         if len(trust.shared) > shared:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -20,6 +23,7 @@ FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.f
 _CONSTANTS = frozenset({int, float, bool, str, type(None)})
 # Attention code hides a score with -1e9 or with its dtype's lowest number, plus perhaps a bias.
 MASK, _FP16_MASK = -1e9, 0.99 * torch.finfo(torch.float16).min
+_device_and_dtype = operator.attrgetter("device", "dtype")
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -192,11 +196,15 @@ def largest_finite(value: Any) -> float:
 
 def to_host(scalars: list[Tensor]) -> list[float]:
     """Scalars of any dtypes and devices, in one transfer."""
-    if not scalars:
-        return []
-    devices = {scalar.device for scalar in scalars}
-    if len(devices) > 1:
-        device = next(each for each in devices if each.type != "cpu")
-        scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
+    kinds = list(map(_device_and_dtype, scalars))
     with modes.without_autocast():
-        return torch.stack(scalars).tolist()
+        if len(set(kinds)) < 2:
+            return torch.stack(scalars).tolist() if scalars else []
+        # CUDA takes a launch for each tensor of a stack, unless all have one dtype.
+        groups = defaultdict(list)
+        for index, kind in enumerate(kinds):
+            groups[kind].append(index)
+        device = next((each for each, _ in groups if each.type != "cpu"), "cpu")
+        stacks = [torch.stack([scalars[each] for each in group]) for group in groups.values()]
+        values = torch.cat([each.to(device, non_blocking=True) for each in stacks]).tolist()
+    return [value for _, value in sorted(zip(chain(*groups.values()), values, strict=True))]

@@ -1,6 +1,7 @@
 """Healthy calls come to run with no function mode, and nothing is lost by that."""
 
 import copy
+import itertools
 import random
 import threading
 
@@ -14,6 +15,7 @@ import safetrain
 from safetrain import emulation
 from safetrain.compat import modes
 from safetrain.precision.engine import Engine
+from safetrain.precision.weights import WeightCopy
 from tests.cases.doors import DOORS
 from tests.cases.judge import flat_gradient
 from tests.cases.more_models import Net
@@ -206,7 +208,41 @@ def _edited_at_random():
     return Net(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8))
 
 
+def _fixed_point():
+    def forward(m, x):
+        state = x
+        with torch.no_grad():
+            for _ in range(3):
+                state = m.cell(state + x).tanh()
+        return m.last(m.last(m.cell(state + x)))
+
+    return Net(forward, cell=nn.Linear(8, 8), last=nn.Linear(8, 8))
+
+
+def _once_in_fp32():
+    def forward(m, x):
+        hidden = m.cell(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return m.cell(hidden.float())
+
+    return Net(forward, cell=nn.Linear(8, 8))
+
+
+def _with_a_slope():
+    def forward(m, x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            energy = m.cell(m.cell(x).tanh()).float().square().sum()
+            (slope,) = torch.autograd.grad(energy, x, create_graph=m.training)
+        return m.last(slope)
+
+    return Net(forward, cell=nn.Linear(8, 8), last=nn.Linear(8, 8))
+
+
 MODELS = {
+    "fixed point": _fixed_point,
+    "once in fp32": _once_in_fp32,
+    "with a slope": _with_a_slope,
     "edited at random": _edited_at_random,
     "teacher first": _mean_teacher(True),
     "teacher last": _mean_teacher(False),
@@ -322,6 +358,37 @@ def test_a_first_edit_in_place_is_never_made_twice(gain, door, device):
     assert run.guard.summary()["dropped_steps"] == (gain < -1)
     run.train(-BEYOND_HALF / 1e3)
     assert run.model.scale.tolist() == [4] * 8
+
+
+def test_a_first_edit_of_a_layer_counts_in_its_own_call(door, device):
+    def forward(m, x):
+        if is_odd(x):
+            with torch.no_grad():
+                m.last.weight.neg_()
+        return m.last(m.first(x))
+
+    run = Run(door, device, forward)
+    run.train(steps=HEALTHY_STEPS)
+    run.evaluate(steps=HEALTHY_STEPS)
+    run.train(-1.0)
+    assert run.error(-1.0) < 0.01
+    run.evaluate(steps=HEALTHY_STEPS)
+    run.x = run.x[1:]
+    assert relative_error(run.evaluate(), run.twin(run.x).detach()) < 0.01
+
+
+def test_a_layer_in_a_loop_needs_no_mode_and_has_one_copy(door, device, monkeypatch):
+    def forward(m, x):
+        steps = list(itertools.accumulate(range(5), lambda x, _: m.first(x), initial=x))[1:]
+        copies.seen.append(len({each.grad_fn._saved_mat2.data_ptr() for each in steps[1:]}))
+        return steps[-1]
+
+    copies = Modes()
+    run = Run(door, device, forward, audit_every=0)
+    run.train(steps=10)
+    monkeypatch.setattr(WeightCopy, "_keep", None)  # Only the mode makes its copies there.
+    run.train()
+    assert set(copies.seen) == {1} and run.error() < 0.01 and not run.guard.events
 
 
 HIDING = {
