@@ -21,13 +21,14 @@ from safetrain.precision import small_weights
 from safetrain.precision.mode import PrecisionMode, switched
 from safetrain.precision.native import Learner
 from safetrain.precision.rules.pure import is_ordinary
+from safetrain.precision.sizes import SeenSizes
 from safetrain.runtime.tensors import Args, Function, Kwargs
 
 QUIET_CALLS = 2  # Watched calls in a row that have to show nothing new.
 # One call in this many is watched all the same, which costs about 1%. A prime fits no cycle.
 PERIOD = 101
 _MOST_KINDS = 4096  # A model whose state never repeats makes a new kind with each call.
-_LONGEST_PAUSE = 1024
+_LONGEST_PAUSE = 1024  # Then a surprise's replay adds a thousandth.
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Record:
     small_layers: list[str] | None = None  # Trusted ones that each call has run.
     # For each path through the code: how many autograd nodes and hooks it makes.
     paths: set[tuple[int, int]] = field(default_factory=set)
+    sizes: SeenSizes = field(default_factory=SeenSizes)
     calls: int = 0
     renewals: int = 0  # The model's, when it was last learnt from.
     lessons: int = QUIET_CALLS + 1  # Calls that are still to be learnt from.
@@ -95,7 +97,7 @@ class Router:
                 return forward(*args, **kwargs)
             record.calls += 1
             is_due = record.calls % PERIOD == 0 or record.renewals != self._trust.renewals
-            if record.lessons or is_due or not self._trusts:
+            if record.sizes.are_new(args, kwargs) or record.lessons or is_due or not self._trusts:
                 return self._learn(mode, record, place, functools.partial(forward, *args, **kwargs))
             if record.pause:
                 record.pause -= 1

@@ -22,6 +22,7 @@ from tests.cases.more_models import Net
 from tests.guard.rigs import BEYOND_HALF, relative_error
 
 HEALTHY_STEPS = 40
+RARE = threading.Event()  # Takes a branch that no attribute and no argument gives away.
 NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
@@ -37,7 +38,7 @@ def door(request):
 
 
 class Run:
-    """A model beside its fp32 twin. A negative gain stands for an odd number of rows."""
+    """A model beside its fp32 twin. A negative gain sets `RARE`."""
 
     def __init__(self, door, device, function, **policy):
         torch.manual_seed(0)
@@ -47,7 +48,8 @@ class Run:
         self.guard = door(self.model, **policy)
 
     def loss(self, model, gain=1.0, *args):
-        return model(abs(gain) * self.x[gain < 0 :], *args).float().square().mean()
+        RARE.set() if gain < 0 else RARE.clear()
+        return model(abs(gain) * self.x, *args).float().square().mean()
 
     def train(self, gain=1.0, *args, steps=1):
         for _ in range(steps):
@@ -55,9 +57,10 @@ class Run:
             self.guard.backward(lambda: self.loss(self.model, gain, *args))
 
     def evaluate(self, gain=1.0, *, steps=1):
+        RARE.set() if gain < 0 else RARE.clear()
         for _ in range(steps):
             with torch.no_grad(), self.guard.autocast():
-                output = self.model(gain * self.x)
+                output = self.model(abs(gain) * self.x)
         return output
 
     def error(self, gain=1.0, *args):
@@ -75,11 +78,6 @@ class Modes:
     def note(self, x):
         self.seen.append(modes.innermost() is not None)
         return x
-
-
-def is_odd(x):
-    """A branch that no attribute and no kind of argument gives away."""
-    return len(x) % 2
 
 
 def test_only_the_module_that_needs_the_table_keeps_the_mode(door, device):
@@ -297,7 +295,7 @@ def test_a_models_own_block_changes_no_dtype(door, device):
 
 
 def _late(fault):
-    return lambda m, x: m.last(fault(m.first(x)) if is_odd(x) else m.first(x))
+    return lambda m, x: m.last(fault(m.first(x)) if RARE.is_set() else m.first(x))
 
 
 def _hooked(hidden):
@@ -346,7 +344,7 @@ def test_a_number_that_leaves_fp16s_range_gets_the_table_at_once(source, door, d
 @pytest.mark.parametrize("gain", [-1.0, -BEYOND_HALF])
 def test_a_first_edit_in_place_is_never_made_twice(gain, door, device):
     def forward(m, x):
-        if is_odd(x):
+        if RARE.is_set():
             with torch.no_grad():
                 m.scale.mul_(2)
         return m.last(m.first(x) * m.scale)
@@ -362,7 +360,7 @@ def test_a_first_edit_in_place_is_never_made_twice(gain, door, device):
 
 def test_a_first_edit_of_a_layer_counts_in_its_own_call(door, device):
     def forward(m, x):
-        if is_odd(x):
+        if RARE.is_set():
             with torch.no_grad():
                 m.last.weight.neg_()
         return m.last(m.first(x))
@@ -373,8 +371,7 @@ def test_a_first_edit_of_a_layer_counts_in_its_own_call(door, device):
     run.train(-1.0)
     assert run.error(-1.0) < 0.01
     run.evaluate(steps=HEALTHY_STEPS)
-    run.x = run.x[1:]
-    assert relative_error(run.evaluate(), run.twin(run.x).detach()) < 0.01
+    assert relative_error(run.evaluate(-1.0), run.twin(run.x).detach()) < 0.01
 
 
 def test_a_layer_in_a_loop_needs_no_mode_and_has_one_copy(door, device, monkeypatch):
@@ -421,6 +418,39 @@ def test_code_that_branches_on_a_value_keeps_the_table_without_gradients(door, d
     assert relative_error(run.evaluate(2.0), run.twin(2 * run.x).detach()) < 0.01
 
 
+def _beyond(length):
+    def forward(m, batch, task=0):
+        hidden = m.first(batch["x"])
+        return hidden * 1e-9 * 1e9 if len(hidden) > length or task == 3 else hidden
+
+    return forward
+
+
+@pytest.mark.parametrize(
+    ("length", "earlier", "rows", "task"),
+    [(20, [20], 21, 1), (16, range(2, 17), 17, 1), (32, [20], 20, 3)],
+    ids=["a new shape", "past a power of two", "a new integer"],
+)
+def test_a_branch_on_a_size_gets_the_table_without_gradients(
+    length, earlier, rows, task, door, device
+):
+    run = Run(door, device, _beyond(length))
+    with torch.no_grad():
+        for size, given in [*((size, 1) for size in earlier for _ in range(10)), (rows, task)]:
+            with run.guard.autocast():
+                found = run.model({"x": run.x[:size]}, given)
+        assert relative_error(found, run.twin({"x": run.x[:rows]}, task)) < 0.01
+
+
+def test_lengths_that_keep_changing_are_trusted(door, device):
+    seen = Modes()
+    run = Run(door, device, lambda m, x: seen.note(m.first(x)), audit_every=0)
+    for rows in range(2, 90):
+        run.x = torch.rand(rows, 8, device=device)
+        run.train()
+    assert sum(seen.seen) <= 20
+
+
 def test_a_model_whose_path_keeps_changing_is_seldom_replayed(door, device):
     calls = Modes()
 
@@ -446,10 +476,10 @@ def test_a_replaced_forward_is_never_passed_over(door, device):
 
 
 def test_an_audit_gives_its_batch_the_table(door, device):
-    """Nothing else shows a number that follows from a shape."""
+    """Nothing else shows a number that follows from hidden state."""
 
     def forward(m, x):
-        factor = 1e-9 if is_odd(x) else 0.5
+        factor = 1e-9 if RARE.is_set() else 0.5
         return m.last(m.first(x) * factor * m.scale / factor)
 
     run = Run(door, device, forward, audit_every=HEALTHY_STEPS + 1)
