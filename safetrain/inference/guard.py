@@ -26,7 +26,8 @@ from safetrain.inference.stand_ins import StandIn
 from safetrain.precision.engine import Engine
 from safetrain.precision.mode import PrecisionMode, thread
 from safetrain.precision.policy import Policy
-from safetrain.precision.scope import Scopes, routed
+from safetrain.precision.scope import routed
+from safetrain.precision.stand_ins import Scopes
 from safetrain.runtime.tensors import Function, map_tensors, map_tuples, widen
 
 

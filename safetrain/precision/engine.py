@@ -15,7 +15,8 @@ from safetrain.precision.mode import PrecisionMode, Setup, active_mode, thread, 
 from safetrain.precision.native import DEVICES
 from safetrain.precision.plan import Plan
 from safetrain.precision.policy import DTYPES, Policy
-from safetrain.precision.scope import NOTHING, Scopes, table
+from safetrain.precision.scope import NOTHING, table
+from safetrain.precision.stand_ins import Scopes
 from safetrain.precision.storage import Storage
 from safetrain.precision.tree import ModelTree, Modules
 from safetrain.precision.trust import Trust

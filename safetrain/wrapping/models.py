@@ -26,7 +26,8 @@ from safetrain.guard.controls import Controls
 from safetrain.precision import plan
 from safetrain.precision.mode import PrecisionMode, active_mode, thread
 from safetrain.precision.policy import Policy, chosen_policy
-from safetrain.precision.scope import of_a_shallow_copy, reduced_to_plain, routed
+from safetrain.precision.scope import routed
+from safetrain.precision.stand_ins import of_a_shallow_copy, reduced_to_plain
 from safetrain.precision.storage import make_plain
 from safetrain.precision.tree import ModelTree
 from safetrain.runtime.tensors import Args, Function, Kwargs

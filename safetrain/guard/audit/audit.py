@@ -30,7 +30,9 @@ from safetrain.precision import plan
 from safetrain.runtime import spare_memory
 from safetrain.runtime.tensors import to_host
 
-_RENEWED = 2  # An error that had no cure is looked into again once it has grown this much.
+# An error that had no cure is looked into again once it has doubled, which bounds the searches by
+# the logarithm of its growth.
+_RENEWED = 2
 _UNCHANGED = 1.1  # A sketch's estimate of an error is good to about a tenth.
 _DEMOTION_TRIALS = 4  # All the places that are due together, and then three of them singly.
 

@@ -13,11 +13,15 @@ from safetrain.guard.audit.errors import Errors
 from safetrain.guard.repair import search
 from safetrain.guard.repair.locate import Site
 
-CURED = 0.6  # As a share of the limit, so that a cure is not a near miss.
-_GAIN = 3  # A cure divides the error by this. Any other rounding may halve it by chance.
+# As a share of the limit, which is three times a healthy error: so under twice a healthy one.
+CURED = 0.6
+# A cure divides the error by this. Layers' errors add in squares, so it has to hold eight ninths of
+# their sum, whereas promoting half of a healthy network divides its error by only 1.4.
+_GAIN = 3
 GROSS = CURED * _GAIN
 _FEW = 3  # Layers: as many as attention or a small network has.
-_SPARE_SHARE = 0.05  # Of the arithmetic: too little to matter for a step's time.
+# Of the arithmetic. An H200 takes 3 to 7 times as long in fp32, so it adds 10% to 30% to a step.
+_SPARE_SHARE = 0.05
 
 
 class Cure(NamedTuple):
