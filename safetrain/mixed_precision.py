@@ -218,7 +218,7 @@ class MixedPrecision(Controls):
         except Exception as error:
             if self._parallel.many or isinstance(error, torch.OutOfMemoryError):
                 raise
-            self._guard.step_aside(error)
+            self._guard.use_fp32_after(error)
             snapshot, replays = Snapshot(Reach(()), engine.device), False
         batch = LossBatch(
             self._history, self._parallel, snapshot, function, retain_graph=retain, inputs=inputs

@@ -171,7 +171,7 @@ class AutocastGuard:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            self.guard.step_aside(error)
+            self.guard.use_fp32_after(error)
         if self.engine.mixed:
             return self.guard.settle(batch).output
         args, kwargs = widen_call(args, kwargs)

@@ -337,7 +337,7 @@ class Guard:
             self.history.tally = Tally()
             self.engine.give_up_16_bits()
 
-    def step_aside(self, error: Exception) -> None:
+    def use_fp32_after(self, error: Exception) -> None:
         """For an error in safetrain's own inspection of the model."""
         self.use_fp32(messages.own_error(error))
 
@@ -352,7 +352,7 @@ class Guard:
             result = batch.run(PassSpec(engine.plan, 1.0, backward=batch.differentiates))
         if not result.ok:
             return None
-        self.step_aside(error)
+        self.use_fp32_after(error)
         return dataclasses.replace(result, in_fp32=True)
 
     def _repairs(self) -> int:

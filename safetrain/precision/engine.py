@@ -141,8 +141,8 @@ class Engine:
     @contextlib.contextmanager
     def passing(self, mode: PrecisionMode) -> Iterator[None]:
         """The extent of a pass, forward and backward, since checkpointing repeats forward code."""
-        is_everywhere = mode.module_handler or (mode.route and not self.scopes.are_routed)
-        names = self.scopes.everywhere() if is_everywhere else mode.plan.boundaries
+        needs_all = mode.module_handler or (mode.route and not self.scopes.are_routed)
+        names = self.scopes.all_names() if needs_all else mode.plan.boundaries
         mode.setup.weights.invalidate()
         try:
             weights = self.storage.in_pass(mode.plan, mode.dtype)

@@ -33,7 +33,7 @@ class Scopes:
     def __init__(self, tree: ModelTree) -> None:
         self.tree, self.owner = tree, _Owner()
         self.are_routed = False  # Whether every module has a stand-in of its own for that.
-        self._everywhere = frozenset[str]()
+        self._all_names = frozenset[str]()
         self._listing: Any = None
         # Kept from pass to pass, since the compiler drops a graph with any object that it has seen.
         self._made: dict[str, ScopedForward] = {}
@@ -71,14 +71,14 @@ class Scopes:
                 if self._passes <= 0:
                     self.remove_all()
 
-    def everywhere(self) -> frozenset[str]:
+    def all_names(self) -> frozenset[str]:
         if (known := self.tree.modules) is not self._listing:
-            self._listing, self._everywhere = known, frozenset(known)
+            self._listing, self._all_names = known, frozenset(known)
             self.clear()
-        return self._everywhere
+        return self._all_names
 
     def _group(self, names: frozenset[str]) -> _Group:
-        known, places = self.tree.modules, self.everywhere()
+        known, places = self.tree.modules, self.all_names()
         if (group := self._groups.get(names)) is None:
             for name in (places & names) - self._made.keys():
                 self._made[name] = ScopedForward(self.owner, name, known[name])

@@ -58,7 +58,7 @@ class ModelFinder:
         compiler.around_scripting(_noting_export)
         torch.export.export = _noting_its_model(torch.export.export)
         outside.install()
-        reducer.listen_everywhere()
+        reducer.listen_to_every_ddp()
         autocast_blocks.take_over()
         rounded_tables.watch()
         replace_scalers()

@@ -163,7 +163,7 @@ class Backward(Differentiated):
             if self._has_raised and (self._first is None or self._first.error is not None):
                 raise
             if self._call is None:  # Else a replay has raised what the call itself did not.
-                guard.step_aside(error)
+                guard.use_fp32_after(error)
                 self._steps.drop()
                 guard.count_drop("its gradient could not be checked")
                 return None

@@ -35,7 +35,7 @@ def running() -> Reducer | None:
 
 
 @functools.cache
-def listen_everywhere() -> None:
+def listen_to_every_ddp() -> None:
     """For a program whose ranks may each wrap a model in another step, or never."""
     replicas.after_building_reducers(lambda ddp: _reducer_of(ddp).listen())
 

@@ -129,11 +129,11 @@ class Wrapper:
         except SafetrainError:
             raise
         except Exception as error:
-            self._step_aside(messages.own_error(error))
+            self._leave_to_pytorch(messages.own_error(error))
             return None
         return state
 
-    def _step_aside(self, fault: str) -> None:
+    def _leave_to_pytorch(self, fault: str) -> None:
         self.is_plain = True
         self._steps.remove_hooks()
         with contextlib.suppress(Exception):  # It looks at the model again, after its one line.
@@ -195,7 +195,7 @@ class Wrapper:
             buffers.restore()
             self.is_plain = False
             raise
-        self._step_aside(fault)
+        self._leave_to_pytorch(fault)
         return result
 
     def _guarded(

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from safetrain import guard_of, unwrap, wrap
-from safetrain.wrapping.reducer import Reducer, listen_everywhere
+from safetrain.wrapping.reducer import Reducer, listen_to_every_ddp
 
 BLOCKS, HEALTHY_STEPS = 6, 40
 BACKWARD = [("backward", block) for block in (0, 2, BLOCKS - 1)]
@@ -197,7 +197,7 @@ def wrapped_in_other_steps():
     """As under safetrain.run, where each rank wraps a model once its own batch is large enough."""
     torch.manual_seed(0)
     plain = DistributedDataParallel(Model())
-    listen_everywhere()
+    listen_to_every_ddp()
     model = DistributedDataParallel(copy.deepcopy(plain.module), bucket_cap_mb=1e-3)
     owed.clear()
     for step in range(7):

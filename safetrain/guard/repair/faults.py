@@ -97,8 +97,8 @@ def not_linear(batch: Batch, scale: float) -> list[str]:
         batch.trial(batch.engine.plan, scale=scale, test=size)
         responses.append(code.responses)
         met |= code.untested
-    everywhere = batch.ranks.all_gather((met, backward_code.not_linear(*responses)))
-    met, found = (set().union(*each) for each in zip(*everywhere, strict=True))
+    by_rank = batch.ranks.all_gather((met, backward_code.not_linear(*responses)))
+    met, found = (set().union(*each) for each in zip(*by_rank, strict=True))
     batch.engine.linear_functions.update(dict.fromkeys(met - found, True))
     return sorted(found)
 
