@@ -70,10 +70,9 @@ def copy_into(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def _incoming(source: Tensor, target: Tensor) -> Tensor:
     """The fp32 values for which plain 16-bit ones stand, as those of a checkpoint do."""
-    rounded, low = source.detach().to(target.device).expand_as(target), vars(source).get(bits.LOW)
-    low = pending.take(target, rounded) if low is None else low
-    if low is not None:
-        return bits.join(rounded, low.to(target.device))
+    rounded = source.detach().to(target.device).expand_as(target)
+    if (low := pending.take(target, rounded)) is not None:
+        return bits.join(rounded, low)
     if pending.has_lost(source) and not rounded.equal(target):
         pending.report_loss(source, target)
     return bits.restored(rounded, target)

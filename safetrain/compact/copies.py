@@ -43,6 +43,11 @@ def adopt_later_ones(operands: list[Tensor]) -> None:
         _searched.add(line)
 
 
+def convert(copy: Tensor) -> None:
+    traced.install()
+    _adopted[copy], copy.__class__ = copy.dtype, CLASSES[type(copy)]
+
+
 def was_widened(weight: Tensor) -> bool:
     return weight in _trained and weight.dtype is torch.float32
 
@@ -56,8 +61,7 @@ def _adopt(weights: Collection[Tensor]) -> set[int]:
     with modes.without_torch_function(), torch.no_grad():
         found = [each for each in find(weights) if not is_rounded(each)]
         for each in found:
-            traced.install()
-            each.__class__, _adopted[each] = CLASSES[type(each)], each.dtype
+            convert(each)
             pending.claim(each)
         return set(map(autograd.storage_id, found))
 

@@ -17,35 +17,43 @@ from safetrain.compact import bits, copies
 from safetrain.compact.masters import has_low_bits, is_compact, is_plain_half
 from safetrain.compat.modules import own_parameters
 from safetrain.compat.subclasses import without_subclasses
-from safetrain.runtime.tensors import Function
+from safetrain.runtime.tensors import Args, Function, Kwargs, widen_call
 
-# Blocks in which a model is not guarded. A tracer's check would make the copies compact again.
+# Blocks in which a model is not guarded. A tracer runs the model again, to check its graph.
 unguarding: list[Function] = []
 
 
 @functools.cache
 def install() -> None:
-    """``torch.onnx.export`` calls the first."""
-    for owner, name in ((torch.export, "export"), (torch.jit, "trace")):
-        setattr(owner, name, _given_masters(getattr(owner, name)))
+    exporters = {torch.export: "export", torch.onnx: "export", torch.jit: "trace trace_module"}
+    for owner, names in exporters.items():
+        for name in names.split():
+            setattr(owner, name, _given_masters(getattr(owner, name)))
 
 
 def _given_masters(export: Function) -> Function:
     @functools.wraps(export)
     def given_masters(*args: Any, **kwargs: Any) -> Any:
-        model = args[0] if args else kwargs.get("mod", kwargs.get("func"))
+        model = args[0] if args else kwargs.get("mod", kwargs.get("func", kwargs.get("model")))
         with contextlib.ExitStack() as stack:
-            if isinstance(model, nn.Module) and any(map(_is_master, model.parameters())):
-                for context in unguarding:
-                    stack.enter_context(context(model))
+            for context in unguarding if isinstance(model, nn.Module) else ():
+                stack.enter_context(context(model))
+            if isinstance(model, nn.Module) and has_masters(model):
                 stack.enter_context(widened(model))
+                hook = model.register_forward_pre_hook(_widen_inputs, with_kwargs=True)
+                stack.callback(hook.remove)
             return export(*args, **kwargs)
 
     return given_masters
 
 
-def _is_master(weight: Tensor) -> bool:
-    return has_low_bits(weight) or copies.was_widened(weight)
+def _widen_inputs(model: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """This becomes a part of the graph, which so takes inputs of the examples' dtype."""
+    return widen_call(args, kwargs)
+
+
+def has_masters(model: nn.Module) -> bool:
+    return any(has_low_bits(each) or copies.was_widened(each) for each in model.parameters())
 
 
 @contextlib.contextmanager

@@ -60,12 +60,10 @@ def take(weight: Tensor, incoming: Tensor) -> Tensor | None:
 
 
 def claim(weight: Tensor) -> None:
-    """Give a weight the low bits that wait for it, or that were pickled with it."""
+    """Give a weight the low bits that wait for it."""
     data = weight.detach()
     high = data if data.dtype in HALF or not is_awaited(weight) else data.bfloat16()
-    low = vars(weight).pop(bits.LOW, None)
-    low = take(weight, high) if low is None else low.to(high.device)
-    if low is not None and low.shape == high.shape and high.dtype in HALF:
+    if (low := take(weight, high)) is not None:
         (bits.make_room(data).copy_(low) if high is data else data.copy_(bits.join(high, low)))
 
 

@@ -1,7 +1,7 @@
-"""Loading a state dict, which torch rounds to the dtype that the weights have at that time.
+"""Loading a state dict or casting a model, by which torch rounds fp32 values to 16 bits.
 
-That may be before they get their masters, and before the model is wrapped. So these hooks are in
-place from the import on. They leave a plain 16-bit tensor as it is, and put the rest aside.
+Loading may come before the weights get their masters, and before the model is wrapped. So these
+hooks are in place from the import on. They leave a plain 16-bit tensor so, and put the rest aside.
 """
 
 from __future__ import annotations
@@ -17,8 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from safetrain.compact import bits, optimizers, pending
+from safetrain.compact import bits, callers, optimizers, pending
 from safetrain.compact.masters import is_compact
+from safetrain.compact.tensors import CopiedTensor
 from safetrain.compat import modes, subclasses
 from safetrain.compat.modules import own_parameters
 from safetrain.runtime.tensors import CASTABLE, HALF
@@ -41,6 +42,7 @@ def forget(weights: Iterable[Tensor]) -> None:
 
 def _install() -> None:
     subclasses.around_module_loading(_loading)
+    subclasses.around_module_conversion(_converting)
     load = Optimizer.load_state_dict
 
     @functools.wraps(load)
@@ -65,6 +67,18 @@ def _loading(module: nn.Module, state_dict: dict[str, Any], prefix: str) -> Iter
                 _keep_the_rest(weight, saved)
 
 
+@contextlib.contextmanager
+def _converting(module: nn.Module) -> Iterator[None]:
+    """A trainer of 16-bit models casts them again, as after it has loaded a checkpoint."""
+    own = (x for x in own_parameters(module).values() if type(x) is nn.Parameter)
+    guarded = (x for x in own if any(id(x) in tree.parameters for tree in list(callers.models)))
+    masters = [(x, x.detach()) for x in guarded if x.requires_grad and x.dtype is torch.float32]
+    yield
+    for weight, master in masters:
+        if weight.dtype in HALF and _are_alike(weight, master):
+            _put_aside(weight, master)
+
+
 def _are_alike(weight: Tensor, saved: Any) -> bool:
     if not (type(saved) in (Tensor, nn.Parameter) or is_compact(saved)):
         return False
@@ -75,19 +89,20 @@ def _are_alike(weight: Tensor, saved: Any) -> bool:
 def _keep_the_rest(weight: Tensor, saved: Tensor) -> None:
     """It waits on the host. A frozen weight only takes what a file has brought, for an average."""
     pending.forget_loss(weight)
-    high, low = saved.detach(), vars(saved).get(bits.LOW)
-    if low is None and weight.requires_grad:
-        low = bits.low_of(high)
     if weight.dtype is torch.float32:
-        if low is not None:
-            weight.detach().copy_(bits.join(high, low.to(high.device)))
-    elif low is not None and high.dtype is weight.dtype:
+        return
+    high, is_wanted = saved.detach(), weight.requires_grad or isinstance(saved, CopiedTensor)
+    if is_wanted and (low := bits.low_of(high)) is not None and high.dtype is weight.dtype:
         pending.leave(weight, pending.saved(high, low.to("cpu", copy=True)))
     elif high.dtype is torch.float32 and weight.requires_grad and expects_models.is_set():
-        high, low = bits.halves(high, weight.dtype)
-        pending.leave(weight, pending.saved(weight.detach().copy_(high), low.cpu()))
+        _put_aside(weight, high)
     elif high.dtype is torch.float32 or bits.low_of(high) is not None:
         pending.note_loss(weight)
+
+
+def _put_aside(weight: Tensor, master: Tensor) -> None:
+    high, low = bits.halves(master, weight.dtype)
+    pending.leave(weight, pending.saved(weight.detach().copy_(high), low.cpu()))
 
 
 def _widen(weights: Iterable[Tensor]) -> None:

@@ -39,6 +39,13 @@ class CompactTensor(Compact, metaclass=_Comparable):
             return _traced(func, args, kwargs or {})
         return rule_for(func)(func, args, kwargs or {})
 
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        """A parametrization that is removed sets its fp32 result. torch asks no subclass here."""
+        with without_subclasses():
+            if self.dtype in HALF and [getattr(x, "dtype", None) for x in args] == [torch.float32]:
+                args = (bits.narrowed(args[0], self.dtype),)
+            return super().set_(*args, **kwargs)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy = rearranged(Tensor.clone, (self.data,), {})
         with without_subclasses():
@@ -96,6 +103,17 @@ COMPACT = (CompactTensor, CompactParameter, CopiedTensor, CopiedParameter)
 ORDINARY = (Tensor, nn.Parameter, *COMPACT)
 Compact.default = CompactTensor
 copies.CLASSES.update({Tensor: CopiedTensor, nn.Parameter: CopiedParameter})
+
+
+def _unpickle(tensor: Tensor, low: Tensor) -> None:
+    """As a mere attribute, a file's low bits would not follow the tensor through a cast."""
+    with without_subclasses():
+        if tensor.dtype in HALF and tensor.shape == low.shape:
+            bits.make_room(tensor).copy_(low)
+            copies.convert(tensor)
+
+
+setattr(Tensor, bits.LOW, property(fset=_unpickle))
 
 
 def with_all_bits(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What a module keeps in its private attributes."""
 
+import inspect
 import operator
 import types
 from collections.abc import Callable
@@ -52,6 +53,14 @@ def attributes(module: nn.Module) -> dict[str, Any]:
 def parametrization_caches() -> list[Any]:
     """The dict in which an open ``parametrize.cached()`` keeps weights."""
     return [parametrize._cache] if parametrize._cache_enabled else []
+
+
+def is_parametrizing() -> bool:
+    """Whether a parametrization is computing a weight for the caller."""
+    frame, own = inspect.currentframe(), vars(parametrize)
+    while frame is not None and frame.f_globals is not own:
+        frame = frame.f_back
+    return frame is not None
 
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:

@@ -83,3 +83,15 @@ def around_module_loading(around: Callable[[nn.Module, dict[str, Any], str], Any
             return load(module, state_dict, prefix, *args, **kwargs)
 
     setattr(nn.Module, "_load_from_state_dict", hooked)  # noqa: B010
+
+
+def around_module_conversion(around: Callable[[nn.Module], Any]) -> None:
+    """Have ``to``, ``half`` and the like convert each module in the block ``around(module)``."""
+    convert = function("torch.nn.Module._apply", "casting a wrapped model")
+
+    @functools.wraps(convert)
+    def hooked(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with around(module):
+            return convert(module, *args, **kwargs)
+
+    setattr(nn.Module, "_apply", hooked)  # noqa: B010

@@ -132,9 +132,10 @@ class ModelFinder:
         """Its class, with its variable in the script or its path in a model, or else a number."""
         variables = list(vars(sys.modules["__main__"]).items())
         names = [name for name, each in variables if each is root or each is outer]
-        for whole, model in list(self._by_module.items()):
-            prefix = model.name.partition(" (")[0]
-            names += (path for path, each in whole.named_modules(prefix=prefix) if each is root)
+        called = [(x.name.partition(" (")[0], whole) for whole, x in self._by_module.items()]
+        for prefix, whole in (*called, *variables):  # An agent's parts are called, but not itself.
+            if issubclass(type(whole), nn.Module):
+                names += (path for path, each in whole.named_modules(prefix=prefix) if each is root)
         name = f"{names[0]} ({type(root).__name__})" if names else type(root).__name__
         self._names[name] += 1
         return name if self._names[name] == 1 else f"{name} #{self._names[name]}"

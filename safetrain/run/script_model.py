@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from safetrain.compact.copies import was_widened
-from safetrain.compact.exporting import widened
+from safetrain.compact.exporting import has_masters, widened
 from safetrain.compat import autograd, compiler, modes
 from safetrain.guard.events import EventLog
 from safetrain.guard.history import Audit, Counters, History
@@ -172,7 +171,7 @@ class ScriptModel:
     def run_plainly(self, choice: Choice, function: Function, args: Args, kwargs: Kwargs) -> Any:
         blocks, root = autocast_blocks.script.blocks, self._root()
         stack = contextlib.ExitStack()
-        if self.guarded_calls and root is not None and any(map(was_widened, root.parameters())):
+        if self.guarded_calls and root is not None and has_masters(root):
             # Training has made a 16-bit model fp32, except for its frozen weights and its inputs.
             args, kwargs = map_call(widen, args, kwargs)
             stack.enter_context(widened(root, only_frozen=True))

@@ -348,8 +348,9 @@ def is_tracing() -> bool:
 
 
 def is_out_of_reach() -> bool:
-    """Whether the caller is a tracer, a transform or a DataLoader's worker."""
-    return is_tracing() or modes.function_transforms_active() or get_worker_info() is not None
+    """Whether the caller is a tracer, a transform, a DataLoader's worker or a weight's property."""
+    is_transformed = is_tracing() or modes.function_transforms_active()
+    return is_transformed or get_worker_info() is not None or private.is_parametrizing()
 
 
 def _unbound(method: Function) -> Function:
@@ -367,13 +368,15 @@ def _unbound(method: Function) -> Function:
 @functools.cache
 def _hide_from_torchscript() -> None:
     compiler.around_scripting(_without_stand_ins)
+    exporting.install()
     exporting.unguarding.append(_without_stand_ins)
 
 
 @contextlib.contextmanager
 def _without_stand_ins(model: nn.Module) -> Iterator[None]:
     found = [each for each in map(stand_in_of, model.modules()) if each and each.replaced is None]
-    lifted = [(vars(each.module), vars(each.module).pop("forward", each)) for each in found]
+    tables = (vars(each.module) for each in found)  # An outer block may have lifted them.
+    lifted = [(each, each.pop("forward")) for each in tables if "forward" in each]
     try:
         yield
     finally:

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import prune
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import safetrain
@@ -199,25 +199,39 @@ def test_torch_testing_compares_any_two_kinds_of_weight():
         assert not isinstance(plain, type(ours))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "error::torch.jit.TracerWarning")
 @pytest.mark.parametrize("door", DOORS)
 @pytest.mark.parametrize("exports", [False, True])
 @pytest.mark.parametrize("weights", ["compact", "fp32"])
-def test_an_exported_file_has_the_masters_and_training_goes_on(door, exports, weights):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_exported_file_has_the_masters_and_training_goes_on(door, exports, weights, dtype):
     models = [network().bfloat16() for _ in range(2)]
     for model in models:
         model[3].requires_grad_(False)
     run, unexported = (Run(door, each, weights=weights).train(range(2)) for each in models)
-    file, x = io.BytesIO(), batch(0)[0]
+    file, x = io.BytesIO(), batch(0)[0].to(dtype)
     if exports:
         torch.export.save(torch.export.export(run.model, (x,)), file)
     else:
         torch.jit.save(torch.jit.trace(run.model, x), file)
     file.seek(0)
     loaded = torch.export.load(file).module() if exports else torch.jit.load(file)
-    assert torch.equal(loaded(x), safetrain.unwrap(copy.deepcopy(run.model)).float()(x))
+    assert torch.equal(loaded(x), safetrain.unwrap(copy.deepcopy(run.model)).float()(x.float()))
     assert run.model[3].weight.dtype is torch.bfloat16
     assert torch.equal(*(masters(each.train([2]).model) for each in (run, unexported)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "error::torch.jit.TracerWarning")
+@pytest.mark.parametrize("weights", ["compact", "fp32"])
+def test_onnx_and_traced_methods_have_the_masters(weights):
+    runtime = pytest.importorskip("onnxruntime")
+    model = Run("wrap", network().bfloat16(), weights=weights).train(range(2)).model
+    x, file = batch(0)[0].half(), io.BytesIO()
+    expected = safetrain.unwrap(copy.deepcopy(model))(x.float())
+    assert torch.equal(torch.jit.trace_module(model, {"forward": x})(x), expected)
+    torch.onnx.export(model, (x,), file, dynamo=False, input_names=["x"])
+    (found,) = runtime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), expected)
 
 
 def test_what_is_not_a_weight_stays_plain():
@@ -319,6 +333,36 @@ def test_pruning_and_parametrizations_keep_the_masters():
         model(batch(0)[0]).sum().backward()
         prune.remove(model[0], "weight")
     assert torch.equal(*map(masters, models))
+
+
+class LowRank(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = nn.Linear(32, 2), nn.Linear(2, 32)
+
+    def forward(self, weight):
+        return weight + self.up(self.down(weight))
+
+
+@pytest.mark.parametrize("weights", ["compact", "fp32"])
+@pytest.mark.parametrize(
+    "register",
+    [
+        parametrizations.weight_norm,
+        parametrizations.spectral_norm,
+        parametrizations.orthogonal,
+        lambda layer: parametrize.register_parametrization(layer, "weight", LowRank()),
+    ],
+)
+def test_removing_a_parametrization_leaves_fp32s_weight(register, weights):
+    register((plain := network())[3])
+    register((guarded := network())[3])
+    for model in (plain, safetrain.wrap(guarded, weights=weights)):
+        model.eval()(batch(0)[0]).sum().backward()
+        parametrize.remove_parametrizations(model[3], "weight")
+        model(batch(0)[0]).sum().backward()
+    assert torch.equal(masters(guarded), masters(plain))
+    assert guarded[3].weight.dtype is guarded[0].weight.dtype
 
 
 def test_a_penalty_outside_the_call_has_a_gradient():

@@ -9,7 +9,7 @@ from torch import nn
 
 import safetrain
 from safetrain.compact import optimizers, resuming
-from tests.compact.rigs import Run, batch, masters, network
+from tests.compact.rigs import DOORS, Run, batch, masters, network
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -120,6 +120,33 @@ def test_an_average_that_is_still_plain_loads_its_low_bits(assign):
     average.load_state_dict(torch.load(io.BytesIO(file.getvalue())), assign=assign)
     Run("wrap", network().bfloat16(), weights="fp32").train(range(1))
     assert torch.equal(masters(average), masters(saved))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_saved_weights_keep_their_bits_through_the_users_cast(dtype):
+    model = Run("wrap", network()).train(range(2)).model
+    loaded = from_a_file([each.detach().clone() for each in model.parameters()])
+    cast = [each.to("cpu", dtype, copy=True) for each in loaded]
+    assert torch.equal(torch.cat([each.float().flatten() for each in cast]), masters(model))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_plain_model_computes_in_bf16_with_a_compact_ones_file(assign):
+    state = Run("wrap", network()).train(range(2)).model.state_dict()
+    model, expected, x = network(1).bfloat16(), network(1).bfloat16(), batch(0)[0].bfloat16()
+    model.load_state_dict(from_a_file(state), assign=assign)
+    expected.load_state_dict(as_safetensors(state))
+    assert model(x).dtype is torch.bfloat16 and torch.equal(model(x), expected(x))
+
+
+@pytest.mark.parametrize("door", DOORS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_model_that_is_cast_again_trains_on_from_its_masters(door, dtype):
+    """Lightning's ``precision="bf16-true"`` casts after it has loaded a checkpoint."""
+    runs = [Run(door, network().to(dtype), weights="fp32").train(range(2)) for _ in range(2)]
+    assert runs[0].model.to(dtype)[0].weight.dtype is dtype
+    found = [masters(run.train([2]).model) for run in runs]
+    torch.testing.assert_close(*found, rtol=0, atol=0 if dtype is torch.bfloat16 else 1e-7)
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])

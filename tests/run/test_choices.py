@@ -14,8 +14,11 @@ RUN, SCRIPTS = ("-m", "safetrain.run"), Path(__file__).parent / "scripts"
 
 
 @pytest.fixture(scope="module")
-def choices():
-    return python(*RUN, SCRIPTS / "choices.py")
+def choices(tmp_path_factory):
+    report = tmp_path_factory.mktemp("choices") / "run.json"
+    run = python(*RUN, "--report", report, SCRIPTS / "choices.py")
+    run.models = json.loads(report.read_text())["runs"][0]["models"]
+    return run
 
 
 def test_only_calls_that_gain_are_in_16_bits(choices):
@@ -53,6 +56,7 @@ def test_the_closing_lines_give_each_models_evidence(choices):
     assert "2 calls in fp32 under autocast(enabled=False)" in large
     error = re.search(r"audit at step 3: gradient ([\d.]+)% from fp32's", large)
     assert 0.005 < float(error[1]) < 0.2  # About fp16's rounding.
+    assert any(each["name"] == "agent.critic (Net)" for each in choices.models)
     assert "Linear" not in choices.stderr  # Neither a probed part nor a recomputed one.
     assert "not counted" not in choices.stderr and "Sequential" not in choices.stderr
 

@@ -110,6 +110,9 @@ with torch.autocast("cpu", enabled=False):
     expected = nn.functional.linear(x.float(), narrow.layer.weight.float(), narrow.layer.bias)
     seen["partly_widened"] = torch.equal(narrow(x), expected.tanh())
 
+agent = nn.ModuleDict({"critic": Net()})
+series(agent.critic, SMALL)
+
 weight = weakref.ref(model.layer.weight)
 del model, twice
 gc.collect()
