@@ -14,11 +14,8 @@ RUN, SCRIPTS = ("-m", "safetrain.run"), Path(__file__).parent / "scripts"
 
 
 @pytest.fixture(scope="module")
-def choices(tmp_path_factory):
-    report = tmp_path_factory.mktemp("choices") / "run.json"
-    run = python(*RUN, "--report", report, SCRIPTS / "choices.py")
-    run.models = json.loads(report.read_text())["runs"][0]["models"]
-    return run
+def choices():
+    return python(*RUN, SCRIPTS / "choices.py")
 
 
 def test_only_calls_that_gain_are_in_16_bits(choices):
@@ -49,14 +46,14 @@ def test_only_calls_that_gain_are_in_16_bits(choices):
 
 def test_the_closing_lines_give_each_models_evidence(choices):
     lines = dict(re.findall(r"^safetrain: (.*?): (.*)", choices.stderr, re.MULTILINE))
-    assert "too small to gain from 16 bits (2.1e6 multiply-adds" in lines["small (Net)"]
+    small = lines["small (Net), agent.critic (Net)"]
+    assert "too small to gain from 16 bits (2.1e6 multiply-adds" in small
     assert lines["model (Net)"].startswith("trained in fp32: too small")
     large = lines["large (Net)"]
     assert large.startswith("fp16, 100.0% of its arithmetic in 16 bits; promoted to fp32: nothing")
     assert "2 calls in fp32 under autocast(enabled=False)" in large
     error = re.search(r"audit at step 3: gradient ([\d.]+)% from fp32's", large)
     assert 0.005 < float(error[1]) < 0.2  # About fp16's rounding.
-    assert any(each["name"] == "agent.critic (Net)" for each in choices.models)
     assert "Linear" not in choices.stderr  # Neither a probed part nor a recomputed one.
     assert "not counted" not in choices.stderr and "Sequential" not in choices.stderr
 
