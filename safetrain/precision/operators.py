@@ -101,7 +101,9 @@ TABLE = {
     "embedding": "embedding",
     "masking_in_place": "masked_fill_",
     # Untouched, except that an fp32 place does not follow its frozen weights down to 16 bits.
-    "conversion": "to type type_as long int short char byte tensor as_tensor asarray",
+    "conversion": """
+        to type type_as long int short char byte tensor as_tensor asarray arange linspace
+    """,
     "complex_view": "view_as_complex",
     # Pure by their schemas, but they copy a dtype, may return their input, or write to it.
     # The last line's are in place by their names, but change no value.

@@ -325,6 +325,30 @@ def test_a_promoted_module_reads_its_masters(door, promoted):
         assert torch.equal(ours.grad, theirs.grad.bfloat16())
 
 
+@pytest.mark.parametrize(
+    "positions",
+    [
+        lambda dtype: torch.arange(1000, 1032).to(dtype),
+        lambda dtype: torch.arange(1000, 1032, dtype=dtype),
+        lambda dtype: torch.linspace(1000, 1031, 32, dtype=dtype),
+        lambda dtype: torch.tensor(range(1000, 1032), dtype=dtype),
+    ],
+)
+def test_positions_in_the_weights_dtype_end_as_in_fp32(positions):
+    class Positioned(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = network()
+
+        def forward(self, x):
+            return self.body(x + positions(self.body[0].weight.dtype)[:, None].sin())
+
+    model = Run("wrap", Positioned(), audit_every=1000).train(range(7)).model
+    expected = Run(None, Positioned()).train(range(7)).model
+    assert error(model(batch(0)[0]).detach(), expected(batch(0)[0]).detach()) < 0.02
+    assert safetrain.guard_of(model).promoted == ["_root_:self"]
+
+
 def test_pruning_and_parametrizations_keep_the_masters():
     models = pair()
     for model in models:

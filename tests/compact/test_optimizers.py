@@ -299,17 +299,18 @@ def test_odd_weights_are_updated():
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_sparse_gradients_are_served(dtype):
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_sparse_gradients_are_served(dtype, kind, caplog):
     def trained(**options):
         torch.manual_seed(0)
-        model = nn.Embedding(10, 4, sparse=True)
+        model = kind(10, 4, sparse=True)
         optimizer = optim.SparseAdam(model.parameters(), 1e-5)
         options and safetrain.wrap(model, **options)
-        model(torch.tensor([1, 3])).sum().backward()
+        model(torch.tensor([[1, 3]])).sum().backward()
         optimizer.step()
         return masters(model)
 
-    assert torch.equal(trained(weights="compact", dtype=dtype), trained())
+    assert torch.equal(trained(weights="compact", dtype=dtype), trained()) and not caplog.text
 
 
 class ByAddress(optim.SGD):

@@ -15,18 +15,21 @@ from safetrain.runtime.tensors import HALF, MASK, Args, Function, Kwargs
 
 
 def conversion(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    # `x.to(self.weight.dtype)` means fp32 where the weights are read as fp32.
+    means_fp32 = mode.fp32 and mode.setup.half_parameters and is_on(mode.device)
+    if means_fp32 and kwargs.get("dtype") in HALF and not (args and isinstance(args[0], Tensor)):
+        return func(*args, **{**kwargs, "dtype": torch.float32})
     result = func(*args, **kwargs)
     if not (args and isinstance(source := args[0], Tensor) and isinstance(result, Tensor)):
         return result
     if result.dtype in INTEGERS:
         suspect(mode, source)
-    elif result.dtype in HALF and source.dtype is torch.float32 and is_on(mode.device):
-        # `x.to(self.weight.dtype)` means fp32 where the weights are read as fp32.
-        if mode.fp32 and mode.setup.half_parameters:
-            return source.to(result.device, copy=True)
-        if result.dtype is torch.float16 and (is_compiling() or mode.notes.masks):
-            mode.note_mask(MASK)
-            _saturate(source, result)
+    elif means_fp32 and result.dtype in HALF and source.dtype not in HALF:
+        return source.to(result.device, torch.float32, copy=True)
+    narrows = result.dtype is torch.float16 and source.dtype is torch.float32
+    if narrows and is_on(mode.device) and (is_compiling() or mode.notes.masks):
+        mode.note_mask(MASK)
+        _saturate(source, result)
     return result
 
 

@@ -70,7 +70,8 @@ def activation(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) 
 def narrow(mode: PrecisionMode, func: Function, args: Args, kwargs: Kwargs) -> Any:
     if not is_on(mode.device):
         return func(*args, **kwargs)
-    if mode.fp32 and not kwargs.get("inplace"):
+    # The backward of a cast refuses a sparse gradient.
+    if mode.fp32 and not (kwargs.get("inplace") or kwargs.get("sparse")):
         return wide(mode, func, args, kwargs)
     return plainly(mode, func, args, kwargs)
 
