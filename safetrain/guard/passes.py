@@ -104,6 +104,10 @@ class Batch:
     def can_test_functions(self) -> bool:
         return self.retries
 
+    def can_widen(self) -> bool:
+        """Whether a replay in another plan really computes in other dtypes."""
+        return self.replays
+
     def counts(self, history: Any) -> bool:
         """Whether to count the next pass's arithmetic. A replay may be in another plan."""
         return history.tallies or self.passes > 0

@@ -35,7 +35,7 @@ from safetrain.guard.verdict import is_faint
 from safetrain.precision.mode import PrecisionMode
 from safetrain.precision.rules.differentiation import differentiating
 from safetrain.precision.scope import capturing
-from safetrain.wrapping.call import Call
+from safetrain.wrapping.call import NOT_REPEATABLE, Call, is_stuck_in_16_bits
 from safetrain.wrapping.cuts import Stage
 from safetrain.wrapping.replay import Repeat, Replay
 from safetrain.wrapping.steps import Steps
@@ -72,6 +72,7 @@ class Recorded(NamedTuple):
     is_shared: bool  # Whether part of the graph is also another's, and so not ours to free.
     is_reusable: bool  # Whether it can be differentiated twice, although the caller does not ask.
     changes_state: bool  # Whether the call has left something, which a replay would find.
+    derivative: Any  # If the call is one of another call.
     stages: Sequence[Stage] = ()  # Under DDP, all of backward's but the last.
 
 
@@ -137,7 +138,7 @@ class Backward(Differentiated):
         self.observers += [self._inner, NoCollectives()]
         replay = recorded.replay
         self._replay = replay if replay is not None and replay.has_its_inputs() else None
-        self._plan, self.why_no_replay = self.engine.plan, "The call cannot be replayed"
+        self._plan, self.why_no_replay = self.engine.plan, NOT_REPEATABLE
         self._must_retain = autograd.retains_graph() or recorded.is_shared
         self._retains = self._must_retain or (recorded.is_reusable and self._may_need_its_graph())
         self.replays = self._replay is not None
@@ -262,6 +263,9 @@ class Backward(Differentiated):
     def counts(self, history: Any) -> bool:
         return False  # Forward has.
 
+    def can_widen(self) -> bool:
+        return self.replays and not is_stuck_in_16_bits(self._recorded.derivative)
+
     def buffers(self) -> Buffers:
         return Buffers(())  # Forward has checked them, and a replay's writes are undone.
 
@@ -272,6 +276,8 @@ class Backward(Differentiated):
         if self._is_given_nan and (self.is_scaled or self._steps.has_dropped):
             return False
         self._give_up(lowers_scale=not (self._is_given_nan or self.retries))
+        if self.retries and not self._is_given_nan:  # So no loss scale has helped.
+            self._steps.needs_fp32 |= is_stuck_in_16_bits(self._recorded.derivative)
         return True
 
     def _differentiate(

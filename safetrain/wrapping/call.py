@@ -19,6 +19,13 @@ from safetrain.precision.scope import call_place, capturing
 from safetrain.runtime.tensors import Args, Function, Kwargs
 from safetrain.wrapping.boundary import Inputs, Masks, Outputs
 
+NOT_REPEATABLE = "The call cannot be replayed"
+
+
+def is_stuck_in_16_bits(derivative: Any) -> bool:
+    """Whether this is a ``Derivative`` that has only the graph that its call has recorded."""
+    return derivative is not None and not derivative.replays
+
 
 class Call(Observer):
     """With no module, it is a derivative of a call. ``leaves`` are those to use for inputs, by id.
@@ -38,6 +45,7 @@ class Call(Observer):
     ) -> None:
         self.module, self.forward, self.args, self.kwargs = module, forward, args, kwargs
         self.place = engine.tree.names.get(id(module), "")
+        self.derivative = forward if module is None else None
         modules = [] if module is None else [module]
         reach = reach_of(engine.tree, modules, [*args, *kwargs.values()], state)
         self.inputs = Inputs(reach, (args, tuple(kwargs.items())), leaves or {})

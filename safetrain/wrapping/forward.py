@@ -23,7 +23,7 @@ from safetrain.precision.plan import Plan
 from safetrain.runtime.tensors import floats_in, tensors_in, to_host
 from safetrain.wrapping.audit import audit, find_small_heads
 from safetrain.wrapping.boundary import Outputs
-from safetrain.wrapping.call import Call
+from safetrain.wrapping.call import NOT_REPEATABLE, Call, is_stuck_in_16_bits
 from safetrain.wrapping.cuts import Stage, cut
 from safetrain.wrapping.records import CallRecord, Range, ranges_of
 from safetrain.wrapping.reducer import Reducer
@@ -66,6 +66,7 @@ class Forward(Batch):
         self.observers += [OverflowFlags()] if record.returns_no_floats else []
         self.latest: ForwardPass | None = None
         self.learns, self._has_own_fault = call.module is not None, True
+        self.why_no_replay = NOT_REPEATABLE
 
     def state(self) -> Hashable:
         return self.snapshot.version, self._record.calls_since_backward > 1
@@ -99,6 +100,9 @@ class Forward(Batch):
     def counts(self, history: Any) -> bool:
         return self._steps.counts
 
+    def can_widen(self) -> bool:
+        return self.replays and not is_stuck_in_16_bits(self._call.derivative)
+
     def run(self, spec: PassSpec) -> PassResult:
         result = super().run(spec)
         is_forward = result.failure is Failure.FORWARD and self.replays
@@ -106,8 +110,7 @@ class Forward(Batch):
             result = self._with_non_finite_allowed(spec, result)
         if self.passes == 1 and self._steps.has_dropped and not result.ok:
             # A NaN that an earlier call has handed on is neither looked into nor counted again.
-            inputs = floats_in(list(self._call.inputs.leaves.values()))
-            self._has_own_fault = all(each.detach().isfinite().all() for each in inputs)
+            self._has_own_fault = _are_finite(self._call.inputs.leaves)
             self.replays &= self._has_own_fault
         return result
 
@@ -163,6 +166,8 @@ class Forward(Batch):
     def discard(self) -> bool:
         self.rewind()
         self._steps.drop()
+        if is_stuck_in_16_bits(self._call.derivative) and _are_finite(self._call.args):
+            self._steps.needs_fp32 = True
         return self._has_own_fault
 
     @contextlib.contextmanager
@@ -171,6 +176,10 @@ class Forward(Batch):
         with super().keeping(latest):
             yield
         self.latest, self._call.first_node = kept, first_node
+
+
+def _are_finite(tensors: Any) -> bool:
+    return all(each.detach().isfinite().all() for each in floats_in(tensors))
 
 
 def settled_forward(

@@ -289,6 +289,7 @@ class Gate:
             is_shared=latest.is_shared,
             is_reusable=not any(map(dispatch.is_foreign_function, graph.kinds)),
             changes_state=bool(outputs.changed),
+            derivative=call.derivative,
             stages=() if autograd.is_checkpointing() else latest.stages,
         )
 

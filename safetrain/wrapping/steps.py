@@ -24,6 +24,11 @@ from safetrain.runtime.tensors import floats_in
 from safetrain.wrapping import outside
 from safetrain.wrapping.records import CallRecord
 
+_STUCK = (
+    "a gradient with create_graph=True has overflowed, and its call cannot be replayed to find the "
+    "module"
+)
+
 
 class Steps:
     """We see no loop, so a step is a run of calls and then of backward passes."""
@@ -31,6 +36,9 @@ class Steps:
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
         self.has_dropped = False  # In this step.
+        self.needs_fp32 = (
+            False  # From the next, as this one's other graphs still need a loss scale.
+        )
         self.sums = WideSums()
         self.records: dict[str, CallRecord] = defaultdict(CallRecord)  # By place.
         self._has_differentiated, self._plan = False, guard.engine.plan
@@ -58,6 +66,9 @@ class Steps:
             self._counts = not guard.history.tally.total or guard.history.step % PERIOD == 0
             self._plan, self._has_differentiated, self.has_dropped = guard.engine.plan, False, False
             self.remove_hooks()
+            if self.needs_fp32 and guard.history.scales and guard.policy.on_overflow == "repair":
+                guard.use_fp32(_STUCK)
+            self.needs_fp32 = False
 
     def remove_hooks(self) -> None:
         while self._shields:

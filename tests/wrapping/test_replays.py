@@ -194,6 +194,51 @@ def test_a_second_derivative_needs_no_replay():
     assert relative_error(*found) < 0.01 and not guard_of(model).summary()["dropped_steps"]
 
 
+def _steep(x):
+    """Its gradient is a million times as large on the way."""
+    for factor in (1e-3, 1e-3, 1e3, 1e3):
+        x = x.detach() + (x - x.detach()) * factor
+    return x
+
+
+def _critic(fault):
+    torch.manual_seed(0)
+    first, norm = nn.utils.spectral_norm(nn.Linear(8, 8)), nn.BatchNorm1d(8)
+    return Net(
+        lambda m, x: m.last(fault(m, m.first(x)).tanh()),
+        first=first,
+        norm=norm,
+        last=nn.Linear(8, 8),
+    )
+
+
+def _penalise(model, x, *, weight=1.0, cotangent=1.0):
+    model.zero_grad()
+    (slope,) = torch.autograd.grad(cotangent * model(x).sum(), x, create_graph=True)
+    (weight * slope.square().mean()).backward()
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda m, x: _steep(x), lambda m, x: m.norm(x / 100)], ids=["first", "second"]
+)
+def test_a_penalty_that_overflows_and_cannot_be_replayed_costs_one_batch(fault):
+    model, twin, x = wrap(_critic(fault)), _critic(fault), torch.randn(16, 8, requires_grad=True)
+    for _ in range(3):
+        twin.load_state_dict(model.state_dict())
+        _penalise(model, x)
+        _penalise(twin, x)
+    assert relative_error(flat_gradient(model), flat_gradient(twin)) < 0.01
+    assert [each.kind for each in guard_of(model).events] == ["dropped", "fp32_model"]
+
+
+@pytest.mark.parametrize("source", ["weight", "cotangent"])
+def test_a_nan_from_outside_a_penalty_leaves_the_model_in_16_bits(source):
+    model, x = wrap(_critic(lambda m, x: x)), torch.randn(16, 8, requires_grad=True)
+    for value in (1.0, torch.nan, 1.0, 1.0):
+        _penalise(model, x, **{source: value})
+    assert "fp32_model" not in [each.kind for each in guard_of(model).events]
+
+
 def test_a_second_derivative_has_the_kernel_that_the_call_chose():
     layer, x, found = nn.TransformerEncoderLayer(8, 2, 16, 0.0), torch.randn(5, 3, 8), []
     for each in (copy.deepcopy(layer), wrap(layer)):

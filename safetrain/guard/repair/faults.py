@@ -36,7 +36,7 @@ def examine(batch: Batch, history: History, result: PassResult, tried: set[Verdi
         floor = history.policy.loss_scale.min
         if lower := batch.settled_scale(engine.plan, result.scale, floor):
             return Finding(Verdict.SCALE_TOO_HIGH, lower)
-    if not batch.replays:
+    if not batch.can_widen():
         if result.error is not None:
             return Finding(Verdict.ERROR)
         what = "gradient" if result.forward_ok else "loss"
