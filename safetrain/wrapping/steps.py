@@ -125,4 +125,4 @@ def _zero_in(backward: int | None, gradient: Tensor | None) -> Tensor | None:
 def _finite_or_zero(gradient: Tensor | None) -> Tensor | None:
     if gradient is None or outside.is_scaling() or gradients.stored(gradient).isfinite().all():
         return None
-    return torch.zeros_like(gradient)
+    return torch.zeros_like(gradient, requires_grad=gradient.requires_grad)

@@ -239,6 +239,15 @@ def test_a_nan_from_outside_a_penalty_leaves_the_model_in_16_bits(source):
     assert "fp32_model" not in [each.kind for each in guard_of(model).events]
 
 
+def test_a_penalty_on_the_weights_gradients_survives_a_bad_label():
+    model, x = wrap(nn.Linear(8, 8)), torch.randn(16, 8)
+    loss = (model(x) - torch.nan).square().mean()
+    slopes = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+    sum(each.square().sum() for each in slopes).backward()
+    assert guard_of(model).summary()["dropped_steps"] == 1
+    assert all(each.grad is None or not each.grad.any() for each in model.parameters())
+
+
 def test_a_second_derivative_has_the_kernel_that_the_call_chose():
     layer, x, found = nn.TransformerEncoderLayer(8, 2, 16, 0.0), torch.randn(5, 3, 8), []
     for each in (copy.deepcopy(layer), wrap(layer)):
