@@ -98,7 +98,7 @@ class Obstacles(Observer):
 
 @contextlib.contextmanager
 def _warning_of_waits() -> Iterator[None]:
-    level = cuda.get_sync_debug_mode() if torch.backends.cuda.is_built() else "default"
+    level = cuda.get_sync_debug_mode()
     try:
         with warnings.catch_warnings(action="ignore"):  # That the debug mode is a prototype.
             cuda.set_sync_debug_mode("warn")

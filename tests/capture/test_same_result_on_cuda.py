@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import safetrain
+from safetrain.compat import cuda_graphs
 from tests.capture.twins import Run, assert_same, batch, both, network, on_cuda, squared_error
 from tests.cases.device import waits
 
@@ -213,6 +214,7 @@ def test_a_tensor_in_an_attribute_is_part_of_the_batch(holding):
     assert run.precision.captured_batches == 3
 
 
+@pytest.mark.skipif(not cuda_graphs.MOVES_HELD_NODES, reason="this torch does not capture then")
 def test_a_graph_does_not_write_to_the_weights_of_an_earlier_loss():
     run = Run(squared_error, captured=True)
     with run.precision.autocast():

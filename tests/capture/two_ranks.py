@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import safetrain
+from safetrain.compat.cuda_graphs import MOVES_HELD_NODES
 from safetrain.recipes.world_model.trainer import DreamerTrainer
 from tests.capture.twins import Run, assert_same, batch, network, squared_error
 from tests.recipes.world_model.samples import TINY_AGENT
@@ -93,8 +94,9 @@ def toy_trainer(folder, cuda_graph):
 def main(folder):
     dist.init_process_group("gloo")
     precision = compare(surprises_on_one_rank)
-    assert precision.promoted and precision.captured_batches >= 10, precision.captured_batches
-    assert compare(accumulation).captured_batches >= 6
+    assert precision.promoted
+    counts = precision.captured_batches, compare(accumulation).captured_batches
+    assert counts[0] >= 10 and counts[1] >= 6 if MOVES_HELD_NODES else counts == (0, 0), counts
     compare(clipping_in_a_hook)
     for loss in (reads_on_one_rank, reduces):
         assert not compare(accumulation, loss).captured_batches

@@ -11,11 +11,11 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from safetrain import MixedPrecision
+from tests.cases.device import is_simulated
 from tests.guard.rigs import relative_error
 
 pytestmark = pytest.mark.skipif(
-    not (torch.version.cuda and torch.cuda.is_available())
-    or torch.cuda.get_device_capability() < (8, 0),
+    not torch.cuda.is_available() or is_simulated() or torch.cuda.get_device_capability() < (8, 0),
     reason="needs a real CUDA device with TF32",
 )
 LAYERS = {

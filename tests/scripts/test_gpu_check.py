@@ -10,12 +10,8 @@ import time
 from pathlib import Path
 
 import pytest
-import torch
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
-needs_the_cpu_build = pytest.mark.skipif(
-    torch.version.cuda is not None, reason="the simulated device is for torch's CPU build"
-)
 TOY_JOBS = """
 import os, pathlib, time
 
@@ -148,7 +144,6 @@ def simulated(folder, options):
     return json.loads((folder / "results.json").read_text())
 
 
-@needs_the_cpu_build
 @pytest.mark.slow
 def test_a_simulated_run_goes_on_after_a_device_assert_and_times_every_contender(tmp_path):
     cases = "(users_own_bad_label.*|tied_weights)/MixedPrecision|failed_capture|/policy"
@@ -166,7 +161,6 @@ def test_a_simulated_run_goes_on_after_a_device_assert_and_times_every_contender
         )
 
 
-@needs_the_cpu_build
 @pytest.mark.slow
 def test_a_simulated_recipe_runs_under_every_contender(tmp_path):
     amp, captured, eager, fp32 = simulated(tmp_path, "--cases recipes/edsr$")["recipes"]

@@ -1,6 +1,6 @@
-"""Gives the CPU build of torch two simulated CUDA devices. Import it before torch.
+"""Gives torch two simulated CUDA devices, in place of any real ones. Import it before torch.
 
-As a pytest plugin: ``pytest -p tests.simulated_cuda``. It needs g++, once, and builds on 2.13.
+As a pytest plugin: ``pytest -p tests.simulated_cuda``. It needs g++, once for each build of torch.
 The devices count launches, waits and bytes, run out of memory, assert, and replay graphs.
 Their kernels are the CPU's: there is no cuDNN, fused attention, Triton, NCCL or sparse tensor, and
 they say nothing about time. Launches are modelled, so compare counts and do not quote totals.

@@ -1,13 +1,16 @@
-// A "cuda" device for the CPU build of torch. Its tensors hold host memory and its kernels are the
-// CPU's, but the dispatcher, autocast and autograd's device threads all take their CUDA paths.
+// A "cuda" device with no GPU. Its tensors hold host memory and its kernels are the CPU's, but the
+// dispatcher, autocast and autograd's device threads all take their CUDA paths. A CUDA build's own
+// libraries are loaded first, so what is registered here takes their place.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/native/transformers/attention.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <torch/library.h>
 #include <atomic>
 #include <set>
@@ -244,13 +247,27 @@ struct CUDAHooks final : CUDAHooksInterface {
   Allocator* getPinnedMemoryAllocator() const override { return GetCPUAllocator(); }
   Allocator* getCUDADeviceAllocator() const override { return &allocator; }
 };
-REGISTER_CUDA_HOOKS(CUDAHooks);
+C10_REGISTER_CLASS_WITH_PRIORITY(CUDAHooksRegistry, CUDAHooks, REGISTRY_PREFERRED, CUDAHooks);
 }  // namespace at
 
 extern "C" int64_t sim_live() { return live; }
 
+// Leaves a CUDA build with no more than the CPU build has. The dispatcher has no public way to.
+extern "C" void sim_remove_real_kernels() {
+  auto& dispatcher = Dispatcher::singleton();
+  for (const auto& id : dispatcher.getAllOpNames()) {
+    if (id.name.rfind("aten::", 0)) continue;
+    auto& entry = dispatcher.findOp(id)->operatorDef_->op;
+    for (auto key : {DispatchKey::CUDA, DispatchKey::SparseCUDA, DispatchKey::SparseCsrCUDA})
+      if (entry.kernels_.erase(key)) entry.updateDispatchTableFull_(dispatcher);
+  }
+  std::atexit([] { Dispatcher::singleton().guard_->alive = false; });  // Or they are removed again.
+  at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(nullptr);
+  c10d::TimerRegistry()->Register(kCUDA, [](Device) { return nullptr; }, REGISTRY_PREFERRED);
+}
+
 extern "C" void sim_install() {
-  SetAllocator(kCUDA, &allocator);
+  SetAllocator(kCUDA, &allocator, 1);
   auto* library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::CUDA, __FILE__, __LINE__);
   const Names whole{"copy_", "convolution", "convolution_backward"};
   for (const auto& id : Dispatcher::singleton().getAllOpNames()) {

@@ -12,18 +12,22 @@ import sys
 from pathlib import Path
 
 TOTAL_MEMORY = 2**36
+_TORCH = Path(importlib.util.find_spec("torch").origin).parent
+_IS_A_CUDA_BUILD = (_TORCH / "lib/libtorch_cuda.so").exists()
 
 
 def _build():
-    torch = Path(importlib.util.find_spec("torch").origin).parent
     source = Path(__file__).with_name("device.cpp")
-    flags = ["-std=c++20", "-O2", "-w", "-shared", "-fPIC", f"-I{torch}/include"]
+    flags = ["-std=c++20", "-O2", "-w", "-fno-access-control", "-shared", "-fPIC"]
+    flags.append(f"-I{_TORCH}/include")
     recipe = source.read_text() + str(flags) + importlib.metadata.version("torch")
     built = source.parent / "__pycache__" / f"{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
     if not built.exists():
         built.parent.mkdir(exist_ok=True)
         partial = built.with_suffix(f".{os.getpid()}")  # Another process may be building it too.
-        links = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-ltorch_cpu", "-lc10"]
+        links = [f"-L{_TORCH}/lib", f"-Wl,-rpath,{_TORCH}/lib", "-ltorch_cpu", "-lc10"]
+        if _IS_A_CUDA_BUILD:
+            links += ["-Wl,--no-as-needed", "-ltorch_cuda"]
         subprocess.run(["g++", *flags, source, "-o", partial, *links], check=True)
         partial.replace(built)
     return built
@@ -32,6 +36,8 @@ def _build():
 if "torch" in sys.modules:
     raise ImportError("import tests.simulated_cuda before torch")
 _library = ctypes.CDLL(str(_build()))
+if _IS_A_CUDA_BUILD:
+    _library.sim_remove_real_kernels()
 _library.sim_install()
 live = _library.sim_live
 live.restype = ctypes.c_int64

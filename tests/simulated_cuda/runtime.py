@@ -33,6 +33,8 @@ def install():
     cuda.synchronize = lambda device=None: None
     cuda._get_device_properties = lambda index: PROPERTIES
     cuda.set_sync_debug_mode = _set_sync_debug_mode
+    cuda.get_sync_debug_mode = lambda: 0
+    torch._C._has_cudnn = False
 
     cuda.empty_cache = lambda: None
     cuda.memory_allocated = lambda device=None: library.live()
@@ -43,9 +45,17 @@ def install():
 
     torch.Tensor.__deepcopy__ = _copy_by_cloning
     torch.serialization.register_package(0, lambda storage: None, _load_storage)
-    torch.compiler.set_default_backend("aot_eager")  # Inductor needs Triton.
+    _compile_without_triton()
     # A device's thread frees the last backward pass late, and aborts if Python has ended by then.
     atexit.register(time.sleep, 0.2)
+
+
+def _compile_without_triton():
+    if hasattr(torch.compiler, "set_default_backend"):
+        torch.compiler.set_default_backend("aot_eager")
+    else:  # Before torch 2.13.
+        torch.compile.__kwdefaults__["backend"] = "aot_eager"
+        torch.compiler.get_default_backend = lambda: "aot_eager"
 
 
 def _exchange_device(index):
