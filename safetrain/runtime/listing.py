@@ -21,6 +21,7 @@ UNSET = object()
 _UNREAD = private.CONSTANT | {"forward"}  # A pass puts its own there.
 _MAPS = frozenset({dict, collections.OrderedDict, types.MappingProxyType})
 _PLAIN = _MAPS | {list, tuple, set, collections.deque}
+_SLOTS = types.MemberDescriptorType, types.GetSetDescriptorType
 
 
 class Variable:
@@ -29,22 +30,28 @@ class Variable:
     def __init__(self, owner: Any, name: str) -> None:
         self.owner, self.name = owner, name
         namespace = vars(owner) if isinstance(owner, type) else owner
+        is_named = type(owner) is dict or namespace is not owner
+        kind: type = type(owner)
+        self._slot = None if is_named else _slot(kind, name)
         self.get: Callable[[], Any] = (
             functools.partial(namespace.get, name, UNSET)
-            if type(owner) is dict or namespace is not owner
-            else functools.partial(_attribute, owner, name)
+            if is_named
+            else functools.partial(_read_slot, self._slot, owner)
         )
 
     def set(self, value: Any) -> None:
-        plain: Any = type if isinstance(self.owner, type) else object
-        if type(self.owner) is dict and value is UNSET:
+        if self._slot is not None and value is UNSET:
+            self._slot.__delete__(self.owner)
+        elif self._slot is not None:
+            self._slot.__set__(self.owner, value)
+        elif type(self.owner) is dict and value is UNSET:
             del self.owner[self.name]
         elif type(self.owner) is dict:
             self.owner[self.name] = value
         elif value is UNSET:
-            plain.__delattr__(self.owner, self.name)
+            type.__delattr__(self.owner, self.name)
         else:
-            plain.__setattr__(self.owner, self.name, value)
+            type.__setattr__(self.owner, self.name, value)
 
 
 class Attributes(dict[str, Any]):
@@ -144,8 +151,15 @@ def plain_type(container: Any) -> Any:
     return next(kind for kind in type(container).__mro__ if kind in _PLAIN)
 
 
-def _attribute(owner: Any, name: str) -> Any:
+@functools.lru_cache(maxsize=4096)
+def _slot(kind: type, name: str) -> Any:
+    """Past a property that hides it in a subclass, as one of ``Path`` does in Python 3.13."""
+    found = (vars(base).get(name) for base in kind.__mro__)
+    return next(each for each in found if isinstance(each, _SLOTS))
+
+
+def _read_slot(slot: Any, owner: Any) -> Any:
     try:
-        return getattr(owner, name, UNSET)
-    except ValueError:  # A cell that has not been assigned yet.
+        return slot.__get__(owner)
+    except (AttributeError, ValueError):  # A slot or a cell that has not been assigned yet.
         return UNSET

@@ -1,8 +1,8 @@
 """The one way in which changes are noticed, against plain copies of everything."""
 
 import collections
+import dataclasses
 import random
-import types
 
 import numpy as np
 import pytest
@@ -44,7 +44,8 @@ def described(target):
 def test_every_edit_is_found_and_can_be_undone(seed):
     rng = random.Random(seed)
     containers = [rng.choice(KINDS)() for _ in range(8)]
-    owners = {"v": 0}, types.SimpleNamespace(v=0), type("Settings", (), {"v": 0})
+    slotted = dataclasses.make_dataclass("Slotted", ["v"], slots=True)(0)
+    owners = {"v": 0}, slotted, type("Settings", (), {"v": 0})
     variables = [Variable(each, "v") for each in owners]
     modules = [vars(nn.Module()) for _ in range(3)]
     targets = [*containers, *variables, *modules]

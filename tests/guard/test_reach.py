@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import math
+import pathlib
 import random
 import types
 
@@ -21,6 +22,16 @@ from tests.guard.rigs import BEYOND_HALF
 @dataclasses.dataclass(slots=True)
 class Slotted:
     count: int = 0
+
+
+class Hidden(Slotted):
+    """A property hides the slot, and makes a new object each time that it is read."""
+
+    __slots__ = ()
+    count = property(lambda self: [Slotted.count.__get__(self)])
+
+    def __init__(self, count=0):
+        Slotted.count.__set__(self, count)
 
 
 def bump(holder):
@@ -62,6 +73,8 @@ KINDS = {
         lambda b: b[7][0],
     ),
     "slots": (Slotted, bump, lambda o: o.count),
+    "hidden slot": (Hidden, lambda o: o.__init__(o.count[0] + 1), lambda o: o.count),
+    "path": (lambda: pathlib.Path("runs", "a"), str, str),
 }
 
 
