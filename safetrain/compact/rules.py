@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safetrain import emulation
+from safetrain.compact import traced
 from safetrain.compact.assignments import copy_into, set_data, set_gradient
 from safetrain.compact.masters import untouched
 from safetrain.compact.operators import (
@@ -69,7 +70,7 @@ def rule_for(func: Function) -> Rule:
         return _PROPERTIES.get((described, name), untouched)
     if func in emulation.MATMULS:
         return like_other_operands
-    if name.startswith("is_"):
+    if name.startswith("is_") or traced.is_operator(func):
         return untouched
     return one_by_one if name.startswith("_foreach_") else _BY_NAME.get(name, on_masters)
 

@@ -17,6 +17,12 @@ def master(high: Tensor) -> Tensor:
     return wide
 
 
+def is_operator(function: Any) -> bool:
+    """In torch 2.11, a graph's calls reach a subclass again when the graph runs."""
+    packet = getattr(function, "overloadpacket", function)
+    return packet is getattr(torch.ops.safetrain, "master", None)
+
+
 @functools.cache
 def install() -> None:
     operator = torch.library.custom_op("safetrain::master", _joined, mutates_args=())
