@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from safetrain.compact import bits, exporting, gradients, optimizers, pending, traced
 from safetrain.compact.masters import is_compact, is_rounded
 from safetrain.compact.tensors import COMPACT, ORDINARY, CompactParameter, CopiedTensor
-from safetrain.compat import modes
+from safetrain.compat import collectives, modes
 from safetrain.compat.modules import own_parameters
 from safetrain.compat.replicas import rebuild_reducers
 from safetrain.errors import ConfigError
@@ -64,6 +64,7 @@ def _compact_copy(parameter: nn.Parameter, memo: dict[int, Any]) -> Tensor:
 
 @functools.cache
 def _install() -> None:
+    collectives.reveal()
     optimizers.install()
     traced.install()
     exporting.install()

@@ -11,6 +11,7 @@ from safetrain.compat.lookup import require
 
 Function = Callable[..., Any]
 _FEATURE = "activation checkpointing"
+_GENERATOR = "_checkpoint_without_reentrant_generator"
 
 
 def intercept(
@@ -22,7 +23,9 @@ def intercept(
     first run of one of those, ``ended`` is given the number of its first autograd node.
     """
     module: Any = torch.utils.checkpoint
-    begin = require(f"{module.__name__}._checkpoint_without_reentrant_generator", _FEATURE)
+    # torch 2.14 still has the older name, but no longer calls it.
+    name = f"{_GENERATOR}_impl" if hasattr(module, f"{_GENERATOR}_impl") else _GENERATOR
+    begin = require(f"{module.__name__}.{name}", _FEATURE)
     reentrant = module.CheckpointFunction.apply
 
     @functools.wraps(begin)
@@ -38,5 +41,5 @@ def intercept(
             return module.checkpoint(function, *args, **options)
         return reentrant(carry(function, is_reentrant=True), preserve_rng_state, *args)
 
-    module._checkpoint_without_reentrant_generator = begin_carried
+    setattr(module, name, begin_carried)
     module.CheckpointFunction.apply = staticmethod(apply)

@@ -57,6 +57,21 @@ def holds_gradients_back(module: Any) -> bool:
 
 def reset_fsdp(module: Any) -> None:
     """Reshard a ``fully_shard`` module, and forget a forward pass that it was waiting to finish."""
-    if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
+    state = module._get_fsdp_state()
+    if state._is_root is not None and not hasattr(module, "reset_iter_state"):
+        _forget_forward(state, groups_of(module))
+    elif state._is_root:
         module.reset_iter_state()
     module.reshard()
+
+
+def _forget_forward(state: Any, groups: list[Any]) -> None:
+    """What ``reset_iter_state`` does for one module that has run. torch 2.11 does not have it."""
+    state._comm_ctx.post_forward_order.clear()
+    state._modules_to_run_forward.clear()
+    state._state_ctx.iter_forward_root = None  # Or the next gather would not wait for the device.
+    state._state_ctx.post_backward_final_callback_queued = False
+    for each in (state, *groups):
+        each._training_state = type(each._training_state).IDLE
+    for group in groups:
+        group.finalize_backward()  # It waits for a prefetch, and drops that.

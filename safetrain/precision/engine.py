@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from safetrain.compat import tf32
+from safetrain.compat import collectives, tf32
 from safetrain.precision import compiled, distributions, hooks, plan, rules
 from safetrain.precision.mode import PrecisionMode, Setup, active_mode, thread, without
 from safetrain.precision.native import DEVICES
@@ -40,6 +40,7 @@ class Engine:
     ) -> None:
         self.policy, self.optimizers, self.wording = policy, optimizers, wording
         self.mixed = policy.dtype != "fp32"
+        collectives.reveal()
         self.tree = ModelTree(modules)
         plan.require_matches(self.tree, policy.fp32_modules, wording.key("fp32_modules"))
         self.scopes = Scopes(self.tree)

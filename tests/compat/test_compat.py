@@ -6,13 +6,15 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import all_reduce, all_to_all, broadcast, gather, irecv, isend, recv, send
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.overrides import BaseTorchFunctionMode
 
-from safetrain import compat
+from safetrain import MixedPrecision, compat
 from safetrain.compat import (
     autograd,
+    collectives,
     compiler,
     distributed,
     distributions,
@@ -99,6 +101,21 @@ def test_a_mode_sees_inside_an_opened_function_and_nothing_that_is_hidden():
             loss.neg()
         modes.opened(torch.autograd.backward)(loss)
     assert torch.ones_like in seen and not {torch.autograd.backward, torch.Tensor.neg} & set(seen)
+
+
+def test_a_mode_sees_every_collective_with_its_target_first():
+    class Instead(BaseTorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func, args[0]
+
+    collectives.reveal()
+    x, others = torch.ones(1), [torch.ones(1)]
+    with Instead():
+        for each in (all_reduce, broadcast, gather, dist.reduce, send, recv, isend, irecv):
+            assert each(tensor=x) == (each, x)
+        assert dist.scatter(x, others) == (dist.scatter, x)
+        assert dist.reduce_scatter(x, others) == (dist.reduce_scatter, x)
+        assert all_to_all(others, [x]) == (all_to_all, others)
 
 
 def test_schemas_tell_pure_operators_from_views_writes_and_questions():
@@ -196,6 +213,22 @@ def test_a_checkpoint_is_told_from_other_hooks_on_saved_tensors():
     assert seen == [True, False]
 
 
+def test_a_checkpoint_is_recomputed_in_the_scope_of_its_first_run(capsys):
+    class Inner(torch.nn.Linear):
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(self.noted, x, use_reentrant=False)
+
+        def noted(self, x):
+            y = super().forward(x) @ x.T
+            print(y.dtype)  # A replay would take back an entry in a list.
+            return y.square()
+
+    model = torch.nn.Sequential(Inner(4, 4))
+    precision = MixedPrecision(model, fp32_modules=["0"], audit_every=0, dtype="bf16")
+    precision.backward(lambda: model(torch.ones(2, 4)).sum())
+    assert capsys.readouterr().out.split() == ["torch.float32"] * 2
+
+
 def test_schemas_name_the_arguments_that_are_written():
     assert operators.written_arguments(torch.ops.aten.add_.Tensor) == {0, "self"}
     assert operators.written_arguments(torch.ops.aten.add.out) == {"out"}
@@ -254,6 +287,34 @@ def test_the_private_state_of_sharded_and_replicated_modules():
         model.module.register_forward_hook(lambda *_: seen.append(distributed.running_ddp()))
         model(torch.ones(2))
         assert seen == [model] and distributed.running_ddp() is None
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_fsdp_forgets_a_forward_pass_that_is_replayed(raises):
+    def refuse_nan(module, args):
+        if raises and not args[0].isfinite().all():
+            raise ValueError("the input contains NaN")
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        torch.manual_seed(0)
+        layers = torch.nn.Linear(4, 4), torch.nn.LayerNorm(4), torch.nn.Linear(4, 1)
+        model, x, seen = torch.nn.Sequential(*layers), 1e6 * torch.randn(2, 4), set()
+        (expected,) = torch.autograd.grad(model(x).sum(), layers[0].weight)
+        mesh, policy = init_device_mesh("cpu", (1,)), MixedPrecisionPolicy(torch.float16)
+        for unit in (layers[2], model):
+            fully_shard(unit, mesh=mesh, mp_policy=policy)
+        layers[0].register_forward_pre_hook(lambda first, _: seen.add(first.weight.dtype))
+        layers[2].register_forward_pre_hook(refuse_nan)
+        precision = MixedPrecision(model, audit_every=0)
+        for batch in (x / 1e6, x):
+            model.zero_grad()
+            seen.clear()
+            precision.backward(lambda: model(batch).sum())
+        assert precision.promoted == ["0"] and seen == {torch.float32}  # In the pass that is kept.
+        assert (layers[0].weight.grad.full_tensor() - expected).norm() < 0.01 * expected.norm()
     finally:
         dist.destroy_process_group()
 
