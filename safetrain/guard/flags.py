@@ -37,6 +37,9 @@ OVERWRITING = {"setitem", "copy_", "index_copy_", "fill_", "zero_"}  # Safe to r
 class OverflowFlags(Observer):
     """Leaves a flag for each 16-bit result, so that one read tells whether any has overflowed."""
 
+    def on_start(self) -> None:
+        self._has_masks = False  # Whether the code has itself written -inf.
+
     def call(
         self, mode: PrecisionMode, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs
     ) -> Any:
@@ -44,9 +47,12 @@ class OverflowFlags(Observer):
             sizes = (each.detach().abs().amax() for each in floats_in(args[:2]))
             mode.signals.overflow_flags.extend(size.to(mode.dtype) for size in sizes)
         if mode.trusted is not None:  # The call's outputs show any overflow that is not hidden.
+            values = *args, *kwargs.values()
+            self._has_masks |= any(type(each) is float and each == -math.inf for each in values)
             if flag := hiding.flag_for(func, args):
-                operands = (each for each in (*args, *kwargs.values()) if can_signal(mode, each))
-                mode.signals.overflow_flags += [flag(each.detach()) for each in operands]
+                for each in (each.detach() for each in values if can_signal(mode, each)):
+                    is_masked = self._has_masks and each.dtype not in HALF
+                    mode.signals.overflow_flags.append(each.amax() if is_masked else flag(each))
             return proceed(func, args, kwargs)
         name = operator_name(func)
         result = proceed(func, args, kwargs)

@@ -408,6 +408,18 @@ def test_an_evaluation_finds_an_overflow_that_its_code_hides(name, door, device)
     assert run.guard.promoted and relative_error(found, expected) < 0.01
 
 
+def test_a_decay_that_is_masked_with_infinity_is_not_replayed(door, device):
+    calls = Modes()
+
+    def forward(m, x):
+        sums = calls.note(m.first(x)).float().cumsum(-1)
+        return m.last(sums.masked_fill(x > 0.5, -torch.inf).exp()).tanh()
+
+    run = Run(door, device, forward, audit_every=0)
+    run.evaluate(steps=12)
+    assert len(calls.seen) == 12
+
+
 def test_code_that_branches_on_a_value_keeps_the_table_without_gradients(door, device):
     def forward(m, x):
         hidden = m.first(x)
