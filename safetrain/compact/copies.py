@@ -31,9 +31,13 @@ def adopt_copies(weights: Collection[Tensor]) -> None:
 
     A copy takes no more memory until it is edited, and its own model computes as before.
     """
-    _trained.update(dict.fromkeys(weights))
+    note_trained(weights)
     _searched.clear()
     _adopt(weights)
+
+
+def note_trained(weights: Collection[Tensor]) -> None:
+    _trained.update(dict.fromkeys(weights))
 
 
 def adopt_later_ones(operands: list[Tensor]) -> None:
@@ -44,8 +48,10 @@ def adopt_later_ones(operands: list[Tensor]) -> None:
 
 
 def convert(copy: Tensor) -> None:
+    """From now on it keeps low bits, beginning with any that wait for it. Subclasses are off."""
     traced.install()
     _adopted[copy], copy.__class__ = copy.dtype, CLASSES[type(copy)]
+    pending.claim(copy)
 
 
 def was_widened(weight: Tensor) -> bool:
@@ -62,7 +68,6 @@ def _adopt(weights: Collection[Tensor]) -> set[int]:
         found = [each for each in find(weights) if not is_rounded(each)]
         for each in found:
             convert(each)
-            pending.claim(each)
         return set(map(autograd.storage_id, found))
 
 

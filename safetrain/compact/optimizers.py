@@ -260,7 +260,8 @@ def load_state_dict(method: Function, optimizer: Optimizer, state_dict: dict[str
         for key, weight in _by_key(optimizer, state_dict):
             if key in saved and type(weight) in ORDINARY:
                 _load_low_bits(weight, saved[key])
-            state = state_dict.get("state", {}).get(key, {}) if is_plain_half(weight) else {}
+            is_rounding = weight.dtype in HALF and type(weight) is not CompactParameter
+            state = state_dict.get("state", {}).get(key, {}) if is_rounding else {}
             for name, value in state.items():
                 if type(value) is Tensor and value.dtype is torch.float32 and name != "step":
                     unrounded[id(weight), name] = value.cpu()

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from safetrain.compact import bits, callers, optimizers, pending
-from safetrain.compact.masters import is_compact
+from safetrain.compact import bits, callers, copies, optimizers, pending
+from safetrain.compact.masters import is_compact, is_plain_half
 from safetrain.compact.tensors import CopiedTensor
 from safetrain.compat import modes, subclasses
 from safetrain.compat.modules import own_parameters
@@ -47,10 +47,25 @@ def _install() -> None:
 
     @functools.wraps(load)
     def load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-        _widen(each for group in optimizer.param_groups for each in group["params"])
+        weights = [each for group in optimizer.param_groups for each in group["params"]]
+        _widen(weights)
         optimizers.load_state_dict(load, optimizer, state_dict)
+        halves = [each for each in weights if each.requires_grad and is_plain_half(each)]
+        # accelerate loads a new optimizer's state too, to move it.
+        if expects_models.is_set() and (optimizer.state or any(map(pending.is_awaited, halves))):
+            _resume(halves)
 
     setattr(Optimizer, "load_state_dict", load_state_dict)  # noqa: B010
+
+
+def _resume(weights: list[Tensor]) -> None:
+    """A script may copy or swap the weights that it resumes before it first calls their model."""
+    if weights:
+        with modes.without_torch_function():
+            for each in weights:
+                copies.convert(each)
+        copies.note_trained(weights)
+        copies.adopt_later_ones([])
 
 
 @contextlib.contextmanager
@@ -60,8 +75,11 @@ def _loading(module: nn.Module, state_dict: dict[str, Any], prefix: str) -> Iter
         return ((x, state_dict[key]) for key, x in named if x is not None and key in state_dict)
 
     _widen(weight for weight, saved in pairs() if getattr(saved, "dtype", None) is torch.float32)
+    was_half = any(weight.dtype in HALF and weight.requires_grad for weight, _ in pairs())
     yield
     with modes.without_torch_function():
+        if was_half and expects_models.is_set():  # `assign=True` may have brought its masters.
+            copies.note_trained([x for x, _ in pairs() if x.dtype is torch.float32])
         for weight, saved in pairs():
             if type(weight) is nn.Parameter and _are_alike(weight, saved):
                 _keep_the_rest(weight, saved)

@@ -45,7 +45,8 @@ def compare(job: Job, report: Path | None) -> int:
         print(*_output(root / _FOLDERS[FP32])[-_SHOWN_LINES:], sep="\n", file=sys.stderr)
     else:
         blocks = reference["autocast_dtype"]
-        dtype = dtype_name(blocks or job.fields.get("dtype") or reference["cast_to"] or "fp16")
+        stored = "bf16" if job.fields.get("weights") == "compact" else reference["cast_to"]
+        dtype = dtype_name(blocks or job.fields.get("dtype") or stored or "fp16")
         job = dataclasses.replace(job, amp_dtype=dtype, has_blocks=blocks is not None)
         runs += [_run(job, name, root, reference) for name in (CONTROL, AMP)]
         if table.may_be_warm_up(*runs):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from safetrain.compact.copies import was_widened
 from safetrain.compact.exporting import has_masters, widened
 from safetrain.compat import autograd, compiler, modes
 from safetrain.guard.events import EventLog
@@ -76,7 +77,9 @@ class ScriptModel:
         self.wording = Wording(name, "option")
         self.is_superseded = False  # Whether another model has spoken for its weights since.
         # Whoever has cast a model to 16 bits has chosen too.
-        self._is_forced = is_forced or any(each.dtype in HALF for each in root.parameters())
+        self._is_forced = is_forced or any(
+            x.dtype in HALF or was_widened(x) for x in root.parameters()
+        )
         self.findings: Findings | None = None  # Once it is wrapped.
         self._history: Callable[[], History | None] = lambda: None
         self.has_own_blocks = False  # Whether its `forward` opens a 16-bit autocast block.

@@ -43,7 +43,8 @@ def resumed_before_wrap(first, dtype, weights, make=None, order=1, saved=from_a_
     for name in ["model", "optimizer"][::order]:
         keep = saved if name == "model" else from_a_file
         getattr(second, name).load_state_dict(keep(getattr(first, name).state_dict()))
-    assert second.model[0].weight.dtype is dtype and type(second.model[0].weight) is nn.Parameter
+    assert second.model[0].weight.dtype is dtype
+    assert type(second.model[0].weight) is nn.Parameter or resuming.expects_models.is_set()
     for each in second.model.parameters():
         each.data = each.data.clone()  # As a move to another device does.
     safetrain.wrap(second.model, weights=weights, audit_every=0)
@@ -90,6 +91,27 @@ def test_a_script_resumes_before_its_first_call(dtype, monkeypatch, caplog):
     found = [masters(run.train([2]).model) for run in (first, second)]
     torch.testing.assert_close(*found, rtol=0, atol=0 if dtype is torch.bfloat16 else 1e-7)
     assert "rounded" not in caplog.text
+
+
+@pytest.mark.parametrize("weights", ["fp32", "compact"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_script_may_swap_its_resumed_weights_before_the_first_call(weights, order, monkeypatch):
+    """Lightning's weight averaging does so to validate."""
+    monkeypatch.setattr(resuming.expects_models, "is_set", lambda: True)
+    monkeypatch.setattr("safetrain.compact.copies._searched", set())
+    first = Run("wrap", network().bfloat16(), weights=weights).train(range(1))
+    saved = from_a_file(first.model.state_dict())
+    first.train([1])
+    second, average = Run(None, network(1).bfloat16()), network(1).bfloat16()
+    average.load_state_dict(saved)
+    for name in ["model", "optimizer"][::order]:
+        getattr(second, name).load_state_dict(from_a_file(getattr(first, name).state_dict()))
+    for mean, weight in [*zip(average.parameters(), second.model.parameters(), strict=True)] * 2:
+        kept = mean.data.clone()
+        mean.data.copy_(weight.data)
+        weight.data.copy_(kept)
+    safetrain.wrap(second.model, weights=weights, audit_every=0)
+    assert torch.equal(*(masters(run.train([2]).model) for run in (first, second)))
 
 
 @pytest.mark.parametrize("weights", ["fp32", "compact"])

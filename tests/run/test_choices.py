@@ -40,6 +40,7 @@ def test_only_calls_that_gain_are_in_16_bits(choices):
         "checkpoint_inside": [32, 16],
         "checkpoint_switched_off": [32, 32, 32],
         "partly_widened": True,
+        "assigned_masters": True,
         "freed": True,
     }
 

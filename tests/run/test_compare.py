@@ -55,6 +55,20 @@ def test_a_contender_that_crashes_is_a_row(tmp_path):
     assert row.endswith("crashed: ValueError: <b>NaN</b>") and "torch.amp crashes" in verdict
 
 
+@pytest.mark.slow
+def test_compact_weights_are_compared_with_torch_amp_in_bf16(tmp_path):
+    (tmp_path / "loud.py").write_text(
+        "import torch\n"
+        "model = torch.nn.Linear(2, 2)\n"
+        "while True:\n"
+        "    model(torch.full((1, 2), 1e6)).sum().backward()\n"
+    )
+    options = "--compare", "4", "--weights", "compact", "--report", "found.json"
+    python(*RUN, *options, "loud.py", cwd=tmp_path)
+    runs = json.loads((tmp_path / "found.json").read_text())["runs"]
+    assert [each["skipped_steps"] for each in runs] == [0] * 4  # fp16 would skip them all.
+
+
 def test_a_script_that_fails_in_fp32_runs_once(tmp_path):
     (tmp_path / "bug.py").write_text("1 / 0")
     run, verdict, runs = compare(tmp_path, "bug.py", status=1)

@@ -110,6 +110,11 @@ with torch.autocast("cpu", enabled=False):
     expected = nn.functional.linear(x.float(), narrow.layer.weight.float(), narrow.layer.bias)
     seen["partly_widened"] = torch.equal(narrow(x), expected.tanh())
 
+resumed = Net().bfloat16()
+resumed.load_state_dict(Net().state_dict(), assign=True)  # As a run of a bf16 model has saved it.
+resumed(x).sum().backward()
+seen["assigned_masters"] = resumed.layer.weight.grad is not None
+
 agent = nn.ModuleDict({"critic": Net()})
 series(agent.critic, SMALL)
 
