@@ -47,10 +47,10 @@ class OverflowFlags(Observer):
             sizes = (each.detach().abs().amax() for each in floats_in(args[:2]))
             mode.signals.overflow_flags.extend(size.to(mode.dtype) for size in sizes)
         if mode.trusted is not None:  # The call's outputs show any overflow that is not hidden.
-            values = *args, *kwargs.values()
-            self._has_masks |= any(type(each) is float and each == -math.inf for each in values)
+            given = *args, *kwargs.values()
+            self._has_masks |= any(type(each) is float and each == -math.inf for each in given)
             if flag := hiding.flag_for(func, args):
-                for each in (each.detach() for each in values if can_signal(mode, each)):
+                for each in (each.detach() for each in given if can_signal(mode, each)):
                     is_masked = self._has_masks and each.dtype not in HALF
                     mode.signals.overflow_flags.append(each.amax() if is_masked else flag(each))
             return proceed(func, args, kwargs)

@@ -20,6 +20,7 @@ from safetrain.guard.state.contents import items_of, refill, values_in
 from safetrain.guard.state.reach import Reach, is_leaf
 from safetrain.guard.state.snapshot import Snapshot
 from safetrain.precision.mode import Observer, active_mode
+from safetrain.runtime.listing import Attributes
 from safetrain.runtime.tensors import is_dense_float, map_tuples, tensors_in, widen
 
 Convert = Callable[[Tensor], Tensor]
@@ -107,7 +108,9 @@ class Outputs:
 
     def __init__(self, value: Any, snapshot: Snapshot, aliases: Sequence[Tensor] = ()) -> None:
         self._box, self.aliases = [value], aliases
-        self.changed = [(each, set(map(id, values_in(old)))) for each, old in snapshot.changed()]
+        changes = snapshot.changed()
+        self.changed = [(each, set(map(id, values_in(old)))) for each, old in changes]
+        self.sets_only_attributes = all(isinstance(old, Attributes) for _, old in changes)
         self._places: list[tuple[Any, Collection[int]]] = [(self._box, ()), *self.changed]
         # Older tensors that an edit in place has made part of the pass's graph.
         older = snapshot.reach.leaves

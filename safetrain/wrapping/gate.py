@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import math
 import weakref
@@ -274,9 +275,10 @@ class Gate:
         if call.inputs.leaves:  # They come first.
             order = {id(leaf): index for index, leaf in enumerate(call.inputs.leaves.values())}
             leaves = sorted(leaves, key=lambda each: order.get(id(each), len(order)))
-        # A replay would not find the state that such a call did, and would keep it alive.
         self._is_held = bool(outputs.edited or (outputs.changed and outputs.with_graphs()))
-        replays = self._steps.records[name].replays and not self._is_held
+        replays = self._steps.records[name].replays and not outputs.edited
+        if self._is_held:  # A replay must not keep alive what holds it: an argument, or the module.
+            replays = replays and outputs.sets_only_attributes and inspect.ismethod(call.forward)
         if not (latest.is_shared or compiler.is_compiled_node(graph.nodes[-1])):
             # The deepest node lies behind nearly anything that could slip out.
             graph.nodes[-1].register_prehook(boundary.refuse_if_unguarded)
@@ -285,7 +287,9 @@ class Gate:
             roots_of(outputs.roots),
             leaves,
             Graph([], custom_nodes(graph), graph.kinds),
-            Replay(call, latest.plan, latest.repeat) if replays else None,
+            Replay(call, latest.plan, latest.repeat, leaves, weakly=self._is_held)
+            if replays
+            else None,
             is_shared=latest.is_shared,
             is_reusable=not any(map(dispatch.is_foreign_function, graph.kinds)),
             changes_state=bool(outputs.changed),

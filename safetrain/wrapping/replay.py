@@ -1,13 +1,14 @@
 """Makes a call again in backward, and tells whether that has given the same outputs.
 
-The caller may have changed anything since, and nothing of that is undone: a replay runs in the
-present state, with only the call's random numbers. So its outputs have to prove it.
+The caller may have changed anything since, and all of that is there again afterwards. A replay
+gets only the call's random numbers and small buffers back, so its outputs have to prove it.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -75,18 +76,35 @@ class Repeat(NamedTuple):
 
 
 class Replay:
-    """``first`` is what the call has given, in the dtypes of ``plan``."""
+    """``first`` is what the call has given, in the dtypes of ``plan``, from ``leaves``.
 
-    def __init__(self, call: Call, plan: Plan, first: Repeat) -> None:
-        self._call = call.module, call.forward, call.args, call.kwargs
-        self._leaves, self._originals = call.inputs.leaves, call.inputs.originals
+    If the model holds the call's graph, as ``weight_norm`` makes it do, this has to hold it
+    ``weakly``. It keeps no earlier call's tensor that the call has not used.
+    """
+
+    def __init__(
+        self, call: Call, plan: Plan, first: Repeat, leaves: Sequence[Tensor], *, weakly: bool
+    ) -> None:
+        self._module, forward = (
+            None if call.module is None else weakref.ref(call.module),
+            call.forward,
+        )
+        self._forward: Callable[[], Any] = (
+            weakref.WeakMethod(forward) if weakly else lambda: forward
+        )
+        self._arguments = call.args, call.kwargs
+        used = set(map(id, leaves)) if call.inputs.leaves else ()
+        self._leaves = {key: x for key, x in call.inputs.leaves.items() if id(x) in used}
+        self._originals = {key: x for key, x in call.inputs.originals.items() if key in used}
         self._random, self.plan, self._first = call.snapshot.random, plan, first
+        self._buffers = call.snapshot.buffers.small_ones()
         inputs = tensors_in((call.args, call.kwargs))
         self._versions = [(each, autograd.version(each)) for each in inputs]
 
     def has_its_inputs(self) -> bool:
-        """False if one has been edited in a way that leaves a trace."""
-        return all(autograd.version(each) == version for each, version in self._versions)
+        """False if one has been edited in a way that leaves a trace, or the module is gone."""
+        are_unedited = all(autograd.version(each) == version for each, version in self._versions)
+        return are_unedited and self._forward() is not None
 
     @contextlib.contextmanager
     def call(self, engine: Engine, *, is_cut: bool = True) -> Iterator[Call]:
@@ -95,7 +113,9 @@ class Replay:
         Its graph ends in the first call's leaves if it ``is_cut``, and else joins the caller's.
         """
         leaves = self._leaves if is_cut else {id(x): x for x in self._originals.values()}
-        with dispatch.sparing_cuda_graphs(), Call(engine, *self._call, leaves) as call:
+        module = None if self._module is None else self._module()
+        call = Call(engine, module, self._forward(), *self._arguments, leaves)
+        with dispatch.sparing_cuda_graphs(), call:
             try:
                 yield call
             finally:
@@ -103,6 +123,7 @@ class Replay:
 
     def run(self, call: Call, engine: Engine, mode: PrecisionMode) -> tuple[Any, list[Tensor]]:
         random_streams.restore(self._random, engine.device)
+        call.snapshot.buffers.lend(self._buffers)
         return call.run(mode)
 
     def is_repeated_by(self, repeat: Repeat, *, exactly: bool = True) -> bool:

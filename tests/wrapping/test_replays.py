@@ -69,13 +69,25 @@ def test_a_replay_has_the_calls_random_numbers_and_leaves_the_callers_state():
     assert [each.kind for each in guard_of(model).events] == ["rescaled"]
 
 
+def test_a_replay_reads_the_calls_small_buffers_and_leaves_the_callers():
+    model = Net(lambda m, x: m.net(x) * m.gains.add_(1).clone(), net=net(64))
+    model.register_buffer("gains", torch.ones(64))
+    (model, twin), x = settled(model), batch()
+    for each in (model, twin):
+        loss = one_element(each(x))
+        each.gains.mul_(-1)
+        loss.backward()
+    assert_same_gradient(model, twin)
+    assert torch.equal(model.gains, twin.gains) and not guard_of(model).summary()["dropped_steps"]
+
+
 def reverse_through_numpy(model, x):
     x.numpy()[:] = x.numpy()[::-1].copy()
 
 
 CHANGES = {
     "an input, with no trace": reverse_through_numpy,
-    "one number of a buffer": lambda model, x: model.gains.data[-1:, -1:].add_(0.5),
+    "one number of a tensor": lambda model, x: model.gains.data[-1:, -1:].add_(0.5),
     "an attribute": lambda model, x: setattr(model, "shift", 0.01),
     "an attribute, so that a replay raises": lambda model, x: delattr(model, "shift"),
     "the graph alone": lambda model, x: model.net[0].register_forward_hook(
@@ -88,7 +100,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_batch_is_dropped_if_its_replay_meets_a_change_and_the_next_is_not(change):
     model = Net(lambda m, x: m.net(x * 1) * m.gains.clone()[:1] + m.shift, net=net(64), shift=0.0)
-    model.register_buffer("gains", torch.ones(1, 64))
+    model.gains = torch.ones(1, 64)
     (model, twin), x = settled(model), batch()
     loss = one_element(model(x))
     CHANGES[change](model, x)
@@ -160,10 +172,10 @@ def test_a_fault_that_begins_in_backward_between_audits_is_cured(keeps_a_graph):
     def forward(m, x):
         hidden = m.first(x)
         y = m.last(hidden + (hidden - hidden.detach()) * m.gain * m.gain * m.gain)
-        m.kept = y if keeps_a_graph else None
+        m.kept[:] = [y] if keeps_a_graph else []
         return y
 
-    model = Net(forward, first=nn.Linear(4, 8), last=net(), gain=1.0, kept=None)
+    model = Net(forward, first=nn.Linear(4, 8), last=net(), gain=1.0, kept=[])
     model.last[0] = nn.Linear(8, 8)
     twin, x = copy.deepcopy(model), batch()
     wrap(model)
@@ -201,15 +213,14 @@ def _steep(x):
     return x
 
 
-def _critic(fault):
+def _critic(fault, normalised=nn.utils.spectral_norm, *, repeats=True):
+    def forward(m, x):
+        m.calls += not repeats
+        return m.last(fault(m, m.first(x)).tanh()) + m.calls
+
     torch.manual_seed(0)
-    first, norm = nn.utils.spectral_norm(nn.Linear(8, 8)), nn.BatchNorm1d(8)
-    return Net(
-        lambda m, x: m.last(fault(m, m.first(x)).tanh()),
-        first=first,
-        norm=norm,
-        last=nn.Linear(8, 8),
-    )
+    layers = {"first": normalised(nn.Linear(8, 8)), "last": nn.Linear(8, 8)}
+    return Net(forward, norm=nn.BatchNorm1d(8), calls=0, **layers)
 
 
 def _penalise(model, x, *, weight=1.0, cotangent=1.0):
@@ -218,22 +229,48 @@ def _penalise(model, x, *, weight=1.0, cotangent=1.0):
     (weight * slope.square().mean()).backward()
 
 
-@pytest.mark.parametrize(
-    "fault", [lambda m, x: _steep(x), lambda m, x: m.norm(x / 100)], ids=["first", "second"]
-)
-def test_a_penalty_that_overflows_and_cannot_be_replayed_costs_one_batch(fault):
-    model, twin, x = wrap(_critic(fault)), _critic(fault), torch.randn(16, 8, requires_grad=True)
+PENALTY_FAULTS = {
+    "in the slope": lambda m, x: _steep(x),
+    "in its gradient": lambda m, x: m.norm(x / 100),
+    "an underflow": lambda m, x: x.detach() + (x - x.detach()) * 1e-3 * 1e-3 * 1e-3,
+}
+
+
+def _events_of_penalties(fault, *args, **kwargs):
+    twin, model = (_critic(PENALTY_FAULTS[fault], *args, **kwargs) for _ in range(2))
+    x = torch.randn(16, 8, requires_grad=True)
+    wrap(model)
     for _ in range(3):
         twin.load_state_dict(model.state_dict())
         _penalise(model, x)
         _penalise(twin, x)
     assert relative_error(flat_gradient(model), flat_gradient(twin)) < 0.01
-    assert [each.kind for each in guard_of(model).events] == ["dropped", "fp32_model"]
+    buffers = [dict(each.first.named_buffers()) for each in (model, twin)]
+    torch.testing.assert_close(*buffers, rtol=0, atol=2e-3)
+    return [each.kind for each in guard_of(model).events]
+
+
+@pytest.mark.parametrize("fault", PENALTY_FAULTS)
+@pytest.mark.parametrize(
+    "normalised",
+    [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm, nn.utils.weight_norm],
+)
+def test_a_penalty_on_a_normalised_critic_is_repaired(normalised, fault):
+    assert (
+        {"promoted"}
+        <= {*_events_of_penalties(fault, normalised)}
+        <= {"promoted", "audit", "rescaled"}
+    )
+
+
+@pytest.mark.parametrize("fault", ["in the slope", "in its gradient"])
+def test_a_penalty_that_overflows_and_cannot_be_replayed_costs_one_batch(fault):
+    assert _events_of_penalties(fault, repeats=False) == ["dropped", "fp32_model"]
 
 
 @pytest.mark.parametrize("source", ["weight", "cotangent"])
 def test_a_nan_from_outside_a_penalty_leaves_the_model_in_16_bits(source):
-    model, x = wrap(_critic(lambda m, x: x)), torch.randn(16, 8, requires_grad=True)
+    model, x = wrap(_critic(lambda m, x: x, repeats=False)), torch.randn(16, 8, requires_grad=True)
     for value in (1.0, torch.nan, 1.0, 1.0):
         _penalise(model, x, **{source: value})
     assert "fp32_model" not in [each.kind for each in guard_of(model).events]

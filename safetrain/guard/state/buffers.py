@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
@@ -105,6 +106,19 @@ class Buffers:
                 owner[name] = tensor
             if tensor is not None and (saved := self.saved(tensor)) is not tensor:
                 _put_back(tensor, saved)
+
+    def small_ones(self) -> Buffers:
+        """Without the large ones' copies, so that it can be kept."""
+        small = copy.copy(self)
+        small._singly = {}
+        return small
+
+    def lend(self, earlier: Buffers) -> None:
+        """Give the small buffers earlier values, until ``restore``."""
+        with modes.without_torch_function():
+            for _, _, tensor in self.slots:
+                if self._shapes.get(id(tensor), 0) == earlier._shapes.get(id(tensor)):
+                    _put_back(tensor, earlier.saved(tensor))
 
     def changeable(self) -> list[tuple[Slot, Tensor]]:
         """The floating buffers that a pass may have changed, each with its present tensor."""
