@@ -15,7 +15,7 @@ from torch.nn.modules.module import (
 )
 from torch.nn.parallel import DistributedDataParallel
 
-from safetrain.compact import bits, exporting, gradients, optimizers, pending, traced
+from safetrain.compact import bits, callers, exporting, gradients, optimizers, pending, traced
 from safetrain.compact.masters import is_compact, is_rounded
 from safetrain.compact.tensors import COMPACT, ORDINARY, CompactParameter, CopiedTensor
 from safetrain.compat import collectives, modes
@@ -110,7 +110,10 @@ def _adopt(parameter: Tensor, converted: dict[tuple[Any, ...], Tensor]) -> None:
     if not isinstance(parameter, nn.Parameter):  # As `functional_call` puts in a parameter's place.
         return
     _claim_bits(parameter)
-    if parameter.requires_grad and parameter.dtype in CASTABLE and parameter.dtype is not _BF16:
+    is_due = (
+        parameter.requires_grad and parameter.dtype in CASTABLE and parameter.dtype is not _BF16
+    )
+    if is_due and not (parameter.dtype is torch.float32 and _is_shared(parameter)):
         place = parameter.device, parameter.data_ptr(), parameter.shape, parameter.stride()
         if place not in converted or not parameter.numel():
             with torch.inference_mode(False):
@@ -150,7 +153,19 @@ def widen(parameters: Collection[Tensor]) -> None:
     rebuild_reducers(parameters)
 
 
+def _is_shared(parameter: Tensor) -> bool:
+    """With other processes, as in Hogwild. torch says so of every CUDA tensor."""
+    is_dense = type(parameter) in ORDINARY and parameter.layout is torch.strided
+    return is_dense and parameter.is_cpu and parameter.is_shared()
+
+
 def _replace_data(parameter: Tensor, data: Tensor) -> None:
+    if _is_shared(parameter):
+        callers.warn(
+            "16-bit weights leave shared memory to get their masters, so other processes will not "
+            "see their updates; call model.float() before share_memory()",
+            [parameter],
+        )
     gradient, parameter.grad = parameter.grad, None
     parameter.data = data
     parameter.grad = None if gradient is None else gradient.to(data.dtype)

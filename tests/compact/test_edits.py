@@ -427,6 +427,19 @@ def test_an_fp32_model_keeps_all_its_bits(change):
     assert torch.equal(masters(changed), masters(plain))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weights_that_processes_share_are_trained_where_they_are(dtype):
+    model = network().to(dtype).share_memory()
+    others = model[0].weight.detach()
+    Run("wrap", model).train(range(2))
+    assert torch.equal(others, model[0].weight) and not others.equal(network().to(dtype)[0].weight)
+
+
+def test_shared_weights_that_have_to_be_widened_are_reported(caplog):
+    Run("wrap", network().bfloat16().share_memory(), weights="fp32").train(range(1))
+    assert sum("call model.float() before share_memory()" in x for x in caplog.messages) == 1
+
+
 def test_a_setting_that_is_not_known_is_refused():
     with pytest.raises(ConfigError, match="it must be fp32 or compact"):
         safetrain.wrap(network(), weights="bf16")
