@@ -28,7 +28,8 @@ from safetrain.compact.posing import own_kernels, posing_as_fp32
 from safetrain.compact.tensors import ORDINARY, CompactParameter
 from safetrain.compat import autograd, compiler, modes, subclasses
 from safetrain.errors import ConfigError
-from safetrain.runtime.tensors import HALF, Function
+from safetrain.runtime.tensors import HALF, Function, tensors_in
+from safetrain.runtime.weak_tables import weak_table
 
 # By the name of the code of their `step`, which a subclass inherits unless it has its own.
 _ADAMS = ("torch.optim.adam.Adam.step", "safetrain.scaling.adam.Adam.step")
@@ -42,6 +43,7 @@ _proven: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # To write through torc
 # Until its next step: the fp32 state that an optimizer has loaded for plain 16-bit weights.
 _unrounded: weakref.WeakKeyDictionary[Optimizer, dict[tuple[int, str], Tensor]]
 _unrounded = weakref.WeakKeyDictionary()
+_narrow_by_choice = weak_table()  # State that an optimizer has loaded in 16 bits for fp32 weights.
 # What makes parameters compact ahead of their model's first call, if every model is going to be.
 adopters: list[Callable[[Iterable[Tensor]], None]] = []
 
@@ -76,7 +78,7 @@ def widen_state(parameters: Iterable[Tensor], optimizer: Optimizer) -> None:
     for parameter in parameters:
         state = optimizer.state.get(parameter, {})
         for name, value in state.items():
-            if isinstance(value, Tensor) and value.dtype in HALF:
+            if isinstance(value, Tensor) and value.dtype in HALF and value not in _narrow_by_choice:
                 state[name] = unrounded.pop((id(parameter), name), value).to(value.device).float()
 
 
@@ -260,6 +262,9 @@ def load_state_dict(method: Function, optimizer: Optimizer, state_dict: dict[str
         for key, weight in _by_key(optimizer, state_dict):
             if key in saved and type(weight) in ORDINARY:
                 _load_low_bits(weight, saved[key])
+            if weight.dtype not in HALF or (poses and is_compact(weight)):
+                loaded = tensors_in(optimizer.state.get(weight, {}))
+                _narrow_by_choice.update({x: None for x in loaded if x.dtype in HALF})
             is_rounding = weight.dtype in HALF and type(weight) is not CompactParameter
             state = state_dict.get("state", {}).get(key, {}) if is_rounding else {}
             for name, value in state.items():

@@ -15,7 +15,16 @@ from torch.nn.modules.module import (
 )
 from torch.nn.parallel import DistributedDataParallel
 
-from safetrain.compact import bits, callers, exporting, gradients, optimizers, pending, traced
+from safetrain.compact import (
+    bits,
+    callers,
+    copies,
+    exporting,
+    gradients,
+    optimizers,
+    pending,
+    traced,
+)
 from safetrain.compact.masters import is_compact, is_rounded
 from safetrain.compact.tensors import COMPACT, ORDINARY, CompactParameter, CopiedTensor
 from safetrain.compat import collectives, modes
@@ -142,6 +151,7 @@ def make_plain(parameters: Iterable[Tensor]) -> None:
 def widen(parameters: Collection[Tensor]) -> None:
     """Store 16-bit parameters in fp32, with any low bits that they have."""
     exporting.install()
+    copies.note_trained(parameters)
     for each in parameters:
         if type(each) in COMPACT:
             each.__class__ = nn.Parameter

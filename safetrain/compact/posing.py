@@ -60,6 +60,6 @@ def read_gradient(func: Function, args: Args, kwargs: Kwargs) -> Any:
     gradient = untouched(func, args, kwargs)
     if gradient is None or not stepping.get():
         return gradient
-    with without_subclasses():
+    with without_subclasses(), torch.enable_grad():  # A second-order method differentiates it.
         is_narrow = gradient.dtype in HALF and not gradient.is_sparse
-        return as_compact(gradient.detach()) if is_narrow else widen(gradient)
+        return as_compact(gradient.view_as(gradient)) if is_narrow else widen(gradient)

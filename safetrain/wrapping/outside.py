@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from safetrain.compact.copies import was_widened
 from safetrain.compact.optimizers import widen_state
 from safetrain.compat import dispatch
 from safetrain.guard.guard import Guard
@@ -85,7 +86,6 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
             seen.add(optimizer)
             listed = (each for group in optimizer.param_groups for each in group["params"])
             if own := [each for each in listed if id(each) in engine.tree.parameters]:
-                if not engine.storage.is_compact:  # It may have been loaded for 16-bit weights.
-                    widen_state(own, optimizer)
+                widen_state(filter(was_widened, own), optimizer)  # It may be older than that.
                 if isinstance(engine.policy.adam_eps, int | float):
                     raise_eps(optimizer, engine.policy.adam_eps, wording=engine.wording)

@@ -313,6 +313,26 @@ def test_sparse_gradients_are_served(dtype, kind, caplog):
     assert torch.equal(trained(weights="compact", dtype=dtype), trained()) and not caplog.text
 
 
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_an_optimizer_may_differentiate_the_gradients():
+    class Curved(optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            weights = self.param_groups[0]["params"]
+            slopes = [each.grad for each in weights]
+            products = torch.autograd.grad(slopes, weights, list(map(torch.ones_like, weights)))
+            for weight, product in zip(weights, products, strict=True):
+                weight.sub_(product, alpha=1e-5)
+
+    def moved(door):
+        run = Run(door, network(), Curved)
+        loss_of(run.model, *batch(0)).backward(create_graph=True)
+        run.optimizer.step()
+        return masters(run.model) - masters(network())
+
+    assert error(moved("wrap"), moved(None)) < 0.03
+
+
 class ByAddress(optim.SGD):
     def step(self, closure=None):
         self.param_groups[0]["params"][0].data_ptr()

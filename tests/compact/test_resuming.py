@@ -125,6 +125,42 @@ def test_a_scripts_model_keeps_what_it_loads_last(weights, last, monkeypatch):
     assert torch.equal(masters(model), masters(saved))
 
 
+class NarrowMomentum(torch.optim.Optimizer):
+    """It keeps its momentum in bf16, as timm's Adafactor does."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        for each in self.state.values():
+            each["mean"] = each["mean"].bfloat16()
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            zeros = torch.zeros(weight.shape, dtype=torch.bfloat16)
+            mean = self.state[weight].setdefault("mean", zeros)
+            weight.sub_(mean.lerp_(weight.grad.bfloat16(), 0.1), alpha=0.01)
+
+
+@pytest.mark.parametrize("weights", ["fp32", "compact"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_state_that_an_optimizer_keeps_in_16_bits_resumes_so(weights, dtype):
+    runs = [Run("wrap", network().to(dtype), NarrowMomentum, weights=weights) for _ in range(2)]
+    first, second = runs[0].train(range(2)), runs[1]
+    for name in ("model", "optimizer"):
+        getattr(second, name).load_state_dict(from_a_file(getattr(first, name).state_dict()))
+    assert torch.equal(*(masters(run.train([2]).model) for run in runs))
+
+
+def test_wrapping_an_fp32_model_leaves_its_optimizers_state_alone():
+    run, plain = (Run(None, network(), NarrowMomentum).train([0]) for _ in range(2))
+    safetrain.wrap(run.model)
+    found, expected = (masters(each.train([1]).model) for each in (run, plain))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+
+
 def test_a_model_that_is_never_wrapped_trains_as_in_plain_pytorch():
     first, second = Run(None, network()).train(range(1)), Run(None, network().bfloat16())
     second.optimizer.load_state_dict(from_a_file(first.optimizer.state_dict()))
