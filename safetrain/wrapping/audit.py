@@ -16,7 +16,7 @@ from torch import Tensor
 
 from safetrain.compat import dispatch
 from safetrain.errors import SafetrainError
-from safetrain.guard.audit.measuring import OUTPUT_SAMPLE
+from safetrain.guard.audit.measuring import OUTPUT_SAMPLE, joined
 from safetrain.guard.audit.observers import SameMasks
 from safetrain.guard.gradients import Gradients, Graph
 from safetrain.guard.passes import Batch
@@ -98,6 +98,9 @@ class _SeededCall(Differentiated):
         seeded = {key: (found[key], share) for key, share in self._shares.items() if key in found}
         trained = [key for key in outputs.own if outputs.tensors[key].requires_grad]
         values = reals_in(outputs.tensors)
+        if self._call.derivative is not None and values:
+            # As one gradient. A part of it may be truly zero, as for a bias before a batch norm.
+            values = [joined([sample(each, OUTPUT_SAMPLE) for each in values])]
         return Objective(
             values if self._keeps_outputs else [sample(each, OUTPUT_SAMPLE) for each in values],
             self.record.checks(ranges_of(outputs.tensors, trained)),

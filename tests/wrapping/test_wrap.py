@@ -864,3 +864,18 @@ def test_state_left_on_the_model_does_not_chain_its_calls():
         model(x := batch())
         references.append(weakref.ref(x))
     assert [each() is None for each in references] == [True] * 5 + [False]
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_a_gradient_that_is_truly_zero_raises_no_alarm_when_it_is_differentiated(dtype):
+    """A batch norm cancels the bias before it, as in MAML's usual network."""
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.Tanh(), nn.Linear(32, 8))
+    wrapped, x = safetrain.wrap(copy.deepcopy(plain), dtype=dtype), torch.randn(16, 8)
+    for model in (plain, wrapped):
+        loss = model(x).square().mean()
+        slopes = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+        sum(each.square().sum() for each in slopes).backward()
+    found, expected = (each[0].weight.grad for each in (wrapped, plain))
+    assert (found - expected).norm() < 0.03 * expected.norm()
+    assert not safetrain.guard_of(wrapped).promoted
