@@ -135,6 +135,7 @@ def test_a_reference_model_computes_and_trains_as_before(weights, dtype):
     expected, after_a_step = network().to(dtype)(x).detach(), trained(network().to(dtype))
     reference = network().to(dtype)
     Run("wrap", network().to(dtype), weights=weights).train(range(1))
+    torch.compiler.reset()  # Or earlier tests have used up the limit on recompiling.
     for call in (reference, torch.compile(reference, backend="aot_eager", fullgraph=True)):
         assert call(x).dtype is dtype and torch.equal(call(x), expected)
     assert torch.equal(trained(reference), after_a_step)

@@ -140,6 +140,7 @@ FP32_SCRIPT = """
     if "--compile" in sys.argv:
         parallel = torch.compile(model, backend="aot_eager")
     optimizer = torch.optim.SGD(model.parameters(), 0.02)
+    torch.multiprocessing.set_start_method("fork")  # From Python 3.14, workers would run this file.
     for workers in (0, 1):
         for x in torch.utils.data.DataLoader(Data(), 8, num_workers=workers):
             seen.clear()

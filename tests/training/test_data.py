@@ -111,11 +111,12 @@ def test_evaluation_has_each_sample_once(source):
     assert sorted(torch.cat([batch for batch, _ in batches]).long().tolist()) == list(range(7))
 
 
-def test_a_datasets_error_comes_out_of_a_worker_in_one_line():
-    class Unreadable(Numbered):
-        def __getitem__(self, index):
-            raise ConfigError("x.png is corrupt")
+class Unreadable(Numbered):
+    def __getitem__(self, index):
+        raise ConfigError("x.png is corrupt")
 
+
+def test_a_datasets_error_comes_out_of_a_worker_in_one_line():
     with pytest.raises(ConfigError, match=r"^x\.png is corrupt$"):
         next(training(Unreadable(4), workers=1).batches())
     assert not torch.multiprocessing.active_children()
