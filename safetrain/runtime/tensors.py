@@ -125,7 +125,7 @@ def leaves(value: Any) -> Iterator[Any]:
 
     torch's pytree would take a subclass or a dataclass that is not registered with it for a leaf.
     """
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) or type(value) in _CONSTANTS:  # Dynamo 2.11 cannot inspect None.
         yield value
     elif isinstance(value, tuple | list):
         for item in value:
