@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from safetrain.compat.lookup import function, require
 without_dispatch_modes = function("torch.utils._python_dispatch._disable_current_modes", "wrap()")
 _will_execute = function("torch._C._will_engine_execute_node", "wrap()")
 _REPEATABLE = ("safetrain.", "torch.nn.")
+Args = tuple[Any, ...]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -65,20 +66,19 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def observing(positions: dict[str, int], observe: Callable[[torch.Tensor], None]) -> object:
-    """Show ``observe`` one argument of each of these operators, for as long as the result is kept.
+def preparing(preparers: Mapping[str, Callable[[Args], Args]]) -> object:
+    """Pass each of these operators' arguments through a function, while the result is kept.
 
     Unlike a mode, this covers every thread, and no other operator is slowed or takes another path.
     """
     library = torch.library.Library("aten", "IMPL")
-    key = require("torch._C.DispatchKey", "safetrain.run").BackendSelect
+    key = require("torch._C.DispatchKey", "wrap()").BackendSelect
 
-    def kernel(operator: Any, position: int, keys: Any, *args: Any) -> Any:
-        observe(args[position])
-        return operator.redispatch(keys.remove(key), *args)
+    def kernel(operator: Any, prepare: Callable[[Args], Args], keys: Any, *args: Any) -> Any:
+        return operator.redispatch(keys.remove(key), *prepare(args))
 
-    for name, position in positions.items():
+    for name, prepare in preparers.items():
         operator = getattr(torch.ops.aten, name).default
-        own = functools.partial(compiler.never_compile_alone(kernel), operator, position)
+        own = functools.partial(compiler.never_compile_alone(kernel), operator, prepare)
         library.impl(operator, own, "BackendSelect", with_keyset=True)
     return library

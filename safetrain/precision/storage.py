@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from safetrain.compact import callers, resuming, sharding
+from safetrain.compact import callers, losses, resuming, sharding
 from safetrain.compact import optimizers as stepping
 from safetrain.compact import parameters as compact
 from safetrain.compact.copies import adopt_copies
@@ -79,6 +79,8 @@ class Storage:
         with without_subclasses():
             small = [each for each in parameters if each.dtype in HALF]
             trained = [each for each in small if (trains and each.requires_grad) or not mixed]
+        if small:
+            losses.accept_16_bit_targets()
         if trained and self._units:  # What FSDP has gathered is a copy, and its own.
             theirs = {id(each) for unit in self._units for each in unit.parameters()}
             trained = [each for each in trained if id(each) not in theirs]

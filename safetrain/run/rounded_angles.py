@@ -7,6 +7,7 @@ and the audit's fp32 pass reads the same table, so only the script's author can 
 from __future__ import annotations
 
 import inspect
+from functools import partial
 from types import FrameType
 
 import torch
@@ -17,7 +18,7 @@ from safetrain.compat import compiler, dispatch, modes
 from safetrain.guard.events import logger
 from safetrain.precision.mode import active_mode
 from safetrain.precision.policy import dtype_name
-from safetrain.runtime.tensors import HALF
+from safetrain.runtime.tensors import HALF, Args
 
 _ANGLE_POSITIONS = {"sin": 0, "cos": 0, "polar": 1}
 # In radians. A sine is then wrong by half its range. bf16 gets there at 128, and fp16 at 1,024.
@@ -30,8 +31,13 @@ class RoundedAngles:
     def __init__(self) -> None:
         self.faults: dict[str, str] = {}  # By function, as a sine and a cosine go together.
         self._sizes: dict[str, int] = {}  # The most angles that have been read on each line.
-        self._kernels = [dispatch.observing(_ANGLE_POSITIONS, self._look)]
+        lookers = {name: partial(self._passed, at) for name, at in _ANGLE_POSITIONS.items()}
+        self._kernels = [dispatch.preparing(lookers)]
         register_optimizer_step_pre_hook(lambda *call: self._kernels.clear())
+
+    def _passed(self, position: int, args: Args) -> Args:
+        self._look(args[position])
+        return args
 
     @compiler.never_compile_alone
     def _look(self, angles: Tensor) -> None:
