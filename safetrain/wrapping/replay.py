@@ -123,7 +123,7 @@ class Replay:
 
     def run(self, call: Call, engine: Engine, mode: PrecisionMode) -> tuple[Any, list[Tensor]]:
         random_streams.restore(self._random, engine.device)
-        call.snapshot.buffers.lend(self._buffers)
+        call.snapshot.buffers.lend(self._buffers, mode.note_write)
         return call.run(mode)
 
     def is_repeated_by(self, repeat: Repeat, *, exactly: bool = True) -> bool:

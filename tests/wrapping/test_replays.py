@@ -263,6 +263,21 @@ def test_a_penalty_on_a_normalised_critic_is_repaired(normalised, fault):
     )
 
 
+@pytest.mark.parametrize("audit_every", [1, 2])
+def test_an_audited_penalty_leaves_the_buffers_as_the_call_did(audit_every):
+    torch.manual_seed(0)
+    layers = nn.utils.spectral_norm(nn.Linear(32, 32)), nn.BatchNorm1d(32), nn.Tanh()
+    twin = nn.Sequential(*layers, nn.Linear(32, 1))
+    model = wrap(copy.deepcopy(twin), audit_every=audit_every)
+    for _ in range(3):
+        x = torch.randn(16, 32, requires_grad=True)
+        for each in (model, twin):
+            (slope,) = torch.autograd.grad(each(x).sum(), x, create_graph=True)
+            slope.square().mean().backward()
+        buffers = [dict(each.named_buffers()) for each in (model, twin)]
+        torch.testing.assert_close(*buffers, rtol=0, atol=2e-3)
+
+
 @pytest.mark.parametrize("fault", ["in the slope", "in its gradient"])
 def test_a_penalty_that_overflows_and_cannot_be_replayed_costs_one_batch(fault):
     assert _events_of_penalties(fault, repeats=False) == ["dropped", "fp32_model"]

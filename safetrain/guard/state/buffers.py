@@ -8,7 +8,7 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -113,11 +113,15 @@ class Buffers:
         small._singly = {}
         return small
 
-    def lend(self, earlier: Buffers) -> None:
-        """Give the small buffers earlier values, until ``restore``."""
+    def lend(self, earlier: Buffers, note_write: Callable[[Tensor], None]) -> None:
+        """Give the small buffers earlier values, until ``restore``.
+
+        A pass around this one has to know, or it would take those for the values to go back to.
+        """
         with modes.without_torch_function():
             for _, _, tensor in self.slots:
                 if self._shapes.get(id(tensor), 0) == earlier._shapes.get(id(tensor)):
+                    note_write(tensor)
                     _put_back(tensor, earlier.saved(tensor))
 
     def changeable(self) -> list[tuple[Slot, Tensor]]:
