@@ -214,7 +214,9 @@ void kernel(const OperatorHandle& op, Stack* stack) {
   if (name.find("softmax_backward_data") != std::string::npos && args[0].toTensor().scalar_type() != args[3].toScalarType())
     narrowed = args[3].toScalarType(), args[3] = kFloat;
   try {
-    op.callBoxed(&args);
+    // Past a Python kernel that the call has been through already, which would convert the error.
+    const bool has_passed = kAsserts.count(name) && op.hasKernelForDispatchKey(DispatchKey::BackendSelect);
+    has_passed ? op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &args) : op.callBoxed(&args);
   } catch (const c10::Error& error) {
     std::string text = error.what_without_backtrace();
     bool of_values = false;
