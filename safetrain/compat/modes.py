@@ -19,6 +19,9 @@ push = function("torch._C._push_on_torch_function_stack", _FEATURE)
 without_autocast = function("torch._C._DisableAutocast", _FEATURE)
 # Hides a block's calls from every function mode.
 without_torch_function = function("torch._C.DisableTorchFunction", _FEATURE)
+# Whether modes and tensor subclasses see calls at all.
+interception = function("torch._C._get_torch_function_state", _FEATURE)
+set_interception = function("torch._C._set_torch_function_state", _FEATURE)
 
 
 def function_transforms_active() -> bool:

@@ -21,7 +21,7 @@ class Recovery:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._modes, device = engine, modes.stack(), engine.setup.device
-        self._is_outermost = engine.active_mode() is None
+        self._is_outermost, self._interception = engine.active_mode() is None, modes.interception()
         self._autocast = device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
         self._flags = torch.is_autocast_cache_enabled(), torch.is_grad_enabled()
         self._variables = compiled.running.get(), capturing.get(), thread.resting
@@ -40,6 +40,7 @@ class Recovery:
         if isinstance(error, Exception):
             return
         modes.set_stack(self._modes)
+        modes.set_interception(self._interception)  # Python 3.14 may leave a block never exited.
         device, is_on, dtype = self._autocast
         torch.set_autocast_enabled(device, is_on)
         torch.set_autocast_dtype(device, dtype)

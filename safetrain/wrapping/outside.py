@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import threading
+import types
 import weakref
 from typing import Any
 
@@ -23,7 +23,7 @@ from safetrain.runtime.tensors import tensors_in
 from safetrain.scaling.adam import raise_eps
 from safetrain.scaling.scaler import GradScaler
 
-_scaling = threading.Event()
+_scaling = types.SimpleNamespace(is_on=False)  # Ctrl-C could leave an Event locked.
 _stepping: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 # For each wrapped model, the optimizers that have been looked at.
 _guards: weakref.WeakKeyDictionary[Guard, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
@@ -31,11 +31,11 @@ _guards: weakref.WeakKeyDictionary[Guard, weakref.WeakSet[Any]] = weakref.WeakKe
 
 def is_scaling() -> bool:
     """Whether this backward pass is of a loss that a GradScaler has scaled, and will check."""
-    return _scaling.is_set()
+    return bool(_scaling.is_on)
 
 
 def forget_scaling() -> None:
-    _scaling.clear()
+    _scaling.is_on = False
 
 
 def stepping() -> torch.optim.Optimizer | None:
@@ -73,7 +73,7 @@ def _noting(scale: Any) -> Any:
 
 
 def _begin_scaling(gradient: Tensor) -> None:
-    _scaling.set()
+    _scaling.is_on = True
     dispatch.after_backward(forget_scaling)
 
 

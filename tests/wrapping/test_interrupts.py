@@ -98,3 +98,17 @@ def test_training_goes_on_after_an_interrupt(kind):
     check(kind, 0)
     for moment in random.Random(0).sample(range(1, check(kind, 0)), 20):
         check(kind, moment)
+
+
+def test_an_interrupt_just_after_a_block_is_entered_leaves_interception_on():
+    """From Python 3.14 it can strike there, and the block's exit never runs."""
+
+    def enter_and_interrupt(*call):
+        torch._C.DisableTorchFunction().__enter__()
+        raise KeyboardInterrupt
+
+    model, state = wrap(net(4)), thread_state()
+    next(model.children()).register_forward_hook(enter_and_interrupt)
+    with pytest.raises(KeyboardInterrupt), torch.no_grad():
+        model(batch())
+    assert thread_state() == state
